@@ -1,0 +1,1 @@
+"""WGSL templates, by operator family."""

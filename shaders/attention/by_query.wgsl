@@ -1,0 +1,53 @@
+{# Attention with an online softmax, in which a thread has its queries to itself. All threads read
+   the same key at the same time, which on a software adapter is one load and no barrier. #}
+# from "common/macros.wgsl" import unravel, offset with context
+# include "attention/common.wgsl"
+
+@compute @workgroup_size({{ tile.teams }})
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
+    if group_index(group) >= p.groups { return; }
+{{ unravel("group_index(group)", "batch") }}
+    let first = batch_at{{ params.batch - 1 }} * {{ tile.height }}u;
+    let mask_base = {{ offset("batch", "mask_batch") if "mask" in operands else "0u" }};
+    let k_base = {{ offset("batch", "k_batch") }};
+    let v_base = {{ offset("batch", "v_batch") }};
+# for r in range(tile.rows)
+    let query{{ r }} = min(first + thread + {{ r * tile.teams }}u, p.queries - 1u);
+    let q_at{{ r }} = {{ offset("batch", "q_batch") }} + query{{ r }} * p.q_row;
+    {% for d in range(key_vectors) %}let q{{ r }}_{{ d }} = load_q(q_at{{ r }} + {{ d }}u); {% endfor +%}
+    {% for d in range(value_vectors) %}var sum{{ r }}_{{ d }} = vec4f(); {% endfor +%}
+    var peak{{ r }} = LOWEST;
+    var total{{ r }} = 0.0;
+# endfor
+    let keys = visible_keys(first + {{ tile.height - 1 }}u);
+    for (var key = 0u; key < keys; key++) {
+        let k_at = k_base + key * p.k_row;
+        let v_at = v_base + key * p.v_row;
+# for d in range(key_vectors)
+        let k{{ d }} = load_k(k_at + {{ d }}u);
+  # for r in range(tile.rows)
+        let dot{{ r }}_{{ d }} = q{{ r }}_{{ d }} * k{{ d }}{{ " + dot%d_%d" % (r, d - 1) if d }};
+  # endfor
+# endfor
+# for r in range(tile.rows)
+        let score{{ r }} = score(dot(dot{{ r }}_{{ key_vectors - 1 }}, vec4f(1.0)), mask_base, query{{ r }}, key);
+        let higher{{ r }} = select(peak{{ r }}, score{{ r }}, score{{ r }} > peak{{ r }});
+        let fade{{ r }} = exp(peak{{ r }} - higher{{ r }});
+        let weight{{ r }} = weight_of(score{{ r }}, higher{{ r }});
+        peak{{ r }} = higher{{ r }};
+        total{{ r }} = total{{ r }} * fade{{ r }} + weight{{ r }};
+# endfor
+# for d in range(value_vectors)
+        let v{{ d }} = load_v(v_at + {{ d }}u);
+  # for r in range(tile.rows)
+        sum{{ r }}_{{ d }} = sum{{ r }}_{{ d }} * fade{{ r }} + v{{ d }} * weight{{ r }};
+  # endfor
+# endfor
+    }
+# for r in range(tile.rows)
+    if first + thread + {{ r * tile.teams }}u < p.queries {
+        let at = {{ offset("batch", "y_batch") }} + query{{ r }} * p.y_row;
+        {% for d in range(value_vectors) %}store_y(at + {{ d }}u, normalized(sum{{ r }}_{{ d }}, total{{ r }})); {% endfor +%}
+    }
+# endfor
+}

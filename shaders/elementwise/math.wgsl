@@ -1,0 +1,79 @@
+// Drivers' built-ins are loose near zero and undefined at the edges; these are neither.
+
+fn unit_clamp(x: f32) -> f32 { return select(select(x, 1.0, x > 1.0), 0.0, x < 0.0); }
+
+fn with_sign_of(magnitude: f32, x: f32) -> f32 {
+    return bitcast<f32>(bitcast<u32>(magnitude) | (bitcast<u32>(x) & 0x80000000u));
+}
+
+fn exp_of(x: f32) -> f32 {
+    return select(select(exp(x), infinity(), x > 88.72284), x, is_nan(x));
+}
+
+fn log_of(x: f32) -> f32 {
+    // x = m * 2^e with m near 1, and log(m) = 2 atanh((m - 1) / (m + 1)).
+    let bits = bitcast<i32>(x);
+    let e = (bits - 0x3f3504f3) >> 23u;
+    let m = bitcast<f32>(bits - (e << 23u));
+    let s = (m - 1.0) / (m + 1.0);
+    let q = s * s;
+    let series = 2.0 + q * (2.0 / 3.0 + q * (2.0 / 5.0 + q * (2.0 / 7.0 + q * (2.0 / 9.0))));
+    var y = s * series + f32(e) * 0.6931471805599453;
+    y = select(y, x, bits >= 0x7f800000);
+    y = select(y, not_a_number(), bits < 0);
+    return select(y, -infinity(), x == 0.0);
+}
+
+fn sigmoid_of(x: f32) -> f32 {
+    let e = exp(-abs(x));
+    return select(select(1.0, e, x < 0.0) / (1.0 + e), x, is_nan(x));
+}
+
+fn tanh_of(x: f32) -> f32 {
+    let q = x * x;
+    let series = x + x * q * (-1.0 / 3.0 + q * (2.0 / 15.0 + q * (-17.0 / 315.0 + q * (62.0 / 2835.0))));
+    let e = exp(-2.0 * abs(x));
+    return select(with_sign_of((1.0 - e) / (1.0 + e), x), series, (q < 0.09) | is_nan(x));
+}
+
+// Abramowitz and Stegun, formula 7.1.26: within 1.5e-7, for x of 0 or more.
+fn erfc_of_positive(x: f32) -> f32 {
+    let t = 1.0 / (1.0 + 0.3275911 * x);
+    let series = 0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429)));
+    return t * series * exp(-x * x);
+}
+
+fn erf_of(x: f32) -> f32 {
+    let q = x * x;
+    let series = 1.0 + q * (-1.0 / 3.0 + q * (1.0 / 10.0 + q * (-1.0 / 42.0 + q * (1.0 / 216.0 - q / 1320.0))));
+    let far = with_sign_of(1.0 - erfc_of_positive(abs(x)), x);
+    return select(far, 1.1283791670955126 * x * series, (q < 0.25) | is_nan(x));
+}
+
+fn gelu_erf(x: f32) -> f32 {
+    let tail = 0.5 * erfc_of_positive(abs(x) * 0.7071067811865476);
+    return x * select(1.0 - tail, tail, x < 0.0);
+}
+
+fn gelu_tanh(x: f32) -> f32 {
+    return x * sigmoid_of(1.5957691216057308 * (x + 0.044715 * x * x * x));
+}
+
+fn pow_of(x: f32, y: f32) -> f32 {
+    let is_whole = floor(y) == y;
+    var magnitude = exp_of(y * log_of(abs(x)));
+    if is_whole && abs(y) < 32.0 {
+        // By squaring, which is exact where the result can be.
+        let n = u32(abs(y));
+        var square = select(abs(x), 1.0 / abs(x), y < 0.0);
+        magnitude = 1.0;
+        # for bit in range(5)
+        magnitude *= select(1.0, square, (n & {{ 2 ** bit }}u) != 0u);
+        square *= square;
+        # endfor
+    }
+    magnitude = select(magnitude, 1.0, ((abs(x) == 1.0) & !is_nan(y)) | (x == 1.0));
+    let is_odd = is_whole & (floor(y * 0.5) != y * 0.5);
+    let is_undefined = (x < 0.0) & (x >= LOWEST) & !is_whole;
+    return select(select(magnitude, with_sign_of(magnitude, x), is_odd), not_a_number(), is_undefined);
+}

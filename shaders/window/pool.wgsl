@@ -1,0 +1,43 @@
+{# One thread for each output, or for four channels of one. `order` is the output's memory order. #}
+# from "common/macros.wgsl" import for_each_item, unravel with context
+# set rank = params.kernel
+# set type = operands.x.type
+# set item = "vec4<%s>" % type if operands.x.lanes == 4 else type
+
+# call for_each_item()
+{{ unravel("i", "shape") }}
+  # for axis in order
+    let at{{ axis }} = shape_at{{ loop.index0 }};
+  # endfor
+    let base = at0 * p.x_strides_0 + at1 * p.x_strides_1;
+  # if mode == "max"
+    var result = {{ item }}({{ {"f32": "-infinity()", "i32": "-128", "u32": "0"}[type] }});
+  # else
+    var result = {{ item }}();
+    var count = 0.0;
+  # endif
+  # for axis in range(rank)
+    for (var tap{{ axis }} = 0u; tap{{ axis }} < p.kernel_{{ axis }}; tap{{ axis }}++) {
+        let padded{{ axis }} = at{{ axis + 2 }} * p.stride_{{ axis }} + tap{{ axis }} * p.dilation_{{ axis }};
+        // Before the start, this wraps around to a huge number.
+        let source{{ axis }} = padded{{ axis }} - p.pad_{{ axis }};
+  # endfor
+        if true{% for axis in range(rank) %} && source{{ axis }} < p.input_{{ axis }}{% endfor %} {
+            let x = load_x(base{% for axis in range(rank) %} + source{{ axis }} * p.x_strides_{{ axis + 2 }}{% endfor %});
+  # if mode != "max"
+            result += x;
+            count += {{ 1.0 if mode == "average" else 0.0 }};
+  # elif type == "f32"
+            // Unlike max(), this keeps a NaN.
+            let bits = bitcast<{{ item | replace("f32", "u32") }}>(x) << {{ item | replace("f32", "u32") }}(1u);
+            result = select(result, x, (x > result) | (bits > {{ item | replace("f32", "u32") }}(0xff000000u)));
+  # else
+            result = max(result, x);
+  # endif
+        }
+  # if mode == "padded_average"
+        count += f32(true{% for axis in range(rank) %} && padded{{ axis }} < p.pad_{{ axis }} + p.input_{{ axis }} + p.pad_after_{{ axis }}{% endfor %});
+  # endif
+    {{ "}" * rank }}
+    store_y(0u{% for axis in order %} + at{{ axis }} * p.y_strides_{{ axis }}{% endfor %}, result{{ " / count" if mode != "max" }});
+# endcall

@@ -1,0 +1,57 @@
+import os
+import warnings
+
+import hypothesis
+import pytest
+
+import wgpu_runtime as wr
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=int(os.environ.get("EXAMPLES", "25")),
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def open_device(adapter=None, limits=None, kernels=None, poison=None):
+    """A device like the default one, but for what is given."""
+    with pytest.MonkeyPatch.context() as patch:
+        if kernels:
+            patch.setenv("WGPU_RUNTIME_KERNELS", kernels)
+        if poison is not None:
+            patch.setenv("WGPU_RUNTIME_POISON", str(int(poison)))
+        adapter = adapter or os.environ.get("WGPU_RUNTIME_ADAPTER")
+        return wr.Device(adapter, limits or os.environ.get("WGPU_RUNTIME_LIMITS"))
+
+
+@pytest.fixture(scope="session")
+def software_device():
+    return open_device(kernels="software", poison=True)
+
+
+@pytest.fixture(scope="session")
+def hardware_device():
+    return open_device(limits="baseline", kernels="hardware", poison=True)
+
+
+@pytest.fixture(scope="session", params=["software", "hardware"])
+def device(request):
+    """Each set of kernels, with unused memory poisoned. The second has baseline limits."""
+    return request.getfixturevalue(f"{request.param}_device")
+
+
+@pytest.fixture
+def fresh_device():
+    """A device whose statistics no other test has touched."""
+    return open_device(poison=False)
+
+
+@pytest.fixture
+def quiet_fallback():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "These layers run on the host")
+        yield

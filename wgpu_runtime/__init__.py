@@ -1,0 +1,61 @@
+"""Run ONNX models on any GPU through WebGPU.
+
+The names in `__all__` are the public API. The subpackages are internal.
+"""
+
+from wgpu_runtime._checkout import find_sibling_packages as _find_sibling_packages
+from wgpu_runtime.errors import (
+    DeviceError,
+    Error,
+    InputError,
+    ModelError,
+    OutOfMemoryError,
+    TensorDisposedError,
+    UnsupportedError,
+)
+from wgpu_runtime.execution.planning import plan
+from wgpu_runtime.execution.storage import ModelStorage
+from wgpu_runtime.execution.trace import Trace
+from wgpu_runtime.execution.worker import Worker
+from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.graph.loader import load
+from wgpu_runtime.graph.model import Model
+from wgpu_runtime.memory.allocator import AllocScope, DeviceType, TensorAllocator
+from wgpu_runtime.memory.array_data import ArrayTensorData
+from wgpu_runtime.memory.buffer_data import BufferTensorData
+from wgpu_runtime.memory.data import TensorData
+from wgpu_runtime.memory.device import Device, default_device
+from wgpu_runtime.memory.tensor import Tensor, TensorFloat, TensorInt, tensor
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AllocScope",
+    "ArrayTensorData",
+    "BufferTensorData",
+    "Device",
+    "DeviceError",
+    "DeviceType",
+    "Error",
+    "InputError",
+    "Layer",
+    "Model",
+    "ModelError",
+    "ModelStorage",
+    "OutOfMemoryError",
+    "Tensor",
+    "TensorAllocator",
+    "TensorData",
+    "TensorDisposedError",
+    "TensorFloat",
+    "TensorInt",
+    "Trace",
+    "UnsupportedError",
+    "Worker",
+    "default_device",
+    "load",
+    "plan",
+    "tensor",
+]
+
+_find_sibling_packages()

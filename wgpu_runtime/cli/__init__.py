@@ -1,0 +1,1 @@
+"""The `wgpu-runtime` command."""

@@ -1,0 +1,33 @@
+"""The errors that the runtime raises. Each says what was wrong, where, and what to do."""
+
+
+class Error(Exception):
+    """Base of every error of the runtime."""
+
+
+class ModelError(Error):
+    """The model cannot be read, or is not valid ONNX."""
+
+
+class UnsupportedError(Error):
+    """The model or request is valid, but this runtime or device cannot do it."""
+
+
+class InputError(Error, ValueError):
+    """An input or argument is missing, misnamed, or has the wrong shape, type or value."""
+
+
+class TensorDisposedError(Error):
+    """A tensor, or whatever held it, was used after its release."""
+
+
+class OutOfMemoryError(Error):
+    """The budget or the device has no room for an allocation."""
+
+
+class DeviceError(Error):
+    """There is no suitable adapter, or the device failed."""
+
+
+class BadIndexError(InputError, IndexError):
+    """Also an IndexError, as NumPy's users expect of `t[i]`."""

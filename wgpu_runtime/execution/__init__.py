@@ -1,0 +1,1 @@
+"""Compiled programs, and the storage, plans and workers that run them."""

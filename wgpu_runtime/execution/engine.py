@@ -1,0 +1,223 @@
+"""Runs steps on the device: directly from the pool, or by replaying a plan."""
+
+import math
+import weakref
+from collections import OrderedDict, defaultdict
+from collections.abc import Hashable, Mapping
+
+import numpy as np
+
+from wgpu_runtime.dtypes import UINT32, Array, DType, Shape, as_bytes
+from wgpu_runtime.execution.arena import Arena
+from wgpu_runtime.execution.frame import Frame, Value, stand_in
+from wgpu_runtime.execution.machine import Machine
+from wgpu_runtime.execution.program import Program, Segment, Step
+from wgpu_runtime.execution.recording import Plan, Slot, record
+from wgpu_runtime.execution.weights import DeviceWeights
+from wgpu_runtime.gpu.buffer import Buffer
+from wgpu_runtime.gpu.launch import Launch
+from wgpu_runtime.gpu.lock import LOCK
+from wgpu_runtime.gpu.queue import Clear, Dispatch
+from wgpu_runtime.memory.allocator import TensorAllocator
+from wgpu_runtime.memory.buffer_data import BufferTensorData
+from wgpu_runtime.ops.eager import EagerContext
+from wgpu_runtime.ops.view import View
+
+_MAX_PLANS = 64
+
+
+class Engine(Machine):
+    """All that one storage has on the device."""
+
+    weights: DeviceWeights
+
+    def __init__(self, allocator: TensorAllocator) -> None:
+        self.device = allocator._device
+        self.gpu = self.device._gpu
+        self.target = self.gpu.target
+        self.pool = allocator._pool
+        self.weights = DeviceWeights(self.device, self.pool)
+        self.arena = Arena(allocator)
+        #: Of the latest execution.
+        self.dispatches = 0
+        self.buffers_used: dict[int, int] = {}
+        #: The plan whose places a hand-written loop gets.
+        self.guide: Plan | None = None
+        self._upcoming: list[Slot] = []
+        self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
+        self._word: BufferTensorData | None = None
+        self._may_have_faults = False
+        weakref.finalize(self, LOCK.defer, self.weights.release).atexit = False
+
+    def begin(self, reason: str) -> None:
+        """Start an execution."""
+        self.arena.vacate(reason)
+        self.dispatches, self.buffers_used, self.step, self._upcoming = 0, {}, None, []
+        if self._word is not None and self._may_have_faults:
+            self.gpu.push([Clear(self._word._place.buffer)])
+        self._may_have_faults = False
+
+    def dispose(self) -> None:
+        self.guide = None
+        self._plans.clear()
+        self.arena.free()
+        self.weights.release()
+        if self._word is not None:
+            self._word.dispose()
+
+    # The direct way.
+
+    def enter(self, step: Step) -> None:
+        super().enter(step)
+        self._upcoming = list(self.guide.allocations.get(step.index, ())) if self.guide else []
+
+    @property
+    def works_in_place(self) -> bool:
+        return self.guide is not None
+
+    def allocate(self, shape: Shape, dtype: DType) -> BufferTensorData:
+        # A planned place is only a hint: a loop that strays from the plan gets pooled buffers.
+        for slot in self._upcoming:
+            if (slot.shape, slot.dtype) == (shape, dtype):
+                self._upcoming.remove(slot)
+                if self.arena.is_vacant(slot.placement, slot.nbytes):
+                    return self._noted(self.arena.occupy(slot.placement, math.prod(shape), dtype))
+                break
+        return self._pooled(shape, dtype, f"of {self.step.title}" if self.step else "")
+
+    def _pooled(self, shape: Shape, dtype: DType, detail: str) -> BufferTensorData:
+        label = f"The tensor {dtype}{list(shape)} {detail}".rstrip()
+        count = math.prod(shape)
+        return self._noted(BufferTensorData._leased(self.device, self.pool, count, dtype, label))
+
+    def _noted(self, data: BufferTensorData) -> BufferTensorData:
+        self.buffers_used[data._place.buffer.id] = data._place.buffer.nbytes
+        return data
+
+    def upload(self, array: Array, name: str = "") -> BufferTensorData:
+        data = self._pooled(array.shape, array.dtype, f"named {name!r}" if name else "")
+        data._write(array)
+        return data
+
+    def launch(self, launch: Launch) -> None:
+        self.gpu.run(launch)
+        self.dispatches += 1
+
+    def read(self, view: View) -> Array:
+        self.guard(view.data)
+        return view.data.download(view.shape)
+
+    # Faults.
+
+    def fault_word(self) -> BufferTensorData:
+        self._may_have_faults = True
+        if self._word is None:
+            lease = self.pool.lease(UINT32.itemsize, "staging", "The fault word")
+            self._word = BufferTensorData._over(lease, 1, UINT32, self.device, self.pool)
+            self.gpu.push([Clear(lease.buffer)])
+        return self._word
+
+    @property
+    def faults(self) -> BufferTensorData | None:
+        """The word to read back with this execution's results, if any kernel could set it."""
+        return self._word if self._may_have_faults else None
+
+    def guard(self, data: BufferTensorData) -> None:
+        """Make reading `data` raise this execution's faults, unless it is a user's own."""
+        if all(tensor._owner is not None for tensor in data._tensors.values()):
+            data._fault_word = self.faults or data._fault_word
+
+    def inherit_faults(self, data: BufferTensorData) -> None:
+        if data._fault_word is not None and data._fault_word is not self._word:
+            ctx = EagerContext(self.device, self.pool, "a fault check")
+            ctx.merge_faults(data._fault_word, self.fault_word())
+
+    # The planned way.
+
+    def plan(self, program: Program, segment: Segment, imports: Mapping[str, Array]) -> Plan:
+        key = (
+            segment,
+            *(
+                (x.shape, x.dtype, _content(x) if name in segment.by_value else None)
+                for name, x in imports.items()
+            ),
+        )
+        plan = self._plans.pop(key, None)
+        if plan is None:
+            plan = record(program, segment, imports, self.target, self.weights, self.fault_word)
+            for slot in plan.slots:
+                slot.arena = self.arena
+        self._plans[key] = plan
+        if len(self._plans) > _MAX_PLANS:
+            self._plans.popitem(last=False)
+        return plan
+
+    def make_room(self, plan: Plan) -> tuple[Buffer, ...]:
+        if not plan.slots:
+            return ()
+        label = f"The planned memory of a run (largest tensor: {plan.largest_slot()})"
+        buffers = self.arena.ensure(plan.buffer_sizes, label)
+        self.buffers_used.update((buffer.id, buffer.nbytes) for buffer in buffers)
+        return buffers
+
+    def run_segment(self, frame: Frame, segment: Segment) -> None:
+        imports = {name: _import(frame, segment, name) for name in segment.imports}
+        plan = self.plan(frame.program, segment, imports)
+        commands = self._bound(plan, self.make_room(plan))
+        self._may_have_faults |= plan.reports_faults
+        self._feed(frame, plan)
+        self.gpu.push(commands, plan.dispatches)
+        self.dispatches += plan.dispatches
+        for name in segment.consumed:
+            frame.release(name, "the end of its last reader")
+        for name, array in plan.host_exports.items():
+            frame.bind(name, Value(array))
+        is_last = segment is frame.program.segments[-1]
+        for name, (slot, shape) in plan.exports.items():
+            data = self.arena.occupy(slot.placement, math.prod(shape), slot.dtype)
+            if not is_last:
+                data._leave_plan()
+            frame.bind_view(name, View.over(self._noted(data), shape))
+
+    def _feed(self, frame: Frame, plan: Plan) -> None:
+        copies = []
+        if self.gpu.poison:
+            self.gpu.push(self._poison(plan.slots))
+        for slot, source in plan.feeds:
+            value = frame.whole(source) if isinstance(source, str) else Value(source)
+            if value.view is None:
+                self.gpu.write(slot, as_bytes(value.host))
+            else:
+                copies.append((value.view, slot))
+        # After the writes, which would otherwise have to submit these first.
+        for view, slot in copies:
+            view.data._copy_bytes_to(slot, view.size)
+
+    def _bound(self, plan: Plan, buffers: tuple[Buffer, ...]) -> list[Dispatch]:
+        if plan.bound is None or plan.bound[0] != buffers:
+            dying = defaultdict(list)
+            if self.gpu.poison:
+                exported = {export.slot for export in plan.exports.values()}
+                for slot in plan.slots:
+                    dying[slot.last].extend([slot] * (slot not in exported))
+            commands: list[Dispatch] = []
+            for index in sorted(plan.launches.keys() | {i for i in dying if i is not None}):
+                commands += map(self.gpu.bind, plan.launches.get(index, ()))
+                commands += self._poison(dying[index])
+            plan.bound = buffers, commands
+        return plan.bound[1]
+
+    def _poison(self, slots: list[Slot]) -> list[Dispatch]:
+        gpu = self.gpu
+        return [gpu.bind(fill) for slot in slots for fill in gpu.poison_launches(slot, slot.nbytes)]
+
+
+def _import(frame: Frame, segment: Segment, name: str) -> Array:
+    if name in segment.by_value:
+        return np.array(frame.host(name))
+    value = frame.get(name)
+    return stand_in(value.shape, value.dtype)
+
+
+def _content(array: Array) -> Hashable:
+    return tuple(array.flat) if array.dtype.kind == "O" else array.tobytes()

@@ -1,0 +1,302 @@
+"""The named values of one execution, and the running of one layer over them."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from wgpu_runtime.dtypes import STORABLE, Array, DType, Shape
+from wgpu_runtime.errors import (
+    InputError,
+    OutOfMemoryError,
+    TensorDisposedError,
+    UnsupportedError,
+)
+from wgpu_runtime.execution.machine import Machine
+from wgpu_runtime.execution.program import Program, Step, suggest
+from wgpu_runtime.gpu.launch import Launch
+from wgpu_runtime.memory.allocator import AllocScope, TensorAllocator
+from wgpu_runtime.memory.buffer_data import BufferTensorData
+from wgpu_runtime.memory.tensor import Tensor
+from wgpu_runtime.ops.context import Context
+from wgpu_runtime.ops.mapping import copy
+from wgpu_runtime.ops.registry import Operator, Packing
+from wgpu_runtime.ops.view import View
+from wgpu_runtime.passes.sites import reads_only_shape
+
+
+class Value:
+    """What a name is bound to: an array or other object on the host, a view on the device, or both.
+
+    `tensor` keeps the data alive. Users are shown it only if the view covers it row by row.
+    """
+
+    __slots__ = ("host", "on_host", "tensor", "view")
+
+    def __init__(
+        self, host: Any = None, view: View | None = None, tensor: Tensor | None = None
+    ) -> None:
+        self.host = host
+        self.on_host = view is None
+        self.view = view
+        self.tensor = tensor
+
+    @property
+    def shape(self) -> Shape:
+        return self.view.shape if self.view else np.shape(self.host)
+
+    @property
+    def dtype(self) -> DType:
+        return self.view.dtype if self.view else self.host.dtype
+
+
+def stand_in(shape: Shape, dtype: DType) -> Array:
+    """An array that has a shape and a type but takes no memory."""
+    return np.broadcast_to(np.zeros((), dtype), shape)
+
+
+class Frame:
+    """`source` gives the value of a name that no layer here makes, or None."""
+
+    def __init__(
+        self,
+        program: Program,
+        allocator: TensorAllocator,
+        machine: Machine | None,
+        source: Callable[["Frame", str], Value | None],
+    ) -> None:
+        self.program = program
+        self.allocator = allocator
+        self.values: dict[str, Value] = {}
+        #: These leave the frame row-major, in data of their own.
+        self.exports = frozenset(program.outputs)
+        self._machine = machine
+        self._source = source
+        self._released: dict[str, str] = {}
+
+    @property
+    def machine(self) -> Machine:
+        assert self._machine is not None
+        return self._machine
+
+    def run(self, steps: Iterable[Step]) -> None:
+        """The layer loop."""
+        try:
+            for step in steps:
+                self.prepare(step)
+                self.execute(step)
+                self.dispose_after(step)
+                self.allocator.post_layer_cleanup()
+        finally:
+            self.allocator.post_layer_cleanup()
+
+    def prepare(self, step: Step) -> None:
+        if self._machine is not None:
+            self._machine.enter(step)
+
+    def execute(self, step: Step) -> None:
+        layer = step.layer
+        if isinstance(step.operator, Operator):
+            inputs = [self._argument(step, index) for index in range(len(layer.inputs))]
+        elif reads_only_shape(layer):
+            inputs = [self._shape_alone(layer.inputs[0])]
+        else:
+            inputs = [self.host(name) for name in layer._reads]
+        try:
+            if isinstance(step.operator, Operator):
+                self._execute_on_device(step, step.operator, inputs)
+            else:
+                for name, result in zip(layer.outputs, step.operator(*inputs), strict=True):
+                    self.bind(name, Value(result))
+        except (InputError, UnsupportedError, OutOfMemoryError) as error:
+            raise _in_layer(error, step, inputs) from error.__cause__
+
+    def dispose_after(self, step: Step) -> None:
+        for name in step.dying:
+            self.release(name, f"the end of its last reader, {step.title}")
+
+    def get(self, name: str) -> Value:
+        value = self.values.get(name)
+        if value is None:
+            constant = self.program.constants.get(name)
+            value = Value(constant.array()) if constant else self._source(self, name)
+            if value is None:
+                raise self._missing(name)
+            self.values[name] = value
+        elif value.tensor is not None:
+            # A user may have disposed of the tensor, written to it, or moved it.
+            data = value.tensor.data
+            data._flush_cache()
+            if value.tensor._made_at is not None:
+                value = self.values[name] = self.value_over(value.tensor)
+        return value
+
+    def value_over(self, tensor: Tensor) -> Value:
+        data = tensor.data
+        data._flush_cache()
+        if isinstance(data, BufferTensorData):
+            return Value(view=View.over(data, tensor.shape), tensor=tensor)
+        return Value(data._cached(tensor.size).reshape(tensor.shape), tensor=tensor)
+
+    def bind(self, name: str, value: Value) -> None:
+        old = self.values.get(name)
+        if old is not None and old.tensor is not value.tensor:
+            self.release(name, f"the binding of another tensor to {name!r}")
+        if name:
+            self.values[name] = value
+
+    def bind_view(self, name: str, view: View) -> Value:
+        value = self.value_holding(name, view)
+        self.bind(name, value)
+        self.machine.note_name(name, view)
+        return value
+
+    def value_holding(self, name: str, view: View) -> Value:
+        if view.data._readonly:
+            return Value(view=view)
+        shape = view.shape if view.is_whole else (view.data.capacity,)
+        return Value(view=view, tensor=self.allocator._wrap(view.data, shape, name=name))
+
+    def release(self, name: str, reason: str) -> None:
+        value = self.values.pop(name, None)
+        if value is not None:
+            self._released[name] = reason
+            if value.tensor is not None:
+                value.tensor._release(reason)
+
+    def forget(self, name: str, reason: str) -> None:
+        """Unbind a name and leave its tensor alone."""
+        del self.values[name]
+        self._released[name] = reason
+
+    def view(self, name: str, packing: Packing | None = None) -> View:
+        constant = self.program.constants.get(name)
+        if constant is not None:
+            return self.machine.weights.view(name, constant, packing)
+        value = self.get(name)
+        if value.view is not None:
+            return value.view
+        if not isinstance(value.host, np.ndarray) or value.host.dtype not in STORABLE:
+            raise UnsupportedError(
+                f"The value {name!r} is not a numeric tensor, so the device cannot take it. "
+                'Use backend="cpu".'
+            )
+        view = View.over(self.machine.upload(value.host, name), value.shape)
+        if value.tensor is None:
+            value.view, value.tensor = view, self.allocator._wrap(view.data, view.shape, name=name)
+        return view
+
+    def host(self, name: str) -> Any:
+        value = self.get(name)
+        if not value.on_host:
+            view = self.whole(name).view
+            assert view is not None
+            value = self.values[name]
+            value.host, value.on_host = self.machine.read(view), True
+        return value.host
+
+    def whole(self, name: str) -> Value:
+        """The value, copied to row-major order first if it is a strided view."""
+        value = self.get(name)
+        if value.view is not None and not value.view.is_whole:
+            return self.bind_view(name, copy(LayerContext(self, None), value.view))
+        return value
+
+    def _argument(self, step: Step, index: int) -> View | Array | None:
+        assert isinstance(step.operator, Operator)
+        name = step.layer.inputs[index]
+        if not name:
+            return None
+        if index in step.operator.host_inputs:
+            return self.host(name)
+        return self.view(name, step.packings.get(index))
+
+    def _shape_alone(self, name: str) -> Array:
+        known = self.program.constants.get(name) or self.get(name)
+        return stand_in(known.shape, known.dtype)
+
+    def _execute_on_device(self, step: Step, operator: Operator, inputs: Sequence[Any]) -> None:
+        layer = step.layer
+        types = [x.dtype if isinstance(x, View) else None for x in inputs]
+        if reason := operator.refused_type(types):
+            raise UnsupportedError(reason)
+        ctx = LayerContext(self, step)
+        results = operator.run(ctx, *inputs, **layer.attributes)
+        views = [results] if isinstance(results, View) else results
+        for name, view in zip(layer.outputs, views, strict=False):
+            if name:
+                is_ready = view.is_whole or name not in self.exports
+                self.bind_view(name, view if is_ready else copy(ctx, view))
+        for name in ctx.overwritten:
+            self.release(name, f"{step.title}, which wrote its result over it")
+
+    def _missing(self, name: str) -> Exception:
+        if name in self._released:
+            return TensorDisposedError(
+                f"The tensor {name!r} was released by {self._released[name]}. To keep it, name it "
+                "in run(inputs, outputs=[...]), or take ownership of it in time."
+            )
+        if name in self.program.inputs:
+            return InputError(f"The input {name!r} is missing. Give it to set_input first.")
+        if any(name in layer.outputs for layer in self.program.layers):
+            return InputError(f"The tensor {name!r} has not been computed yet. Execute first.")
+        return InputError(
+            f"There is no tensor {name!r}.{suggest(name, [*self.values, *self.exports])} If it "
+            "was fused away, name it in run(inputs, outputs=[...]) or pass optimize=False."
+        )
+
+
+class LayerContext(Context):
+    def __init__(self, frame: Frame, step: Step | None) -> None:
+        self._frame = frame
+        self._machine = frame.machine
+        self._step = step
+        self.target = frame.machine.target
+        self.title = step.title if step else "a copy"
+        self.opset = step.layer.opset if step else 0
+        self.output_count = len(step.layer.outputs) if step else 1
+        self.prefers_dense = step is None or not frame.exports.isdisjoint(step.layer.outputs)
+        self.overwritten: list[str] = []
+
+    def _as_scratch(self, data: BufferTensorData, shape: Shape) -> BufferTensorData:
+        if self._step is not None:
+            self._frame.allocator._wrap(data, shape, AllocScope.INTERNAL_TO_LAYER)
+        return data
+
+    def _allocate(self, shape: Shape, dtype: DType) -> BufferTensorData:
+        return self._as_scratch(self._machine.allocate(shape, dtype), shape)
+
+    def _launch(self, launch: Launch) -> None:
+        self._machine.launch(launch)
+
+    def _fault_word(self) -> BufferTensorData:
+        return self._machine.fault_word()
+
+    def upload(self, array: Array) -> View:
+        return View.over(self._as_scratch(self._machine.upload(array), array.shape), array.shape)
+
+    def may_overwrite(self, view: View) -> bool:
+        if self._step is None or not self._machine.works_in_place:
+            return False
+        holders = list(view.data._tensors.values())
+        if len(holders) != 1 or holders[0]._made_at is not None:
+            return False
+        name = holders[0]._name
+        if name not in self._step.dying:
+            return False
+        self.overwritten.append(name)
+        return True
+
+
+def _in_layer(error: Exception, step: Step, inputs: Sequence[Any]) -> Exception:
+    """Operators raise a bare clause. This adds the layer and its inputs, once."""
+    clause = str(error)
+    if clause.endswith(".") or "\n" in clause:
+        return error
+    described = ", ".join(
+        f"{x.dtype}{list(getattr(x, 'source_shape', x.shape))}"
+        for x in inputs
+        if hasattr(x, "shape")
+    )
+    remedy = " Check the shapes and values of the model's inputs." * isinstance(error, InputError)
+    return type(error)(f"In {step.title}, with inputs {described}: {clause}.{remedy}")

@@ -1,0 +1,46 @@
+"""What the layer loop runs on: the device itself, or a recorder in its place."""
+
+import abc
+
+from wgpu_runtime.dtypes import Array, DType, Shape
+from wgpu_runtime.execution.program import Step
+from wgpu_runtime.execution.weights import Weights
+from wgpu_runtime.gpu.launch import Launch
+from wgpu_runtime.gpu.target import Target
+from wgpu_runtime.memory.buffer_data import BufferTensorData
+from wgpu_runtime.ops.view import View
+
+
+class Machine(abc.ABC):
+    target: Target
+    weights: Weights
+    #: The current step, to which allocations belong.
+    step: Step | None = None
+
+    def enter(self, step: Step) -> None:
+        self.step = step
+
+    @property
+    @abc.abstractmethod
+    def works_in_place(self) -> bool:
+        """Whether a layer may write its result over an input that dies with it."""
+
+    @abc.abstractmethod
+    def allocate(self, shape: Shape, dtype: DType) -> BufferTensorData: ...
+
+    @abc.abstractmethod
+    def upload(self, array: Array, name: str = "") -> BufferTensorData:
+        """Data with the values of `array`, which is the value `name` if it has one."""
+
+    @abc.abstractmethod
+    def launch(self, launch: Launch) -> None: ...
+
+    @abc.abstractmethod
+    def fault_word(self) -> BufferTensorData: ...
+
+    @abc.abstractmethod
+    def read(self, view: View) -> Array:
+        """The values of a whole view. Blocks."""
+
+    def note_name(self, name: str, view: View) -> None:  # noqa: B027
+        """A name was bound to this view."""

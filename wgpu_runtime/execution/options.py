@@ -1,0 +1,57 @@
+"""Settles a worker's options: its backend, device and allocator."""
+
+import functools
+import warnings
+
+from wgpu_runtime.errors import InputError, UnsupportedError
+from wgpu_runtime.gpu.adapters import INSTALL_HINT, NoAdapterError
+from wgpu_runtime.graph.model import Model
+from wgpu_runtime.memory.allocator import TensorAllocator
+from wgpu_runtime.memory.device import Device, device_or_default
+from wgpu_runtime.memory.stats import user_line
+
+
+def warn(message: str) -> None:
+    """A warning that points at the user's line, however deep it arises."""
+    warnings.warn_explicit(message, UserWarning, *user_line(), module="wgpu_runtime")
+
+
+def check_model(model: Model) -> None:
+    if not isinstance(model, Model):
+        raise InputError(
+            f"A Model is needed, not {type(model).__name__}. Call wgpu_runtime.load() first."
+        )
+
+
+def check_precision(precision: str) -> None:
+    if precision == "float16":
+        raise UnsupportedError(
+            'precision="float16" is not available. Use "float32"; models that are stored in '
+            "float16 run as they are."
+        )
+    if precision != "float32":
+        raise InputError(f'precision is {precision!r}, but it must be "float32".')
+
+
+def runs_on_gpu(backend: str, device: Device | None, allocator: TensorAllocator) -> bool:
+    """Also gives the allocator its device, if it has none yet."""
+    if backend not in ("auto", "gpu", "cpu"):
+        raise InputError(f'backend is {backend!r}, but it must be "auto", "gpu" or "cpu".')
+    if device is not None:
+        if allocator._given_device not in (None, device_or_default(device)):
+            raise InputError(
+                "The allocator belongs to another device. Make it with TensorAllocator(device)."
+            )
+        allocator._given_device = device
+    try:
+        return backend != "cpu" and allocator._device is not None
+    except NoAdapterError:
+        if backend == "gpu":
+            raise
+        _warn_of_no_adapter()
+        return False
+
+
+@functools.cache
+def _warn_of_no_adapter() -> None:
+    warn(f"No WebGPU adapter was found, so models run slowly on the CPU. {INSTALL_HINT}")

@@ -1,0 +1,114 @@
+"""`plan`: a model's memory plan, with no adapter and nothing allocated."""
+
+import itertools
+from collections.abc import Iterable, Mapping
+
+from wgpu_runtime.dtypes import UINT32, Array
+from wgpu_runtime.errors import UnsupportedError
+from wgpu_runtime.execution.frame import stand_in
+from wgpu_runtime.execution.inputs import stand_ins
+from wgpu_runtime.execution.options import check_model, check_precision
+from wgpu_runtime.execution.program import Options, Program, Segment, compile_program
+from wgpu_runtime.execution.recording import Plan, Slot, record
+from wgpu_runtime.execution.trace import Trace, TracedLayer, TracedTensor
+from wgpu_runtime.execution.weights import Borrowed, Weights
+from wgpu_runtime.gpu.adapters import LARGEST_BINDING, is_baseline
+from wgpu_runtime.gpu.target import Target
+from wgpu_runtime.graph.inference import infer_types
+from wgpu_runtime.graph.layer import TensorInfo
+from wgpu_runtime.graph.model import Model
+from wgpu_runtime.memory.buffer_data import BufferTensorData
+
+
+def plan(
+    model: Model,
+    shapes: Mapping[str, Iterable[int]] | None = None,
+    limits: str | None = "baseline",
+    precision: str = "float32",
+) -> Trace:
+    """The plan for inputs of these shapes. Inputs whose shape is fixed may be left out.
+
+    `limits=None` plans for a device whose buffers may be as large as kernels can address.
+    """
+    check_model(model)
+    check_precision(precision)
+    target = Target() if is_baseline(limits) else Target(2 * LARGEST_BINDING, LARGEST_BINDING)
+    program = compile_program(
+        model, [x.name for x in model.outputs], Options(True, True, True, precision)
+    )
+    values = stand_ins(model, program.inputs, {} if shapes is None else shapes)
+    known: set[str] = set()
+    weights = Weights()
+    word = BufferTensorData._over(Borrowed(None), 1, UINT32, None, None)
+    plans = []
+    for segment in program.segments:
+        if not segment.recordable:
+            values.update(_inferred_results(model, program, segment, values))
+            continue
+        if unknown := segment.by_value - known:
+            raise _depends_on_data(min(unknown))
+        imports = {name: values[name] for name in segment.imports}
+        plans.append(made := record(program, segment, imports, target, weights, lambda: word))
+        values.update(made.host_exports)
+        known.update(made.host_exports)
+        values.update({name: stand_in(x.shape, x.slot.dtype) for name, x in made.exports.items()})
+    return trace_of(program, plans, weights.nbytes)
+
+
+def _inferred_results(
+    model: Model, program: Program, segment: Segment, values: Mapping[str, Array]
+) -> dict[str, Array]:
+    """The shapes that a host layer gives, from ONNX's inference."""
+    layer = segment.steps[0].layer
+    inputs = [TensorInfo._of(name, values[name]) for name in segment.imports]
+    constants = {n: program.constants[n].array() for n in layer._reads if n in program.constants}
+    types = infer_types(inputs, [layer], constants, model._opsets)
+    results = {}
+    for name in segment.exports:
+        info = types.get(name)
+        shape = info and info._guess_shape(-1)
+        if info is None or info.dtype is None or not isinstance(shape, tuple) or -1 in shape:
+            raise _depends_on_data(name)
+        results[name] = stand_in(shape, info.dtype)
+    return results
+
+
+def _depends_on_data(name: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"The shapes from {name!r} on depend on the inputs' values, so they cannot be planned "
+        "ahead. Run the model and read worker.stats."
+    )
+
+
+def trace_of(program: Program, plans: Iterable[Plan], weight_bytes: int) -> Trace:
+    plans = list(plans)
+    launches = {index: len(made) for each in plans for index, made in each.launches.items()}
+    layers = [
+        TracedLayer(x.name, x.op_type, x.inputs, x.outputs, x.sources, launches.get(index, 0))
+        for index, x in enumerate(program.layers)
+    ]
+    tensors = [_traced(program, slot) for each in plans for slot in each.slots]
+    sizes = itertools.zip_longest(*(each.buffer_sizes for each in plans), fillvalue=0)
+    return Trace(layers, tensors, [max(column) for column in sizes], weight_bytes)
+
+
+def _traced(program: Program, slot: Slot) -> TracedTensor:
+    names = [alias.name for alias in slot.aliases]
+    scope = "intermediate" if names else "scratch"
+    if names and names[0] in program.inputs:
+        scope = "input"
+    elif not set(names).isdisjoint(program.outputs):
+        scope = "output"
+    assert slot.last is not None
+    return TracedTensor(
+        name=names[0] if names else f"scratch of {program.layers[slot.first].name}",
+        shape=slot.aliases[0].shape if names else slot.shape,
+        dtype=slot.dtype.name,
+        nbytes=slot.nbytes,
+        scope=scope,
+        buffer=slot.placement.buffer,
+        offset=slot.placement.offset,
+        first=slot.first,
+        last=slot.last,
+        aliases=tuple(names[1:]),
+    )

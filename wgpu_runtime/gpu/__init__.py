@@ -1,0 +1,1 @@
+"""Adapters, buffers, shaders and the queue: the only package that imports wgpu."""

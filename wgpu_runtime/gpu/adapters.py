@@ -1,0 +1,155 @@
+"""Lists the adapters, chooses one, and opens a wgpu device on it."""
+
+import contextlib
+import functools
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from wgpu_runtime.errors import DeviceError, InputError
+from wgpu_runtime.gpu.lock import LOCK
+from wgpu_runtime.gpu.target import ALIGNMENT, BASELINE_LIMITS, Target
+
+INSTALL_HINT = (
+    "Install your GPU's Vulkan, Metal or D3D12 driver, or a software adapter: on Debian and "
+    "Ubuntu, `apt-get install mesa-vulkan-drivers libvulkan1`."
+)
+
+_KINDS = {
+    "DiscreteGPU": "discrete",
+    "IntegratedGPU": "integrated",
+    "Unknown": "unknown",
+    "CPU": "software",
+}
+_OPTIONAL_FEATURES = ("shader-f16", "shader-int64", "subgroup", "timestamp-query")
+# Kernels index with 32-bit integers, so a larger binding would not help.
+LARGEST_BINDING = (1 << 31) - ALIGNMENT
+_LLVMPIPE_LOOP_ROUNDS = 65535
+
+
+@dataclass(frozen=True)
+class Adapter:
+    index: int
+    summary: str
+    kind: str
+    backend: str
+    driver: str
+    handle: Any
+
+
+@contextlib.contextmanager
+def _runtime_folder() -> Iterator[None]:
+    """Without XDG_RUNTIME_DIR, Mesa complains on stderr while it looks for a display."""
+    if sys.platform != "linux" or "XDG_RUNTIME_DIR" in os.environ:
+        yield
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["XDG_RUNTIME_DIR"] = folder
+        try:
+            yield
+        finally:
+            del os.environ["XDG_RUNTIME_DIR"]
+
+
+@functools.cache
+def _enumerate() -> tuple[int, tuple[Adapter, ...]]:
+    import wgpu
+
+    with _runtime_folder():
+        handles = wgpu.gpu.enumerate_adapters_sync()
+    return os.getpid(), tuple(
+        Adapter(
+            index,
+            handle.summary,
+            _KINDS.get(handle.info["adapter_type"], "unknown"),
+            handle.info["backend_type"],
+            handle.info["description"],
+            handle,
+        )
+        for index, handle in enumerate(handles)
+    )
+
+
+def check_process(opened_in: int) -> None:
+    if opened_in != os.getpid():
+        raise DeviceError(
+            "The GPU was opened before this process was forked, and a fork cannot use it. "
+            'Start processes with multiprocessing.get_context("spawn").'
+        )
+
+
+def list_adapters() -> tuple[Adapter, ...]:
+    with LOCK:
+        opened_in, adapters = _enumerate()
+    check_process(opened_in)
+    return adapters
+
+
+class NoAdapterError(DeviceError):
+    """The machine has no adapter at all."""
+
+
+def choose_adapter(wanted: str | int | None) -> Adapter:
+    adapters = list_adapters()
+    if not adapters:
+        error = NoAdapterError if wanted is None else DeviceError
+        raise error(f"No WebGPU adapter was found. {INSTALL_HINT}")
+    text = "" if wanted is None else str(wanted).strip().lower()
+    if text == "software":
+        matches = [adapter for adapter in adapters if adapter.kind == "software"]
+    elif isinstance(wanted, int) or text in {str(adapter.index) for adapter in adapters}:
+        matches = [adapter for adapter in adapters if str(adapter.index) == text]
+    elif text.isdigit() and len(text) < 3:
+        matches = []  # An index that is out of range must not match a digit of some name.
+    else:
+        matches = [adapter for adapter in adapters if text in adapter.summary.lower()]
+    if not matches:
+        listing = "".join(f"\n  {adapter.index}: {adapter.summary}" for adapter in adapters)
+        raise DeviceError(
+            f"No adapter matches {wanted!r}. Give an index or part of a summary:{listing}"
+        )
+    kinds = list(_KINDS.values())
+    return min(matches, key=lambda found: (kinds.index(found.kind), found.backend == "OpenGL"))
+
+
+def is_baseline(limits: str | None) -> bool:
+    if limits not in (None, "baseline"):
+        raise InputError(f'limits is {limits!r}, but it must be "baseline" or None.')
+    return limits == "baseline"
+
+
+def open_device(adapter: Adapter, baseline: bool) -> Any:
+    features = [] if baseline else [f for f in _OPTIONAL_FEATURES if f in adapter.handle.features]
+    try:
+        return adapter.handle.request_device_sync(
+            required_features=features, required_limits=BASELINE_LIMITS if baseline else {}
+        )
+    except Exception as error:
+        raise DeviceError(
+            f"{adapter.summary} could not be opened: {error}. Update its driver, or choose "
+            "another from `wgpu-runtime devices`."
+        ) from error
+
+
+def describe_target(adapter: Adapter, device: Any) -> Target:
+    kernels = os.environ.get("WGPU_RUNTIME_KERNELS") or None
+    if kernels not in (None, "software", "hardware"):
+        raise InputError(f"WGPU_RUNTIME_KERNELS is {kernels!r}: use software or hardware.")
+    software = kernels == "software" if kernels else adapter.kind == "software"
+    # wgpu reports only a range of subgroup sizes. llvmpipe's is its vector width, in its name.
+    llvmpipe = re.search(r"llvmpipe \(.*?(\d+) bits\)", adapter.summary)
+    lanes = int(llvmpipe[1]) // 32 if llvmpipe and "subgroup" in device.features else 0
+    max_buffer = min(device.limits["max-buffer-size"], 2 * LARGEST_BINDING)
+    max_binding = min(device.limits["max-storage-buffer-binding-size"], LARGEST_BINDING)
+    return Target(
+        max_buffer=max_buffer // ALIGNMENT * ALIGNMENT,
+        max_binding=min(max_binding, max_buffer) // ALIGNMENT * ALIGNMENT,
+        software=software,
+        subgroup_size=lanes,
+        wide_words=bool(llvmpipe) and software and "shader-int64" in device.features,
+        max_loop_rounds=_LLVMPIPE_LOOP_ROUNDS if llvmpipe else None,
+    )

@@ -1,0 +1,62 @@
+"""The one lock around wgpu calls and memory bookkeeping, with a way in for finalizers."""
+
+import os
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+
+
+class RuntimeLock:
+    """A re-entrant lock that also runs clean-up work at safe moments.
+
+    A finalizer can fire on any thread, even in the middle of the code that it would call. So it
+    only queues its work, which runs as soon as no thread is inside the lock.
+    """
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._lock = threading.RLock()
+        self._depth = 0
+        self._deferred: deque[Callable[[], None]] = deque()
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        self._depth += 1
+
+    def try_enter(self) -> bool:
+        """Take the lock only if that needs no wait. Pair a true result with `leave`."""
+        if not self._lock.acquire(blocking=False):
+            return False
+        self._depth += 1
+        return True
+
+    def leave(self) -> None:
+        try:
+            while self._depth == 1 and self._deferred:
+                self._deferred.popleft()()
+        finally:
+            self._depth -= 1
+            self._lock.release()
+
+    def __exit__(self, *exception: object) -> None:
+        self.leave()
+
+    def defer(
+        self, work: Callable[[], None], _finalizing: Callable[[], bool] = sys.is_finalizing
+    ) -> None:
+        """Run `work` under the lock: now if the lock is free, else when its holder leaves."""
+        if _finalizing():
+            return
+        self._deferred.append(work)
+        if self.try_enter():
+            self.leave()
+
+
+LOCK = RuntimeLock()
+
+if hasattr(os, "register_at_fork"):
+    # The thread that held the lock does not exist in the child.
+    os.register_at_fork(after_in_child=LOCK.reset)

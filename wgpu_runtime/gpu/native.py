@@ -1,0 +1,116 @@
+"""The calls that go below wgpu's public Python API, all in one place.
+
+- Its promises have no readiness check and belong to the event loop that was running when they
+  were made. `Signal` is polled instead, so it works the same in a script, a thread and a loop.
+- Its encoder costs several times what the C calls do, which is most of a small model's run.
+- It makes every shader count its loop rounds, which ours, being finite, do not need.
+"""
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import wgpu
+from wgpu.backends.wgpu_native import _api, ffi, lib
+
+from wgpu_runtime.dtypes import Array
+
+WgpuError: type[Exception] = wgpu.GPUError
+
+
+class Signal:
+    """Set from within `poll` when the device has finished something."""
+
+    def __init__(self) -> None:
+        self.done = False
+        self.failure: str | None = None
+
+
+_waiting: dict[int, Signal] = {}
+_tickets = itertools.count(1)
+
+
+def _finish(ticket: Any, succeeded: bool, message: Any) -> None:
+    signal = _waiting.pop(int(ffi.cast("uintptr_t", ticket)))
+    if not succeeded:
+        signal.failure = _api.from_c_string_view(message) or "no reason given"
+    signal.done = True
+
+
+def _on_mapped(status: int, message: Any, ticket: Any, _: Any) -> None:
+    _finish(ticket, status == lib.WGPUMapAsyncStatus_Success, message)
+
+
+def _on_work_done(status: int, message: Any, ticket: Any, _: Any) -> None:
+    _finish(ticket, status == lib.WGPUQueueWorkDoneStatus_Success, message)
+
+
+_MAPPED = ffi.callback("WGPUBufferMapCallback", _on_mapped)
+_WORK_DONE = ffi.callback("WGPUQueueWorkDoneCallback", _on_work_done)
+
+
+def _callback_info(signal: Signal, callback: Any) -> dict[str, Any]:
+    ticket = next(_tickets)
+    _waiting[ticket] = signal
+    return {
+        "mode": lib.WGPUCallbackMode_AllowProcessEvents,
+        "callback": callback,
+        "userdata1": ffi.cast("void *", ticket),
+    }
+
+
+def map_for_reading(buffer: Any, size: int) -> Signal:
+    signal = Signal()
+    info = _callback_info(signal, _MAPPED)
+    _api.libf.wgpuBufferMapAsync(buffer._internal, lib.WGPUMapMode_Read, 0, size, info)
+    return signal
+
+
+def copy_mapped(buffer: Any, size: int) -> Array:
+    pointer = _api.libf.wgpuBufferGetMappedRange(buffer._internal, 0, size)
+    return np.frombuffer(ffi.buffer(pointer, size), np.uint8).copy()
+
+
+def unmap(buffer: Any) -> None:
+    _api.libf.wgpuBufferUnmap(buffer._internal)
+
+
+def when_work_is_done(device: Any) -> Signal:
+    signal = Signal()
+    lib.wgpuQueueOnSubmittedWorkDone(device.queue._internal, _callback_info(signal, _WORK_DONE))
+    return signal
+
+
+def poll(device: Any) -> None:
+    """Set the signals of all finished work, without waiting."""
+    lib.wgpuDevicePoll(device._internal, False, ffi.NULL)
+
+
+def create_finite_shader(device: Any, source: str) -> Any:
+    """Compile WGSL whose loops are known to end. Bounds checks stay on."""
+    code = ffi.new("char[]", source.encode())
+    wgsl = ffi.new("WGPUShaderSourceWGSL *")
+    wgsl.chain.sType = lib.WGPUSType_ShaderSourceWGSL
+    wgsl.code = (code, len(code) - 1)
+    descriptor = ffi.new("WGPUShaderModuleDescriptor *")
+    descriptor.nextInChain = ffi.addressof(wgsl, "chain")
+    handle = _api.libf.wgpuDeviceCreateShaderModuleTrusted(
+        device._internal, descriptor, lib.WGPUShaderRuntimeChecks_BoundsChecks
+    )
+    return _api.GPUShaderModule("", handle, device)
+
+
+def encode_dispatches(
+    compute_pass: Any, dispatches: Iterable[tuple[Any, Any, int, int, int]]
+) -> None:
+    """Encode (pipeline, bind group, uniform offset, x, y) rows. Errors surface at `finish`."""
+    handle = compute_pass._internal
+    set_pipeline = lib.wgpuComputePassEncoderSetPipeline
+    set_bind_group = lib.wgpuComputePassEncoderSetBindGroup
+    dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
+    offset = ffi.new("uint32_t[1]")
+    for pipeline, bind_group, offset[0], x, y in dispatches:
+        set_pipeline(handle, pipeline._internal)
+        set_bind_group(handle, 0, bind_group._internal, 1, offset)
+        dispatch(handle, x, y, 1)

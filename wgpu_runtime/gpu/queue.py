@@ -1,0 +1,121 @@
+"""Collects commands and submits them in batches."""
+
+import itertools
+from collections.abc import Iterable
+from typing import Any, NamedTuple, TypeAlias
+
+from wgpu_runtime.dtypes import Array
+from wgpu_runtime.errors import DeviceError
+from wgpu_runtime.gpu import native
+from wgpu_runtime.gpu.buffer import Buffer
+from wgpu_runtime.gpu.pipelines import MAX_PARAM_BYTES
+from wgpu_runtime.gpu.target import ALIGNMENT
+
+#: A batch goes out when its uniforms fill this: 64 ordinary dispatches.
+_BATCH_BYTES = 64 * ALIGNMENT
+_BATCH_COMMANDS = 256
+UNIFORM_BYTES = _BATCH_BYTES + MAX_PARAM_BYTES
+
+
+class Dispatch(NamedTuple):
+    pipeline: Any
+    bind_group: Any
+    #: Padded to a multiple of ALIGNMENT.
+    uniforms: bytes
+    x: int
+    y: int
+    buffers: tuple[Buffer, ...]
+
+
+class Copy(NamedTuple):
+    source: Buffer
+    source_offset: int
+    target: Buffer
+    target_offset: int
+    nbytes: int
+
+
+class Clear(NamedTuple):
+    target: Buffer
+
+
+Command: TypeAlias = Dispatch | Copy | Clear
+
+
+class Queue:
+    """Commands and writes take effect in the order of the calls. Call under the lock."""
+
+    def __init__(self, device: Any, uniforms: Buffer) -> None:
+        self._device = device
+        self._uniforms = uniforms
+        self._pending: list[Command] = []
+        self._pending_bytes = 0
+        self._has_writes = False
+
+    def push(self, commands: Iterable[Command]) -> None:
+        for command in commands:
+            self._pending.append(command)
+            if type(command) is Dispatch:
+                self._pending_bytes += len(command.uniforms)
+            if self._pending_bytes >= _BATCH_BYTES or len(self._pending) >= _BATCH_COMMANDS:
+                self.flush()
+
+    def write(self, buffer: Buffer, offset: int, data: Array) -> None:
+        # wgpu puts a write ahead of all commands of the next submit, so earlier ones go first.
+        if any(buffer in _buffers_of(command) for command in self._pending):
+            self.flush()
+        self._has_writes = True
+        self._device.queue.write_buffer(buffer.handle, offset, data)
+
+    def flush(self) -> None:
+        if not (self._pending or self._has_writes):
+            return
+        try:
+            encoded = self._encode()
+        except (native.WgpuError, DeviceError) as error:
+            self._start_batch()
+            raise DeviceError(f"The device refused a batch of work: {error}") from error
+        # After an interrupt above, the batch is still pending and goes out with the next one.
+        try:
+            self._device.queue.submit([encoded])
+        finally:
+            self._start_batch()
+
+    def _start_batch(self) -> None:
+        self._pending, self._pending_bytes, self._has_writes = [], 0, False
+
+    def _encode(self) -> Any:
+        # An error at submit aborts the process, so this one is caught here instead.
+        for command in self._pending:
+            for buffer in _buffers_of(command):
+                if buffer.handle is None:
+                    raise DeviceError("it uses a buffer that was destroyed")
+        encoder = self._device.create_command_encoder()
+        uniforms = bytearray()
+        for kind, run in itertools.groupby(self._pending, type):
+            commands: list[Any] = list(run)
+            if kind is Dispatch:
+                rows = []
+                for pipeline, bind_group, params, x, y, _ in commands:
+                    rows.append((pipeline, bind_group, len(uniforms), x, y))
+                    uniforms += params
+                compute_pass = encoder.begin_compute_pass()
+                native.encode_dispatches(compute_pass, rows)
+                compute_pass.end()
+            elif kind is Copy:
+                for source, start, target, at, nbytes in commands:
+                    encoder.copy_buffer_to_buffer(source.handle, start, target.handle, at, nbytes)
+            else:
+                for (target,) in commands:
+                    encoder.clear_buffer(target.handle)
+        encoded = encoder.finish()
+        if uniforms:
+            # Earlier submits are ordered before this write, so one buffer serves them all.
+            self._device.queue.write_buffer(self._uniforms.handle, 0, uniforms)
+        return encoded
+
+
+def _buffers_of(command: Command) -> tuple[Buffer, ...]:
+    if isinstance(command, Dispatch):
+        return command.buffers
+    return (command.source, command.target) if isinstance(command, Copy) else (command.target,)

@@ -1,0 +1,53 @@
+"""What kernels and the planner need to know of a device. It exists without an adapter too."""
+
+from dataclasses import dataclass
+
+MIB = 1 << 20
+
+#: WebGPU's default limits, which every conforming adapter offers.
+BASELINE_LIMITS = {
+    "max-bind-groups": 4,
+    "max-buffer-size": 256 * MIB,
+    "max-compute-invocations-per-workgroup": 256,
+    "max-compute-workgroup-size-x": 256,
+    "max-compute-workgroup-size-y": 256,
+    "max-compute-workgroup-size-z": 64,
+    "max-compute-workgroup-storage-size": 16384,
+    "max-compute-workgroups-per-dimension": 65535,
+    "max-dynamic-storage-buffers-per-pipeline-layout": 4,
+    "max-dynamic-uniform-buffers-per-pipeline-layout": 8,
+    "max-storage-buffer-binding-size": 128 * MIB,
+    "max-storage-buffers-per-shader-stage": 8,
+    "max-uniform-buffer-binding-size": 65536,
+    "max-uniform-buffers-per-shader-stage": 12,
+    "min-storage-buffer-offset-alignment": 256,
+    "min-uniform-buffer-offset-alignment": 256,
+}
+
+#: Built-in kernels keep to the baseline in these, on every adapter.
+ALIGNMENT = 256
+MAX_STORAGE_BUFFERS = 8
+MAX_GROUPS_PER_AXIS = 65535
+WORKGROUP_BYTES = 16384
+
+#: Kernels load and store up to this many bytes at once, so storage is padded to it.
+VECTOR_BYTES = 16
+
+
+@dataclass(frozen=True)
+class Target:
+    max_buffer: int = BASELINE_LIMITS["max-buffer-size"]
+    max_binding: int = BASELINE_LIMITS["max-storage-buffer-binding-size"]
+    #: Use the kernels tuned for software adapters, where loads and barriers are what costs.
+    software: bool = False
+    #: The size of a subgroup, where it is known and subgroup operations are on; else 0.
+    subgroup_size: int = 0
+    #: Move vectors as two 64-bit words: llvmpipe pays for each component, whatever its width.
+    wide_words: bool = False
+    #: The driver ends a thread's loops in silence after this many rounds in all.
+    max_loop_rounds: int | None = None
+
+    @property
+    def max_span(self) -> int:
+        """The most bytes that one binding is sure to reach, wherever they start."""
+        return self.max_binding - 2 * ALIGNMENT

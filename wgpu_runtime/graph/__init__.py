@@ -1,0 +1,1 @@
+"""The ONNX graph: reading, checking and holding it."""

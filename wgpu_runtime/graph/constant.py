@@ -1,0 +1,80 @@
+"""Weights, and the values that are computed from them before any run."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+
+from wgpu_runtime.dtypes import Array, DType, Shape
+
+#: Values up to this size stay on the host once computed; larger ones are computed again.
+_SMALL_BYTES = 4096
+
+
+class Constant:
+    """A recipe for an array, so that the host need not keep what the device already has."""
+
+    def __init__(
+        self,
+        key: Hashable,
+        shape: Shape,
+        dtype: DType,
+        compute: Callable[..., Array],
+        parents: Sequence["Constant"] = (),
+        value: Array | None = None,
+    ) -> None:
+        #: Equal for equal values in all workers of a model, which lets them share uploads.
+        self.key = key
+        self.shape = shape
+        self.dtype = dtype
+        self._compute = compute
+        self._parents = parents
+        self._value = value
+
+    @classmethod
+    def derive(
+        cls,
+        recipe: Hashable,
+        shape: Shape,
+        dtype: DType,
+        compute: Callable[..., Array],
+        parents: Sequence["Constant"],
+    ) -> "Constant":
+        """`compute(*parents' arrays)`, run when needed. `recipe` tells it from other functions."""
+        return cls((recipe, *(parent.key for parent in parents)), shape, dtype, compute, parents)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def array(self) -> Array:
+        # A stack in place of recursion: chains of folded layers can be long.
+        known: dict[Constant, Array] = {}
+        stack = [self]
+        while stack:
+            top = stack[-1]
+            value = known.get(top, top._value)
+            if value is None:
+                if missing := [parent for parent in top._parents if parent not in known]:
+                    stack += missing
+                    continue
+                value = top._compute(*(known[parent] for parent in top._parents))
+                if top.nbytes <= _SMALL_BYTES:
+                    top._value = value
+            known[stack.pop()] = value
+        return known[self]
+
+    def keep(self, array: Array) -> None:
+        self._value = array
+
+    def forget(self) -> None:
+        """Drop the large arrays that this constant and its ancestors hold."""
+        seen, stack = {self}, [self]
+        while stack:
+            top = stack.pop()
+            if top.nbytes > _SMALL_BYTES:
+                top._value = None
+            stack += [parent for parent in top._parents if parent not in seen]
+            seen.update(top._parents)

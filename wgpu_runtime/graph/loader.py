@@ -1,0 +1,145 @@
+"""`load`: from a file to a checked `Model`."""
+
+import functools
+from collections.abc import Mapping
+
+import numpy as np
+import onnx
+import onnx.inliner
+from onnx import numpy_helper
+
+from wgpu_runtime.dtypes import Array
+from wgpu_runtime.errors import ModelError, UnsupportedError
+from wgpu_runtime.graph.inference import infer_types
+from wgpu_runtime.graph.layer import TensorInfo
+from wgpu_runtime.graph.model import Model
+from wgpu_runtime.graph.nodes import nested_nodes, sort_layers, subgraphs, to_layers
+from wgpu_runtime.graph.source import ModelSource, Source, read_model, reread_model
+from wgpu_runtime.graph.weights import HostWeights, read_sparse, read_tensor
+
+_CONSTANT_TYPES = {"float": np.float32, "int": np.int64, "string": object}
+
+
+def load(source: ModelSource) -> Model:
+    """Read an ONNX model from a path, an hf://OWNER/NAME/FILE address, bytes or a ModelProto."""
+    proto, origin = read_model(source)
+    version = _file_version(origin)
+    skeleton, weights = _split(proto, origin)
+    graph = skeleton.graph
+    opsets = {entry.domain: entry.version for entry in skeleton.opset_import}
+    if opsets.get("", 0) > (newest := onnx.defs.onnx_opset_version()):
+        raise UnsupportedError(
+            f"{origin.name} uses opset {opsets['']}, and the installed onnx knows up to {newest}. "
+            "Upgrade onnx, or export the model with an older opset."
+        )
+    inputs = tuple(_declared(value, origin) for value in graph.input if value.name not in weights)
+    outputs = tuple(_declared(value, origin) for value in graph.output)
+    from_nodes = {name for node in graph.node if _is_constant(node) for name in node.output}
+    given = {*inputs, *(weights.keys() - from_nodes)}
+    layers = sort_layers(to_layers(graph.node, opsets), given)
+    defined = given.union(*(layer.outputs for layer in layers))
+    for output in outputs:
+        if output not in defined:
+            raise ModelError(
+                f"The output {output.name!r} of {origin.name} is undefined: no node produces it. "
+                "Export the model again."
+            )
+    types = infer_types(inputs, layers, weights, opsets)
+    host = HostWeights(weights, functools.partial(_reread_weights, origin, version))
+    return Model(origin.name, skeleton, inputs, outputs, tuple(layers), host, types)
+
+
+def _declared(value: onnx.ValueInfoProto, origin: Source) -> TensorInfo:
+    try:
+        return TensorInfo._from_onnx(value.name, value.type)
+    except KeyError as error:
+        raise ModelError(
+            f"{value.name!r} of {origin.name} has the unknown element type {error}. Upgrade onnx, "
+            "or export the model again."
+        ) from error
+
+
+def _is_constant(node: onnx.NodeProto) -> bool:
+    return node.op_type == "Constant" and node.domain in ("", "ai.onnx")
+
+
+def _split(proto: onnx.ModelProto, origin: Source) -> tuple[onnx.ModelProto, dict[str, Array]]:
+    """A copy of the model without its weights, and those as arrays. `proto` stays as it is."""
+    graph = proto.graph
+    weights = {t.name: read_tensor(t, t.name, origin) for t in graph.initializer}
+    for sparse in graph.sparse_initializer:
+        weights[sparse.values.name] = read_sparse(sparse, sparse.values.name, origin)
+    skeleton = onnx.ModelProto(
+        ir_version=proto.ir_version,
+        opset_import=proto.opset_import,
+        functions=proto.functions,
+        metadata_props=proto.metadata_props,
+        graph=onnx.GraphProto(
+            name=graph.name, input=graph.input, output=graph.output, node=graph.node
+        ),
+    )
+    if skeleton.functions:
+        try:
+            skeleton = onnx.inliner.inline_local_functions(skeleton)
+        except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
+            raise ModelError(
+                f"The functions of {origin.name} cannot be inlined: {error} Export it again."
+            ) from error
+    for entry in skeleton.opset_import:
+        entry.domain = "" if entry.domain == "ai.onnx" else entry.domain
+    for node in skeleton.graph.node:
+        if _is_constant(node):
+            name, weights[name] = _constant_value(node, origin, weights)
+            del node.attribute[:]
+        for inner in nested_nodes(node):
+            inner.domain = "" if inner.domain == "ai.onnx" else inner.domain
+            _embed_external_data(inner, origin)
+    # Protobuf frees a cleared field only with its whole message.
+    return onnx.ModelProto.FromString(skeleton.SerializeToString()), weights
+
+
+def _constant_value(
+    node: onnx.NodeProto, origin: Source, weights: Mapping[str, Array]
+) -> tuple[str, Array]:
+    if len(node.attribute) == len(node.output) == 1 and node.output[0] not in weights:
+        name, attribute = node.output[0], node.attribute[0]
+        if attribute.name == "value":
+            return name, read_tensor(attribute.t, name, origin)
+        if attribute.name == "sparse_value":
+            return name, read_sparse(attribute.sparse_tensor, name, origin)
+        if dtype := _CONSTANT_TYPES.get(attribute.name.removeprefix("value_").removesuffix("s")):
+            array = np.array(onnx.helper.get_attribute_value(attribute), dtype)
+            if dtype is object:
+                array = np.array(np.frompyfunc(bytes.decode, 1, 1)(array), object)
+            array.flags.writeable = False
+            return name, array
+    raise ModelError(
+        f"The Constant node {node.name!r} of {origin.name} must have one value and one output of "
+        "its own. Export the model again."
+    )
+
+
+def _embed_external_data(node: onnx.NodeProto, origin: Source) -> None:
+    tensors = [attribute.t for attribute in node.attribute if attribute.HasField("t")]
+    tensors += [tensor for graph in subgraphs(node) for tensor in graph.initializer]
+    for tensor in tensors:
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            array = read_tensor(tensor, tensor.name, origin)
+            tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
+
+
+def _file_version(origin: Source) -> tuple[int, int] | None:
+    if origin.path is None or not origin.path.is_file():
+        return None
+    status = origin.path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def _reread_weights(origin: Source, version: tuple[int, int] | None) -> dict[str, Array]:
+    if version is None or _file_version(origin) != version:
+        state = "there is no file to read again" if version is None else "its file has changed"
+        raise ModelError(
+            f"A worker with takeover_weights=True freed the weights of {origin.name}, and "
+            f"{state}. Load the model again, or leave takeover_weights off."
+        )
+    return _split(reread_model(origin), origin)[1]

@@ -1,0 +1,138 @@
+"""Turns ONNX nodes into checked layers, in an order in which they can run."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+import onnx
+from onnx import numpy_helper
+
+from wgpu_runtime.errors import ModelError
+from wgpu_runtime.graph.layer import Layer
+
+
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def nested_nodes(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
+    """The node, and every node of its subgraphs."""
+    stack = [node]
+    while stack:
+        yield (top := stack.pop())
+        stack += [inner for graph in subgraphs(top) for inner in graph.node]
+
+
+def _captures(node: onnx.NodeProto) -> list[str]:
+    found: list[str] = []
+    for graph in subgraphs(node):
+        local = {value.name for value in graph.input} | {t.name for t in graph.initializer}
+        local.update(name for inner in graph.node for name in inner.output)
+        read = [name for inner in graph.node for name in (*inner.input, *_captures(inner))]
+        read += [value.name for value in graph.output]
+        found += [name for name in read if name and name not in local]
+    return list(dict.fromkeys(found))
+
+
+def _attribute_value(attribute: onnx.AttributeProto) -> Any:
+    value = onnx.helper.get_attribute_value(attribute)
+    if isinstance(value, list):
+        return tuple(_plain(item) for item in value)
+    return _plain(value)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, onnx.TensorProto):
+        array = numpy_helper.to_array(value)
+        array.flags.writeable = False
+        return array
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def to_layers(nodes: Sequence[onnx.NodeProto], opsets: Mapping[str, int]) -> list[Layer]:
+    """One layer a node. Nodes with no name, or with one that is taken, get a new one."""
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version = onnx.IR_VERSION
+    context.opset_imports = dict(opsets)
+    reserved, used = {node.name for node in nodes}, {""}
+    layers = []
+    for index, node in enumerate(nodes):
+        name = node.name
+        while name in used or (name != node.name and name in reserved):
+            name = f"{name or node.op_type}_{index}"
+        used.add(name)
+        opset = opsets.get(node.domain, 0)
+        try:
+            if _can_be_checked(node, opset):
+                onnx.checker.check_node(node, context)
+            attributes = {a.name: _attribute_value(a) for a in node.attribute}
+        except (onnx.checker.ValidationError, ValueError, TypeError, KeyError) as error:
+            raise ModelError(
+                f"The node {name!r} ({node.op_type}) is not valid ONNX: "
+                f"{str(error).splitlines()[0]} Export the model again."
+            ) from error
+        inputs, outputs = _without_trailing_gaps(node.input), _without_trailing_gaps(node.output)
+        details = node.domain, MappingProxyType(attributes), opset, (name,), tuple(_captures(node))
+        layers.append(Layer(name, node.op_type, inputs, outputs, *details, node))
+    return layers
+
+
+def _can_be_checked(node: onnx.NodeProto, opset: int) -> bool:
+    """Unknown operators are reported together later, and subgraphs need their outer scope."""
+    if node.op_type == "Constant" or any(subgraphs(node)):
+        return False
+    if not onnx.defs.has(node.op_type, opset, node.domain):
+        return False
+    return not onnx.defs.get_schema(node.op_type, opset, node.domain).deprecated
+
+
+def _without_trailing_gaps(names: Sequence[str]) -> tuple[str, ...]:
+    kept = list(names)
+    while kept and not kept[-1]:
+        kept.pop()
+    return tuple(kept)
+
+
+def sort_layers(layers: Sequence[Layer], given: Collection[str]) -> list[Layer]:
+    """A topological order that keeps the present one wherever that is possible."""
+    producers: dict[str, int] = {}
+    for index, layer in enumerate(layers):
+        for name in filter(None, layer.outputs):
+            if name in producers or name in given:
+                raise ModelError(
+                    f"The tensor {name!r} is defined twice, the second time by the node "
+                    f"{layer.name!r}. Export the model again."
+                )
+            producers[name] = index
+    readers = defaultdict(list)
+    waiting = [0] * len(layers)
+    for index, layer in enumerate(layers):
+        for name in layer._reads:
+            if name in producers:
+                readers[producers[name]].append(index)
+                waiting[index] += 1
+            elif name not in given:
+                raise ModelError(
+                    f"The node {layer.name!r} reads {name!r}, which is undefined: no input, "
+                    "weight or node provides it. Export the model again."
+                )
+    ready = [index for index, count in enumerate(waiting) if not count]
+    ordered = []
+    while ready:
+        index = heapq.heappop(ready)
+        ordered.append(layers[index])
+        for reader in readers[index]:
+            waiting[reader] -= 1
+            if not waiting[reader]:
+                heapq.heappush(ready, reader)
+    if len(ordered) < len(layers):
+        stuck = next(layer for layer, count in zip(layers, waiting, strict=True) if count)
+        raise ModelError(
+            f"The graph has a cycle: the node {stuck.name!r} can never run. Export the model again."
+        )
+    return ordered

@@ -1,0 +1,1 @@
+"""Tensors, their storage, and the pools and plans that place it."""

@@ -1,0 +1,270 @@
+"""`TensorAllocator`: who owns which tensor, and the pools that its data comes from."""
+
+import enum
+import math
+import threading
+import weakref
+from collections.abc import Iterable
+from typing import Self, TypeVar
+
+import numpy.typing as npt
+
+from wgpu_runtime.dtypes import DType, Shape, storable
+from wgpu_runtime.errors import InputError, TensorDisposedError
+from wgpu_runtime.gpu.lock import LOCK
+from wgpu_runtime.memory.array_data import ArrayTensorData, HostPool
+from wgpu_runtime.memory.arrays import as_count, as_shape
+from wgpu_runtime.memory.buffer_data import BufferTensorData
+from wgpu_runtime.memory.data import TensorData
+from wgpu_runtime.memory.device import Device, device_or_default
+from wgpu_runtime.memory.pool import Lease, Pool
+from wgpu_runtime.memory.stats import MemoryStats
+from wgpu_runtime.memory.tensor import Tensor
+
+
+class DeviceType(enum.StrEnum):
+    GPU = "gpu"
+    CPU = "cpu"
+
+
+class AllocScope(enum.StrEnum):
+    #: Lives until it is released.
+    LAYER_OUTPUT = "layer_output"
+    #: Scratch, released by `post_layer_cleanup`.
+    INTERNAL_TO_LAYER = "internal_to_layer"
+
+
+Choice = TypeVar("Choice", DeviceType, AllocScope)
+
+
+def as_choice(kind: type[Choice], value: str, name: str) -> Choice:
+    try:
+        return kind(value)
+    except ValueError:
+        choices = " or ".join(repr(choice.value) for choice in kind)
+        raise InputError(f"{name} is {value!r}, but it must be {choices}.") from None
+
+
+class TensorAllocator:
+    """Pools buffers and owns the tensors that it hands out.
+
+    `budget_bytes` bounds its device memory, the weights of its workers included. The device is
+    opened when it is first needed.
+    """
+
+    def __init__(self, device: Device | None = None, budget_bytes: int | None = None) -> None:
+        self._given_device = device and device_or_default(device)
+        self._budget = None if budget_bytes is None else as_count(budget_bytes, "budget_bytes")
+        self._open_pool: Pool | None = None
+        self._host_pool = HostPool()
+        self._tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._scratch: dict[int, Tensor] = {}
+        self._disposed = False
+        #: Held for a whole run: workers that share an allocator share its scratch scope.
+        self._run_lock = threading.RLock()
+
+    @property
+    def _device(self) -> Device:
+        self._given_device = device_or_default(self._given_device)
+        return self._given_device
+
+    @property
+    def _pool(self) -> Pool:
+        with LOCK:
+            self._check()
+            if self._open_pool is None:
+                self._open_pool = self._device._new_pool(self._budget)
+                weakref.finalize(self, LOCK.defer, self._open_pool.close).atexit = False
+            return self._open_pool
+
+    def alloc(
+        self,
+        shape: int | Iterable[int],
+        dtype: npt.DTypeLike,
+        device_type: DeviceType | str = DeviceType.GPU,
+        scope: AllocScope | str = AllocScope.LAYER_OUTPUT,
+        *,
+        data: TensorData | None = None,
+    ) -> Tensor:
+        """A tensor with undefined values, from the pool if a buffer fits; or one over `data`."""
+        dims, element = as_shape(shape), storable(dtype)
+        scope = as_choice(AllocScope, scope, "scope")
+        if data is None:
+            data = self._new_data(dims, element, as_choice(DeviceType, device_type, "device_type"))
+        else:
+            _check_data(data, element)
+        return self._wrap(data, dims, scope)._expose()
+
+    def release(self, tensor: Tensor) -> None:
+        """Invalidate the tensor. Its data goes to the pool with the last reference."""
+        check_tensor(tensor)._release("TensorAllocator.release()")
+
+    def post_layer_cleanup(self) -> None:
+        """Release every tensor in AllocScope.INTERNAL_TO_LAYER."""
+        for tensor in list(self._scratch.values()):
+            tensor._release("post_layer_cleanup()")
+
+    def move_to_device(
+        self, tensor: Tensor, new_data: TensorData, dispose_detached: bool = False
+    ) -> None:
+        """Carry the tensor's values over to `new_data`, which grows if it must.
+
+        Unless other tensors are over it, the old data is pooled, or destroyed if asked.
+        """
+        old = check_tensor(tensor).data
+        _check_data(new_data, tensor.dtype)
+        if new_data is old:
+            return
+        new_data.reserve(tensor.size)
+        if _can_copy_on_device(old, new_data, tensor.size):
+            assert isinstance(old, BufferTensorData) and isinstance(new_data, BufferTensorData)
+            old._flush_cache()
+            new_data._drop_cache()
+            new_data._scheduled = None
+            old._copy_bytes_to(new_data._place, tensor.size)
+            new_data._inherit_faults(old)
+        else:
+            new_data.upload(tensor.numpy(), tensor.size)
+        with LOCK:
+            if not dispose_detached and len(old._tensors) == 1:
+                self._take_in(old)
+            tensor._detach("move_to_device()", keep=not dispose_detached)
+            tensor._data = new_data
+            new_data._tensors[id(tensor)] = tensor
+            tensor._expose()
+
+    def waive_ownership(self, tensor: Tensor) -> None:
+        """Make the tensor the caller's: it survives `reset` and `dispose`."""
+        data = check_tensor(tensor).data
+        if tensor._owner not in (self, None):
+            raise InputError(f"{tensor!r} belongs to another allocator. Waive it there.")
+        if isinstance(data, BufferTensorData):
+            data._leave_plan()
+        self._disown(tensor)
+
+    def reset(self, keep_cached_memory: bool) -> None:
+        """Invalidate all tensors that it owns, and keep or free their buffers."""
+        self._reset("TensorAllocator.reset()", keep_cached_memory)
+
+    def trim(self) -> None:
+        """Free the idle buffers."""
+        self._host_pool.trim()
+        if self._open_pool is not None:
+            self._open_pool.trim()
+
+    def dispose(self) -> None:
+        """Invalidate its tensors and free their memory. Safe to repeat."""
+        self._dispose("TensorAllocator.dispose()")
+
+    @property
+    def stats(self) -> MemoryStats:
+        pool = self._open_pool
+        if pool is None:
+            return MemoryStats(pool_hits=self._host_pool.hits)
+        with LOCK:
+            pool.reap()
+            return MemoryStats(
+                weight_bytes=pool.charged_bytes,
+                activation_bytes=pool.active["activation"],
+                staging_bytes=pool.active["staging"],
+                cached_bytes=pool.cached_bytes,
+                total_bytes=pool.total_bytes,
+                peak_bytes=pool.peak_bytes,
+                buffers_created=pool.buffers_created,
+                pool_hits=pool.hits + self._host_pool.hits,
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.dispose()
+
+    def _check(self) -> None:
+        if self._disposed:
+            raise TensorDisposedError("The allocator was disposed. Make a new one.")
+
+    def _new_data(self, shape: Shape, dtype: DType, device_type: DeviceType) -> TensorData:
+        self._check()
+        if device_type == DeviceType.CPU:
+            return ArrayTensorData._from_pool(self._host_pool, math.prod(shape), dtype)
+        label = f"The tensor {dtype}{list(shape)}"
+        return BufferTensorData._leased(self._device, self._pool, math.prod(shape), dtype, label)
+
+    def _wrap(
+        self,
+        data: TensorData,
+        shape: Shape,
+        scope: AllocScope = AllocScope.LAYER_OUTPUT,
+        name: str = "",
+    ) -> Tensor:
+        self._check()
+        tensor = Tensor._internal(data, shape, name)
+        self._own(tensor)
+        if scope == AllocScope.INTERNAL_TO_LAYER:
+            self._scratch[id(tensor)] = tensor
+        return tensor
+
+    def _own(self, tensor: Tensor) -> None:
+        with LOCK:
+            tensor._owner = self
+            self._tensors[id(tensor)] = tensor
+
+    def _disown(self, tensor: Tensor) -> None:
+        with LOCK:
+            tensor._owner = None
+            self._tensors.pop(id(tensor), None)
+            self._scratch.pop(id(tensor), None)
+
+    def _take_in(self, data: TensorData) -> None:
+        """Make data that is about to be released come to this allocator's pool."""
+        if isinstance(data, ArrayTensorData):
+            data._pool = self._host_pool
+        elif isinstance(data, BufferTensorData) and isinstance(lease := data._claim, Lease):
+            foreign = lease.pool is not self._open_pool and lease.purpose == "activation"
+            if foreign and not self._disposed and data._device is self._device:
+                self._pool.adopt(lease)
+
+    def _reset(self, reason: str, keep_cached_memory: bool) -> None:
+        with self._run_lock, LOCK:
+            for tensor in list(self._tensors.values()):
+                tensor._release(reason)
+            if not keep_cached_memory:
+                self.trim()
+            if self._open_pool is not None:
+                # What is still out was waived, and from now on counts on the device alone.
+                for lease in list(self._open_pool.leases):
+                    if lease.purpose == "activation":
+                        self._device._pool.adopt(lease)
+
+    def _dispose(self, reason: str) -> None:
+        self._reset(reason, keep_cached_memory=False)
+        self._disposed = True
+        if self._open_pool is not None:
+            self._open_pool.close()
+
+
+def check_tensor(tensor: Tensor) -> Tensor:
+    if not isinstance(tensor, Tensor):
+        raise InputError(f"A Tensor is needed, not {type(tensor).__name__}.")
+    return tensor
+
+
+def _check_data(data: TensorData, dtype: DType) -> None:
+    if not isinstance(data, TensorData):
+        raise InputError(
+            f"TensorData is needed, not {type(data).__name__}. Wrap an array in ArrayTensorData."
+        )
+    if data.dtype != dtype:
+        raise InputError(f"{data!r} cannot hold a {dtype} tensor. Make data of that type.")
+
+
+def _can_copy_on_device(source: TensorData, target: TensorData, count: int) -> bool:
+    """A device copy moves whole words, between different buffers."""
+    return (
+        isinstance(source, BufferTensorData)
+        and isinstance(target, BufferTensorData)
+        and source._device is target._device
+        and source._place.buffer is not target._place.buffer
+        and (count * source.dtype.itemsize % 4 == 0 or count == target.capacity)
+    )

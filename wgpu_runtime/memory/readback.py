@@ -1,0 +1,84 @@
+"""Copies device bytes to the host through pooled staging buffers."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from wgpu_runtime.dtypes import Array
+from wgpu_runtime.gpu import native
+from wgpu_runtime.gpu.launch import Place
+from wgpu_runtime.gpu.lock import LOCK
+from wgpu_runtime.gpu.queue import Copy
+from wgpu_runtime.memory.faults import raise_fault
+from wgpu_runtime.memory.pool import Lease, Pool
+from wgpu_runtime.sizes import round_up
+
+
+class Readback:
+    """The bytes of some places as they are now, whatever is queued later.
+
+    Poll it, wait for it or await it. Dropping it gives the staging buffers back.
+    """
+
+    def __init__(
+        self, pool: Pool, sources: Sequence[tuple[Place, int]], fault_word: Place | None = None
+    ) -> None:
+        self._staged: list[tuple[Lease, native.Signal, int]] = []
+        self._arrived: list[Array] | None = None
+        self._gpu = pool.gpu
+        self._has_fault_word = fault_word is not None
+        sources = [*sources, (fault_word, 4)] if fault_word else sources
+        self._sizes = [nbytes for _, nbytes in sources]
+        copies: list[tuple[Lease, Copy]] = []
+        with LOCK:
+            try:
+                for place, nbytes in sources:
+                    if size := round_up(nbytes, 4):
+                        lease = pool.lease(size, "staging", "A readback", mappable=True)
+                        copy = Copy(place.buffer, place.offset, lease.buffer, 0, size)
+                        copies.append((lease, copy))
+                self._gpu.push(copy for _, copy in copies)
+                self._gpu.flush()
+                for lease, copy in copies:
+                    mapped = native.map_for_reading(lease.buffer.handle, copy.nbytes)
+                    self._staged.append((lease, mapped, copy.nbytes))
+            finally:
+                for lease, _ in copies[len(self._staged) :]:
+                    lease.give_back()
+
+    def poll(self) -> bool:
+        return all(self._gpu.poll(mapped) for _, mapped, _ in self._staged)
+
+    def wait(self) -> list[Array]:
+        """One array of bytes for each source."""
+        for _, mapped, _ in self._staged:
+            self._gpu.wait(mapped)
+        with LOCK:
+            if self._arrived is None:
+                copied = (native.copy_mapped(s.buffer.handle, size) for s, _, size in self._staged)
+                self._arrived = [
+                    next(copied)[:size] if size else np.empty(0, np.uint8) for size in self._sizes
+                ]
+                self.cancel()
+        if self._has_fault_word:
+            raise_fault(self._arrived[-1])
+            return self._arrived[:-1]
+        return self._arrived
+
+    async def wait_async(self) -> list[Array]:
+        try:
+            for _, mapped, _ in self._staged:
+                await self._gpu.wait_async(mapped)
+            return self.wait()
+        finally:
+            self.cancel()
+
+    def cancel(self) -> None:
+        staged, self._staged = self._staged, []
+        for lease, mapped, _ in staged:
+            LOCK.defer(functools.partial(lease.pool.abandon, lease, mapped))
+
+    def __del__(self) -> None:
+        if self._staged:
+            self.cancel()

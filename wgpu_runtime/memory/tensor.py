@@ -1,0 +1,356 @@
+"""`Tensor`: a shape and a type over `TensorData`."""
+
+import math
+from collections.abc import Coroutine, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+
+from wgpu_runtime.dtypes import FLOAT32, INT32, Array, DType, Shape, storable
+from wgpu_runtime.errors import BadIndexError, InputError, TensorDisposedError
+from wgpu_runtime.gpu.lock import LOCK
+from wgpu_runtime.memory.array_data import ArrayTensorData
+from wgpu_runtime.memory.arrays import as_array, as_shape, convert, flat_range, with_default_type
+from wgpu_runtime.memory.buffer_data import BufferTensorData
+from wgpu_runtime.memory.data import TensorData
+from wgpu_runtime.memory.device import Device, device_or_default
+from wgpu_runtime.memory.stats import LiveTensor, user_line
+
+if TYPE_CHECKING:
+    from wgpu_runtime.memory.allocator import TensorAllocator
+
+
+class Tensor:
+    """A row-major array over the first elements of `data`.
+
+    Most come from `tensor`, a worker or an allocator. After its release, any use but `shape`,
+    `size`, `dtype` and `repr` raises TensorDisposedError.
+    """
+
+    def __init__(self, data: TensorData, shape: int | Iterable[int]) -> None:
+        if not isinstance(data, TensorData):
+            raise InputError(
+                f"Tensor() wraps TensorData, not {type(data).__name__}. To upload values, call "
+                "wgpu_runtime.tensor(array)."
+            )
+        self._attach(data, as_shape(shape))
+        self._expose()
+
+    @classmethod
+    def _internal(cls, data: TensorData, shape: Shape, name: str = "") -> Self:
+        """A tensor that is left out of the leak report until `_expose`."""
+        made = cls.__new__(cls)
+        made._attach(data, shape, name)
+        return made
+
+    def _attach(self, data: TensorData, shape: Shape, name: str = "") -> None:
+        self._shape = shape
+        self._size = math.prod(shape)
+        if self._size > data._capacity or not data.in_use:
+            data._count_of(shape)
+        self._dtype = data.dtype
+        self._name = name
+        self._data: TensorData | None = data
+        self._released_by = ""
+        self._owner: TensorAllocator | None = None
+        self._made_at: tuple[str, int] | None = None
+        data._tensors[id(self)] = self
+
+    def _expose(self) -> Self:
+        """Note that user code now holds this tensor."""
+        if self._made_at is None:
+            self._made_at = user_line()
+        if isinstance(self._data, BufferTensorData):
+            with LOCK:
+                self._data._device._tensors[id(self)] = self
+                self._data._place.label = self._describe()
+        return self
+
+    @property
+    def shape(self) -> Shape:
+        return self._shape
+
+    @property
+    def size(self) -> int:
+        return self._size
+
+    @property
+    def dtype(self) -> DType:
+        return self._dtype
+
+    @property
+    def data(self) -> TensorData:
+        data = self._data
+        if data is None or data._released_by is not None:
+            cause = self._released_by if data is None else data._released_by
+            raise TensorDisposedError(
+                f"The tensor {self._title()} was released by {cause}. To keep values beyond "
+                "that, take ownership of the tensor or deep_copy() it first."
+            )
+        return data
+
+    @property
+    def has_cache(self) -> bool:
+        return self.data._has_cached(self._size)
+
+    @property
+    def flat(self) -> "_FlatIndexer":
+        """Reads and writes single elements by their row-major offset."""
+        return _FlatIndexer(self)
+
+    def numpy(self) -> Array:
+        """A new array with the values. Blocks until they arrive."""
+        if self.has_cache:
+            return self.data._cached(self._size).reshape(self._shape).copy()
+        return self.data.download(self._shape)
+
+    def numpy_async(self) -> Coroutine[Any, Any, Array]:
+        """Await this for the values as they are at the call, while the event loop goes on."""
+        data, shape, dtype = self.data, self._shape, self._dtype
+        if self.has_cache or not isinstance(data, BufferTensorData):
+            return _ready(self.numpy())
+        data._flush_cache()
+        readback = data._start_read(self._size)
+
+        async def arrival() -> Array:
+            return (await readback.wait_async())[0].view(dtype).reshape(shape)
+
+        return arrival()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise InputError("A tensor's values reach NumPy only as a copy. Drop copy=False.")
+        return self.numpy().astype(dtype or self._dtype, copy=False)
+
+    def prepare_cache_for_access(self, blocking: bool = True) -> bool:
+        """Fill the host cache. With `blocking=False`, start or poll the readback instead."""
+        data = self.data
+        if not (self.has_cache or blocking or data.schedule_async_download(self._size)):
+            return False
+        data._cached(self._size)
+        return True
+
+    def to_readonly_array(self) -> Array:
+        """The host cache, as a flat array that refuses writes."""
+        data = self.data
+        if isinstance(data, ArrayTensorData):
+            data._block = None  # The caller keeps this memory, so no pool may hand it on.
+        view = data._cached(self._size).view()
+        view.flags.writeable = False
+        return view
+
+    def upload_if_dirty(self) -> None:
+        """Send pending writes to the data. Any use on the device does so too."""
+        self.data._flush_cache()
+
+    def clear_cache(self) -> None:
+        """Drop the host cache, after uploading its pending writes."""
+        self.data._drop_cache()
+
+    def shallow_reshape(self, shape: int | Iterable[int]) -> Self:
+        """The same data and cache in another shape. Either tensor may be disposed first."""
+        dims = as_shape(shape, self._size)
+        if math.prod(dims) != self._size:
+            raise InputError(
+                f"The tensor {self._title()} has {self._size} elements, so it cannot take the "
+                f"shape {dims}. Keep the product of the dimensions."
+            )
+        with LOCK:
+            reshaped = self._internal(self.data, dims, self._name)._expose()
+            if self._owner is not None:
+                self._owner._own(reshaped)
+        return reshaped
+
+    def deep_copy(self) -> Self:
+        """An independent tensor that is the caller's, copied where the data is."""
+        data = self.data
+        copy: TensorData = (
+            data._copy(self._size)
+            if isinstance(data, BufferTensorData)
+            else ArrayTensorData(self.numpy())
+        )
+        return self._internal(copy, self._shape, self._name)._expose()
+
+    def dispose(self) -> None:
+        """Release the tensor. Its data goes to the pool with the last one. Safe to repeat."""
+        self._release("Tensor.dispose()")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.dispose()
+
+    def __getitem__(self, index: Any) -> Any:
+        offset = self._offset_of(index)
+        if offset is not None:
+            return self.data._cached(self._size)[offset]
+        from wgpu_runtime.ops.indexing import read_part
+
+        return read_part(self, index)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        offset = self._offset_of(index)
+        if offset is not None:
+            self._write_element(offset, value)
+            return
+        from wgpu_runtime.ops.indexing import write_part
+
+        write_part(self, index, value)
+
+    def __len__(self) -> int:
+        if not self._shape:
+            raise TypeError("A tensor of rank 0 has no length. Read its value with t[()].")
+        return self._shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
+
+    def __bool__(self) -> bool:
+        if self._size != 1:
+            raise InputError(
+                f"The truth of a tensor with {self._size} elements is ambiguous. Test "
+                "`t is not None`, or t.numpy().any()."
+            )
+        return bool(self.flat[0])
+
+    def __repr__(self) -> str:
+        data = self._data
+        state = "disposed" if not self._is_valid else "gpu" if data and data.on_gpu else "cpu"
+        return f"{type(self).__name__}({self._title()}, {state})"
+
+    @property
+    def _is_valid(self) -> bool:
+        return self._data is not None and self._data.in_use
+
+    def _title(self) -> str:
+        return (f"{self._name!r} " if self._name else "") + f"{self._dtype}{list(self._shape)}"
+
+    def _lives_on(self, device: Device) -> bool:
+        data = self._data
+        return isinstance(data, BufferTensorData) and data.in_use and data._maybe_device is device
+
+    def _describe(self) -> LiveTensor:
+        nbytes = self._size * self._dtype.itemsize
+        filename, line = self._made_at or ("<runtime>", 0)
+        return LiveTensor(self._name, self._shape, self._dtype, nbytes, filename, line)
+
+    def _release(self, reason: str) -> None:
+        with LOCK:
+            if self._data is not None:
+                self._released_by = self._data._released_by or reason
+                self._detach(reason)
+                if self._owner is not None:
+                    self._owner._disown(self)
+
+    def _detach(self, reason: str, keep: bool = True) -> None:
+        """Let go of the data, which is released if no other tensor is over it."""
+        data, self._data = self._data, None
+        assert data is not None
+        del data._tensors[id(self)]
+        if not data._tensors:
+            if self._owner is not None and keep:
+                self._owner._take_in(data)
+            data._release(reason, keep)
+
+    def _offset_of(self, index: Any) -> int | None:
+        """The offset of one element, if `index` is an integer for every axis."""
+        items = index if isinstance(index, tuple) else (index,)
+        if len(items) != len(self._shape) or not all(map(_is_integer, items)):
+            return None
+        offset = 0
+        for axis, (item, dim) in enumerate(zip(items, self._shape, strict=True)):
+            offset = offset * dim + _position(item, dim, f"axis {axis} of {self._title()}")
+        return offset
+
+    def _write_element(self, offset: int, value: Any) -> None:
+        data = self.data
+        data._check_writable()
+        element = convert(as_array(value, "The value"), self._dtype, "The value")
+        if element.size != 1:
+            raise InputError(f"One element cannot take {element.size} values. Assign a scalar.")
+        data._cached(self._size)[offset] = element.reshape(())
+        data._cache_is_dirty = True
+
+
+async def _ready(array: Array) -> Array:
+    return array
+
+
+def _is_integer(value: object) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
+def _position(index: Any, length: int, where: str) -> int:
+    if not _is_integer(index) or not -length <= index < length:
+        raise BadIndexError(
+            f"The index {index!r} is out of range for {where}. Use an integer from {-length} to "
+            f"{length - 1}."
+        )
+    return int(index) % length
+
+
+class _FlatIndexer:
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+
+    def __len__(self) -> int:
+        return self._tensor.size
+
+    def __getitem__(self, offset: int) -> Any:
+        return self._tensor.data._cached(len(self))[self._checked(offset)]
+
+    def __setitem__(self, offset: int, value: Any) -> None:
+        self._tensor._write_element(self._checked(offset), value)
+
+    def _checked(self, offset: int) -> int:
+        return _position(offset, len(self), f"the flat view of {self._tensor._title()}")
+
+
+def _uploaded(array: Array, device: Device | None) -> BufferTensorData:
+    device = device_or_default(device)
+    data = BufferTensorData._leased(device, device._pool, array.size, storable(array.dtype))
+    data._write(array)
+    return data
+
+
+def tensor(array: Any, device: Device | None = None) -> Tensor:
+    """Upload a copy of an array, a nested list or a number. Python floats become float32."""
+    values = with_default_type(array)
+    return Tensor(_uploaded(values, device), values.shape)
+
+
+class _TypedTensor(Tensor):
+    _DTYPE: ClassVar[DType]
+
+    def __init__(
+        self, shape: Any, data: Any = None, start: int = 0, *, device: Device | None = None
+    ) -> None:
+        if data is None:
+            shape, data = (), shape
+            if np.ndim(data) != 0:
+                name = type(self).__name__
+                raise InputError(
+                    f"{name}(value) takes one number. Use {name}(shape, data) or "
+                    f"{name}.zeros(shape) for more."
+                )
+        dims = as_shape(shape)
+        values = flat_range(data, start, math.prod(dims), self._DTYPE)
+        super().__init__(_uploaded(values, device), dims)
+
+    @classmethod
+    def zeros(cls, shape: int | Iterable[int], *, device: Device | None = None) -> Self:
+        dims = as_shape(shape)
+        return cls._internal(BufferTensorData(dims, cls._DTYPE, device), dims)._expose()
+
+
+class TensorFloat(_TypedTensor):
+    """A float32 tensor: `TensorFloat(3.0)`, `TensorFloat(shape, data, start=0)` or `.zeros`."""
+
+    _DTYPE = FLOAT32
+
+
+class TensorInt(_TypedTensor):
+    """An int32 tensor: `TensorInt(3)`, `TensorInt(shape, data, start=0)` or `.zeros`."""
+
+    _DTYPE = INT32

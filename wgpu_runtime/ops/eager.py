@@ -1,0 +1,72 @@
+"""Runs operators at once on users' tensors, outside any model."""
+
+import math
+from typing import Self
+
+from wgpu_runtime.dtypes import UINT32, Array, DType, Shape
+from wgpu_runtime.gpu.launch import Launch
+from wgpu_runtime.gpu.queue import Clear
+from wgpu_runtime.memory.buffer_data import BufferTensorData
+from wgpu_runtime.memory.device import Device
+from wgpu_runtime.memory.pool import Pool
+from wgpu_runtime.memory.tensor import Tensor
+from wgpu_runtime.ops.context import Context
+from wgpu_runtime.ops.formula import Formula, Input
+from wgpu_runtime.ops.mapping import copy, evaluate_into
+from wgpu_runtime.ops.view import View
+
+
+class EagerContext(Context):
+    """Scratch goes back to the pool when the last view of it is dropped."""
+
+    opset = 21
+    output_count = 1
+    prefers_dense = True
+
+    def __init__(self, device: Device, pool: Pool, title: str) -> None:
+        self.target = device._gpu.target
+        self.title = title
+        self._device = device
+        self._pool = pool
+        self._word: BufferTensorData | None = None
+
+    @classmethod
+    def beside(cls, data: BufferTensorData, title: str) -> Self:
+        return cls(data._device, data._pool, title)
+
+    def _allocate(self, shape: Shape, dtype: DType) -> BufferTensorData:
+        return BufferTensorData._leased(self._device, self._pool, math.prod(shape), dtype)
+
+    def _launch(self, launch: Launch) -> None:
+        self._device._gpu.run(launch)
+
+    def _fault_word(self) -> BufferTensorData:
+        if self._word is None:
+            self._word = self._allocate((1,), UINT32)
+            self._device._gpu.push([Clear(self._word._place.buffer)])
+        return self._word
+
+    def upload(self, array: Array) -> View:
+        view = self.empty(array.shape, array.dtype)
+        view.data._write(array)
+        return view
+
+    def view_of(self, tensor: Tensor) -> View:
+        """A tensor of this device as an operand. Faults of the run that made it carry over."""
+        data = tensor.data
+        assert isinstance(data, BufferTensorData)
+        data._flush_cache()
+        if data._fault_word is not None:
+            self.merge_faults(data._fault_word, self._fault_word())
+        return View.over(data, tensor.shape)
+
+    def merge_faults(self, source: BufferTensorData, target: BufferTensorData) -> None:
+        words = [View.over(word, (1,)) for word in (source, target)]
+        evaluate_into(self, Formula.of("Max", Input(0), Input(1)), words, words[1])
+
+    def result(self, view: View) -> Tensor:
+        """A view as a new tensor that shares memory with no other."""
+        if view.data._tensors or not view.is_whole:
+            view = copy(self, view)
+        view.data._fault_word = self._word
+        return Tensor(view.data, view.shape)

@@ -1,0 +1,165 @@
+"""A formula is a chain of elementwise operators, which becomes one WGSL function."""
+
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from wgpu_runtime.dtypes import BOOL, FLOATS, INT64, SIGNED, DType, wgsl_type
+from wgpu_runtime.gpu.kernel import Param
+
+
+@dataclass(frozen=True)
+class Input:
+    index: int
+
+
+@dataclass(frozen=True)
+class Result:
+    """Of an earlier step."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A constant. It travels as a uniform, so formulas that differ in it share a pipeline."""
+
+    bits: bytes
+    dtype: DType
+
+    @classmethod
+    def of(cls, value: Any, dtype: DType) -> "Scalar":
+        return cls(np.asarray(value).astype(dtype).tobytes(), dtype)
+
+    @property
+    def value(self) -> Any:
+        return np.frombuffer(self.bits, self.dtype)[0]
+
+
+Argument: TypeAlias = Input | Result | Scalar | None
+
+
+@dataclass(frozen=True)
+class Step:
+    op_type: str
+    arguments: tuple[Argument, ...]
+    attributes: tuple[tuple[str, Hashable], ...] = ()
+
+
+@dataclass(frozen=True)
+class Formula:
+    """Its value is that of the last step, or the first input if there is no step."""
+
+    arity: int = 1
+    steps: tuple[Step, ...] = ()
+    #: The result has at least this rank: a scalar may stand for a tensor of shape [1, 1].
+    rank: int = 0
+
+    @classmethod
+    def of(cls, op_type: str, *arguments: Argument, **attributes: Hashable) -> "Formula":
+        arity = 1 + max((a.index for a in arguments if isinstance(a, Input)), default=-1)
+        return cls(arity, (Step(op_type, arguments, tuple(attributes.items())),))
+
+    def then(self, after: "Formula") -> "Formula":
+        """Feed the result to the first input of `after`, whose other inputs follow these."""
+        result = Result(len(self.steps) - 1) if self.steps else Input(0)
+
+        def moved(argument: Argument) -> Argument:
+            if isinstance(argument, Input):
+                return Input(argument.index - 1 + self.arity) if argument.index else result
+            if isinstance(argument, Result):
+                return Result(argument.index + len(self.steps))
+            return argument
+
+        steps = (Step(s.op_type, tuple(map(moved, s.arguments)), s.attributes) for s in after.steps)
+        arity = self.arity + after.arity - 1
+        return Formula(arity, (*self.steps, *steps), max(self.rank, after.rank))
+
+
+IDENTITY = Formula()
+
+
+class Term(NamedTuple):
+    """A WGSL value. `known` is set if it is a constant."""
+
+    code: str
+    dtype: DType
+    known: Any = None
+
+
+class Code(NamedTuple):
+    """A formula as elementwise/formula.wgsl takes it. Its inputs are called x0, x1, ..."""
+
+    input_types: tuple[str, ...]
+    lines: tuple[str, ...]
+    result: str
+    type: str
+
+
+class Compiled(NamedTuple):
+    code: Code
+    dtype: DType
+    params: dict[str, Param]
+
+
+#: `rule(writer, *terms, **attributes)` writes one operator.
+Rule: TypeAlias = Callable[..., Term]
+RULES: dict[str, Rule] = {}
+
+
+class Writer:
+    def __init__(self, prefix: str) -> None:
+        self.lines: list[str] = []
+        self.params: dict[str, Param] = {}
+        self._prefix = prefix
+
+    def let(self, code: str, dtype: DType) -> Term:
+        """Name an expression. Narrow integers wrap here, as they would in memory."""
+        if dtype.itemsize < 4 and dtype not in FLOATS and dtype != BOOL:
+            unused = 32 - 8 * dtype.itemsize
+            code = f"(({code}) << {unused}u) >> {unused}u"
+        name = f"t{len(self.lines)}"
+        self.lines.append(f"let {name}: {wgsl_type(dtype)} = {code};")
+        return Term(name, dtype)
+
+    def scalar(self, value: Any, dtype: DType) -> Term:
+        name = f"{self._prefix}{len(self.params)}"
+        code = f"p.{name}"
+        if dtype in FLOATS:
+            self.params[name] = float(value)
+        elif dtype.itemsize == 8:
+            bits = int(np.asarray(value, dtype).view(INT64))
+            self.params[name], code = (bits, bits >> 32), f"vec2u({code}_0, {code}_1)"
+        else:
+            self.params[name] = int(value)
+            code = f"bitcast<i32>({code})" if dtype in SIGNED else f"{wgsl_type(dtype)}({code})"
+        return Term(code, dtype, value)
+
+    def apply(self, op_type: str, *terms: Term | None, **attributes: Any) -> Term:
+        return RULES[op_type](self, *terms, **attributes)
+
+
+@functools.lru_cache(maxsize=4096)
+def compile_formula(formula: Formula, dtypes: tuple[DType, ...], prefix: str = "s") -> Compiled:
+    """Raises UnsupportedError if a step has no code for its types. `prefix` names the uniforms."""
+    writer = Writer(prefix)
+    inputs = [Term(f"x{index}", dtype) for index, dtype in enumerate(dtypes)]
+    results: list[Term] = []
+
+    def term(argument: Argument) -> Term | None:
+        if isinstance(argument, Scalar):
+            return writer.scalar(argument.value, argument.dtype)
+        if argument is None:
+            return None
+        return (inputs if isinstance(argument, Input) else results)[argument.index]
+
+    for step in formula.steps:
+        terms = [term(argument) for argument in step.arguments]
+        results.append(writer.apply(step.op_type, *terms, **dict(step.attributes)))
+    result = results[-1] if results else inputs[0]
+    types = tuple(wgsl_type(dtype) for dtype in dtypes)
+    code = Code(types, tuple(writer.lines), result.code, wgsl_type(result.dtype))
+    return Compiled(code, result.dtype, writer.params)

@@ -1,0 +1,79 @@
+"""Runs one layer on the host through `onnx.reference`.
+
+This one evaluator serves constant folding, shape arithmetic, the host fallback and the CPU backend.
+"""
+
+import functools
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+
+from wgpu_runtime.errors import InputError, OutOfMemoryError, UnsupportedError
+from wgpu_runtime.graph.layer import Layer, TensorInfo
+
+
+class HostOperator:
+    """Raises UnsupportedError if the reference has no implementation of the layer."""
+
+    def __init__(
+        self, layer: Layer, opsets: Mapping[str, int], types: Mapping[str, TensorInfo]
+    ) -> None:
+        assert layer._node is not None
+        # With neutral names, the many alike nodes of a model share one evaluator.
+        node = onnx.NodeProto(
+            op_type=layer.op_type,
+            domain=layer.domain,
+            attribute=layer._node.attribute,
+            input=[name and f"input {i}" for i, name in enumerate(layer.inputs)],
+            output=[f"output {i}" for i in range(len(layer.outputs))],
+        )
+        self._feeds = [*filter(None, node.input), *layer._captures]
+        graph = onnx.GraphProto(name="layer", node=[node])
+        for feed, name in zip(self._feeds, layer._reads, strict=True):
+            declared = graph.input.add(name=feed, type=types[name]._type if name in types else None)
+            if declared.type.HasField("tensor_type"):
+                declared.type.tensor_type.ClearField("shape")
+        graph.output.extend(onnx.ValueInfoProto(name=name) for name in node.output)
+        imports = [onnx.helper.make_opsetid(*entry) for entry in opsets.items()]
+        self._evaluator = _evaluator(
+            onnx.helper.make_model(graph, opset_imports=imports).SerializeToString()
+        )
+        self._dtypes = [types[name].dtype if name in types else None for name in layer.outputs]
+
+    def __call__(self, *values: Any) -> list[Any]:
+        """`values` are those of the layer's present inputs, then of its captures."""
+        try:
+            with np.errstate(all="ignore"):
+                results = self._evaluator.run(None, dict(zip(self._feeds, values, strict=True)))
+                return [_typed(*pair) for pair in zip(results, self._dtypes, strict=True)]
+        except MemoryError as error:
+            raise OutOfMemoryError(f"the host has too little memory ({error})") from error
+        except (NotImplementedError, ImportError) as error:
+            raise UnsupportedError(f"onnx.reference cannot run it ({error})") from error
+        except Exception as error:
+            raise InputError(f"onnx.reference refused them ({error.__cause__ or error})") from error
+
+
+def _typed(value: Any, dtype: np.dtype[Any] | None) -> Any:
+    """The reference lets NumPy promote some results, and returns some as scalars."""
+    if dtype is None or dtype.kind == "O":
+        return np.asarray(value) if isinstance(value, np.generic) else value
+    return np.asarray(value).astype(dtype, copy=False)
+
+
+@functools.lru_cache(maxsize=512)
+def _evaluator(serialized: bytes) -> Any:
+    from onnx.reference import ReferenceEvaluator
+
+    from wgpu_runtime.ops.host_corrections import CORRECTIONS
+
+    model = onnx.ModelProto.FromString(serialized)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return ReferenceEvaluator(model, new_ops=CORRECTIONS)
+    except Exception as error:
+        raise UnsupportedError("it has neither a shader nor a host implementation") from error

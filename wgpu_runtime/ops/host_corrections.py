@@ -1,0 +1,72 @@
+"""Replacements for operators that `onnx.reference` gets wrong in older opsets."""
+
+import math
+from typing import Any
+
+import numpy as np
+from onnx.reference.op_run import OpRun
+
+from wgpu_runtime.dtypes import Array
+
+
+class _AlongAxis(OpRun):
+    """Before opset 13 the default axis is 1, and all axes from it on count as one."""
+
+    op_domain = ""
+
+    def _run(self, x: Array, axis: int | None = None) -> tuple[Array]:
+        is_old = self.run_params["opsets"][""] < 13
+        given = [attribute.i for attribute in self.onnx_node.attribute if attribute.name == "axis"]
+        axis = given[0] if given else 1 if is_old else -1
+        if not x.size:
+            return (x,)
+        wide = x.astype(np.result_type(x.dtype, np.float32))
+        if is_old:
+            wide, axis = wide.reshape(math.prod(x.shape[:axis]), -1), 1
+        return (self._along(wide, axis).reshape(x.shape).astype(x.dtype),)
+
+    def _along(self, x: Array, axis: int) -> Array:
+        raise NotImplementedError
+
+
+class Softmax(_AlongAxis):
+    def _along(self, x: Array, axis: int) -> Array:
+        powers = np.exp(x - x.max(axis, keepdims=True))
+        return powers / powers.sum(axis, keepdims=True)
+
+
+class LogSoftmax(_AlongAxis):
+    def _along(self, x: Array, axis: int) -> Array:
+        shifted = x - x.max(axis, keepdims=True)
+        return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+
+
+class Hardmax(_AlongAxis):
+    def _along(self, x: Array, axis: int) -> Array:
+        result = np.zeros_like(x)
+        np.put_along_axis(result, x.argmax(axis, keepdims=True), 1, axis)
+        return result
+
+
+class BatchNormalization(OpRun):
+    """Before opset 14 the reference takes the default momentum for a request to train."""
+
+    op_domain = ""
+
+    def _run(
+        self, x: Array, scale: Array, bias: Array, mean: Array, variance: Array, **attributes: Any
+    ) -> tuple[Array, ...]:
+        outputs: list[Array] = []
+        if attributes.get("training_mode") or len(self.onnx_node.output) > 1:
+            axes, momentum = (0, *range(2, x.ndim)), attributes["momentum"]
+            current = x.mean(axes), x.var(axes)
+            pairs = zip((mean, variance), current, strict=True)
+            outputs = [old * momentum + new * (1 - momentum) for old, new in pairs] + [*current]
+            mean, variance = current
+        shape = (*scale.shape, *[1] * (x.ndim - 1 - scale.ndim))
+        factor = (scale / np.sqrt(variance + attributes["epsilon"])).reshape(shape)
+        y = (x - mean.reshape(shape)) * factor + bias.reshape(shape)
+        return (y.astype(x.dtype), *outputs)[: len(self.onnx_node.output)]
+
+
+CORRECTIONS: list[type[OpRun]] = [Softmax, LogSoftmax, Hardmax, BatchNormalization]

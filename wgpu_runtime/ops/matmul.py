@@ -1,0 +1,89 @@
+"""MatMul and Gemm."""
+
+from collections.abc import Mapping
+
+from wgpu_runtime.dtypes import FLOAT32, FLOATS, Shape
+from wgpu_runtime.errors import InputError
+from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.ops.context import Context
+from wgpu_runtime.ops.epilogue import ADD_BIAS, Epilogue
+from wgpu_runtime.ops.formula import IDENTITY, Formula, Input, Result, Scalar, Step
+from wgpu_runtime.ops.gemm import MatrixPanels, multiply_matrices
+from wgpu_runtime.ops.registry import Packing, operator
+from wgpu_runtime.ops.view import Packed, View, broadcast_shapes, coalesce
+
+
+def _pack_weight(layer: Layer, constants: Mapping[int, Shape]) -> dict[int, Packing]:
+    shape = constants.get(1, ())
+    transposed = bool(layer.attributes.get("transB"))
+    return {1: MatrixPanels(transposed)} if len(shape) == 2 and 0 not in shape else {}
+
+
+def product(ctx: Context, a: View, b: View, b_shape: Shape, own: Epilogue, fused: Epilogue) -> View:
+    """NumPy's `a @ b`, then the operator's `own` epilogue, then what was `fused` into it."""
+    if not a.ndim or not b_shape or a.shape[-1] != b_shape[-2 if len(b_shape) > 1 else 0]:
+        raise InputError(f"the shapes {a.shape} and {b_shape} cannot be multiplied")
+    batch = broadcast_shapes(a.shape[:-2], b_shape[:-2])
+    m, n = a.shape[-2:-1], b_shape[-1:] if len(b_shape) > 1 else ()
+    shape = (*batch, *m, *n)
+    epilogue, rest = own.split(fused, shape, a.dtype)
+    compiled = epilogue.compile(a.dtype)
+    out = ctx.empty(shape, compiled.dtype)
+    if not out.size:
+        return rest.finish(ctx, out)
+    results = [view.broadcast(shape) for view in (out, *epilogue.operands)]
+    if not m:
+        a, results = a.unsqueezed(0), [view.unsqueezed(len(batch)) for view in results]
+    if not n:
+        b, results = b.unsqueezed(1), [view.unsqueezed(view.ndim) for view in results]
+    packed = isinstance(b, Packed)
+    matrix = b.shape[-3:] if packed else b.shape[-2:]
+    # To B, the rows of A are one more batch axis. Where B is the same for all, they merge.
+    leading = results[0].shape[:-1]
+    b = b.broadcast((*batch, *matrix)).unsqueezed(len(batch)).broadcast((*leading, *matrix))
+    a, b, *results = coalesce([a.broadcast((*leading, a.shape[-1])), b, *results], len(leading))
+    rows = a.ndim - 2
+    if b.strides[rows] and a.shape[rows] > 1:
+        rows += 1
+        a, *results = (view.unsqueezed(rows) for view in (a, *results))
+    else:
+        b = b.permuted([axis for axis in range(b.ndim) if axis != rows])
+    multiply_matrices(ctx, a, b, packed, results[0], compiled, results[1:])
+    return rest.finish(ctx, out)
+
+
+def source_shape(weight: View) -> Shape:
+    return weight.source_shape if isinstance(weight, Packed) else weight.shape
+
+
+@operator("MatMul", types=FLOATS, pack=_pack_weight)
+def matmul(ctx: Context, a: View, b: View, *extras: View, epilogue: Formula = IDENTITY) -> View:
+    return product(ctx, a, b, source_shape(b), Epilogue(), Epilogue(epilogue, extras))
+
+
+@operator("Gemm", types=FLOATS, pack=_pack_weight)
+def gemm(
+    ctx: Context,
+    a: View,
+    b: View,
+    c: View | None = None,
+    *extras: View,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    epilogue: Formula = IDENTITY,
+) -> View:
+    b_shape = source_shape(b)[:: -1 if transB else 1]
+    if a.ndim != 2 or len(b_shape) != 2:
+        raise InputError("its first two inputs must be matrices")
+    a = a.permuted((1, 0)) if transA else a
+    b = b.permuted((1, 0)) if transB and not isinstance(b, Packed) else b
+    own = Epilogue()
+    if alpha != 1:
+        own = own.then(Formula.of("Mul", Input(0), Scalar.of(alpha, FLOAT32)))
+    if c is not None and beta != 0:
+        scale = Step("Mul", (Input(1), Scalar.of(beta, FLOAT32)))
+        add_scaled = Formula(2, (scale, Step("Add", (Input(0), Result(0)))))
+        own = own.then(ADD_BIAS if beta == 1 else add_scaled, [c])
+    return product(ctx, a, b, b_shape, own, Epilogue(epilogue, extras))

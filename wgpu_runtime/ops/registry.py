@@ -1,0 +1,107 @@
+"""The table of GPU operators. An operator is one function."""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+from wgpu_runtime.dtypes import COMPUTABLE, Array, DType, Shape
+from wgpu_runtime.graph.layer import Layer
+
+#: The domain of the layers that fusion makes.
+FUSED = "wgpu_runtime"
+#: Before this, many operators had other broadcasting rules.
+OLDEST_OPSET = 7
+
+
+class Packing(Protocol):
+    """A rearrangement of a weight, done once on the host. Equal ones do the same."""
+
+    def __hash__(self) -> int: ...
+
+    def shape(self, source: Shape) -> Shape: ...
+
+    def __call__(self, source: Array) -> Array: ...
+
+
+#: Given a layer and its inputs' types (None if left out or unknown), why it cannot run, or None.
+Check = Callable[[Layer, Sequence[DType | None]], str | None]
+#: Given a layer and the shapes of its constant inputs by position, how to pack which.
+Packer = Callable[[Layer, Mapping[int, Shape]], Mapping[int, Packing]]
+
+
+@dataclass(frozen=True)
+class Operator:
+    run: Callable[..., Any]
+    types: Collection[DType]
+    host_inputs: frozenset[int]
+    #: None if it takes any.
+    attributes: frozenset[str] | None
+    check: Check | None
+    pack: Packer | None
+    takes_epilogue: bool
+    #: How many inputs come before those of the epilogue.
+    arity: int
+
+    def refusal(self, layer: Layer, types: Sequence[DType | None]) -> str | None:
+        """Why this layer has no shader, or None if it has one."""
+        if layer.domain == "" and layer.opset < OLDEST_OPSET:
+            return f"opset {layer.opset} is older than {OLDEST_OPSET}"
+        if reason := self.refused_type(types):
+            return reason
+        if self.attributes is not None and (unknown := layer.attributes.keys() - self.attributes):
+            return f"no shader takes the attribute {min(unknown)!r}"
+        return self.check(layer, types) if self.check else None
+
+    def refused_type(self, types: Sequence[DType | None]) -> str | None:
+        for index, dtype in enumerate(types[: self.arity] if self.takes_epilogue else types):
+            if dtype is not None and index not in self.host_inputs and dtype not in self.types:
+                return f"no shader takes {'string' if dtype.kind == 'O' else dtype} here"
+        return None
+
+
+OPERATORS: dict[tuple[str, str], Operator] = {}
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def operator(
+    *op_types: str,
+    domain: str = "",
+    types: Collection[DType] = COMPUTABLE,
+    host: Collection[str] = (),
+    check: Check | None = None,
+    pack: Packer | None = None,
+) -> Callable[[Function], Function]:
+    """Register `function(ctx, *inputs, **attributes)`, which returns a View or a list of them.
+
+    Inputs arrive as Views, or None if left out. Those named in `host` (shapes, axes) arrive as
+    NumPy arrays, and may share a name with an attribute of an older opset. A function with a
+    keyword `epilogue` can have the elementwise layers after it fused in.
+    """
+
+    def register(function: Function) -> Function:
+        parameters = list(inspect.signature(function).parameters.values())[1:]
+        positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        named = {p.name for p in parameters if p.kind is not p.VAR_POSITIONAL}
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        entry = Operator(
+            run=function,
+            types=types,
+            host_inputs=frozenset(positional.index(name) for name in host),
+            attributes=None if takes_any else frozenset(named),
+            check=check,
+            pack=pack,
+            takes_epilogue="epilogue" in named,
+            arity=len(positional),
+        )
+        for op_type in op_types:
+            assert (domain, op_type) not in OPERATORS, op_type
+            OPERATORS[domain, op_type] = entry
+        return function
+
+    return register
+
+
+def find_operator(layer: Layer) -> Operator | None:
+    return OPERATORS.get((layer.domain, layer.op_type))

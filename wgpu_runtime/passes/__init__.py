@@ -1,0 +1,23 @@
+"""Compile passes. Each is a small function that changes a `Graph` in place."""
+
+from wgpu_runtime.passes.attention import fuse_attention
+from wgpu_runtime.passes.elementwise import fuse_elementwise
+from wgpu_runtime.passes.folding import drop_dead_layers, fold_constants
+from wgpu_runtime.passes.graph import Graph
+from wgpu_runtime.passes.normalization import fold_batch_norm, fuse_normalization
+from wgpu_runtime.passes.order import order_for_memory
+from wgpu_runtime.passes.sites import choose_sites
+
+_FUSIONS = (fold_batch_norm, fuse_normalization, fuse_attention, fuse_elementwise)
+
+
+def run_passes(graph: Graph, *, on_gpu: bool, host_fallback: bool, optimize: bool) -> None:
+    drop_dead_layers(graph)
+    if optimize:
+        fold_constants(graph)
+    choose_sites(graph, on_gpu=on_gpu, host_fallback=host_fallback)
+    if optimize and on_gpu:
+        for fuse in _FUSIONS:
+            fuse(graph)
+            drop_dead_layers(graph)
+        order_for_memory(graph)

@@ -1,0 +1,1 @@
+"""Jupyter views."""
