@@ -11,7 +11,7 @@ from wgpu_runtime.ops.formula import Formula, Input, Result, Scalar, Step
 from wgpu_runtime.ops.mapping import copy, evaluate
 from wgpu_runtime.ops.matmul import product
 from wgpu_runtime.ops.movement import pad
-from wgpu_runtime.ops.normalize import over_rows
+from wgpu_runtime.ops.normalize import softmax
 from wgpu_runtime.ops.registry import FUSED, operator
 from wgpu_runtime.ops.tiles import choose_attention_tile
 from wgpu_runtime.ops.view import View, broadcast_shapes, coalesce, pieces
@@ -121,12 +121,14 @@ def fused_attention(
     mask: View | None = None,
     *,
     scale: float,
+    axis: int,
     zero_if_masked: bool,
 ) -> View:
     """MatMul, Softmax and MatMul as exporters write them: `keys` is [..., D, Lk]."""
     scores = (q.shape[-2], keys.shape[-1]) if min(q.ndim, keys.ndim, v.ndim) >= 2 else None
     fits = (
         scores is not None
+        and axis in (-1, max(q.ndim, keys.ndim, mask.ndim if mask else 0) - 1)
         and all(x.size and x.span_bytes <= ctx.target.max_span for x in (q, keys, v))
         and max(q.shape[-1], v.shape[-1]) <= MAX_HEAD_SIZE
         and (mask is None or broadcast_shapes(mask.shape[-2:], scores) == scores)
@@ -138,6 +140,6 @@ def fused_attention(
     scaled = Epilogue(Formula.of("Mul", Input(0), Scalar.of(scale, FLOAT32)))
     masked = Epilogue(Formula.of("Add", Input(0), Input(1)), (mask,)) if mask else Epilogue()
     x = product(ctx, q, keys, keys.shape, scaled, masked)
-    x = over_rows(ctx, "normalize/softmax", x, x.ndim - 1, {}, {}, {}, logarithm=False)
+    x = softmax(ctx, x, axis=axis)
     x = evaluate(ctx, _NAN_TO_ZERO, x) if zero_if_masked else x
     return product(ctx, x, v, v.shape, Epilogue(), Epilogue())

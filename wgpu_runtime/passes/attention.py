@@ -23,7 +23,9 @@ def _attention_at(graph: Graph, links: Links, softmax: Layer) -> tuple[Layer, La
     guard = _nan_guard(graph, links, softmax.outputs[0])
     weights = guard[-1].outputs[0] if guard else softmax.outputs[0]
     last = links.read_by(weights, "MatMul")
-    if axis not in (-1, (rank or 0) - 1) or not last or last.inputs[1] == weights:
+    # Where the rank is unknown, the operator finds out whether the axis is the last.
+    is_last = axis in (-1, rank - 1) if rank else axis >= -1
+    if not is_last or not last or last.inputs[1] == weights:
         return None
     add = links.made_by(scores, "Add")
     for scaled in add.inputs if add else (scores,):
@@ -50,14 +52,15 @@ def _attention_at(graph: Graph, links: Links, softmax: Layer) -> tuple[Layer, La
         ]
         if (add and add.inputs[0] == add.inputs[1]) or graph.dtype(scores) not in FLOATS:
             return None
-        attributes = {"scale": scale, "zero_if_masked": bool(guard)}
+        attributes = {"scale": scale, "axis": axis, "zero_if_masked": bool(guard)}
         return last, fused_layer("Attention", [p for p in parts if p], inputs, **attributes)
     return None
 
 
 def _unscaled(graph: Graph, links: Links, name: str) -> tuple[str, float, list[Layer]]:
     """The value before any products with constants, their total, and their layers."""
-    scale, layers = 1.0, []
+    scale = 1.0
+    layers: list[Layer] = []
     while layer := links.made_by(name, "Mul", "Div"):
         candidates = layer.inputs[::-1] if layer.op_type == "Mul" else layer.inputs[1:]
         factor = next((x for x in candidates if graph.scalar(x) is not None), None)
