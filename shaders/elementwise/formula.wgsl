@@ -5,7 +5,18 @@
   # include "elementwise/int64.wgsl"
 # endmacro
 
+{# Formulas bring the rarer libraries themselves, each once: all code costs time to compile. #}
+# set included = []
+
+# macro require(libraries)
+  # for library in libraries if library not in included
+{{ included.append(library) or "" }}
+    # include "elementwise/" ~ library ~ ".wgsl"
+  # endfor
+# endmacro
+
 # macro define(name, code)
+{{ require(code.libraries) }}
 fn {{ name }}({% for type in code.input_types %}x{{ loop.index0 }}: {{ type }}, {% endfor %}) -> {{ code.type }} {
   # for line in code.lines
     {{ line }}

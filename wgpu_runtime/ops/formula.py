@@ -97,6 +97,8 @@ class Code(NamedTuple):
     lines: tuple[str, ...]
     result: str
     type: str
+    #: The files of shaders/elementwise/ that it calls, beside those of `library()`.
+    libraries: tuple[str, ...] = ()
 
 
 class Compiled(NamedTuple):
@@ -114,6 +116,7 @@ class Writer:
     def __init__(self, prefix: str) -> None:
         self.lines: list[str] = []
         self.params: dict[str, Param] = {}
+        self.libraries: set[str] = set()
         self._prefix = prefix
 
     def let(self, code: str, dtype: DType) -> Term:
@@ -161,5 +164,6 @@ def compile_formula(formula: Formula, dtypes: tuple[DType, ...], prefix: str = "
         results.append(writer.apply(step.op_type, *terms, **dict(step.attributes)))
     result = results[-1] if results else inputs[0]
     types = tuple(wgsl_type(dtype) for dtype in dtypes)
-    code = Code(types, tuple(writer.lines), result.code, wgsl_type(result.dtype))
+    libraries = tuple(sorted(writer.libraries))
+    code = Code(types, tuple(writer.lines), result.code, wgsl_type(result.dtype), libraries)
     return Compiled(code, result.dtype, writer.params)

@@ -60,6 +60,7 @@ def simple(
     op_type: str,
     result: DType | None = None,
     defaults: dict[str, float] | None = None,
+    needs: str = "",
     **codes: str,
 ) -> None:
     """An operator that is one expression for each kind of type.
@@ -74,6 +75,7 @@ def simple(
         code = next((codes[key] for key in _KEYWORDS[kind_of(dtype)] if key in codes), None)
         if code is None:
             raise UnsupportedError(f"no shader takes {dtype} here")
+        writer.libraries.update(needs.split())
         values = {**(defaults or {}), **attributes}
         named = {name: writer.scalar(value, FLOAT32).code for name, value in values.items()}
         return writer.let(code.format(*(term.code for term in terms), **named), result or dtype)
@@ -88,6 +90,10 @@ simple("Neg", floats="-{0}", signed="-{0}", int64="neg64({0})")
 simple("Abs", small="abs({0})", int64="abs_i64({0})", uint64="{0}")
 simple("Floor", floats="floor({0})")
 simple("Ceil", floats="ceil({0})")
+simple("Round", floats="round({0})")
+simple("Sin", needs="circular", floats="sin_of({0})")
+simple("Cos", needs="circular", floats="cos_of({0})")
+simple("Tan", needs="circular", floats="tan_of({0})")
 simple("Reciprocal", floats="1.0 / {0}")
 simple("Sqrt", floats="sqrt({0})")
 simple("Exp", floats="exp_of({0})")
