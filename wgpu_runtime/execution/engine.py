@@ -1,6 +1,7 @@
 """Runs steps on the device: directly from the pool, or by replaying a plan."""
 
 import math
+import secrets
 import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Hashable, Mapping
@@ -10,7 +11,7 @@ import numpy as np
 from wgpu_runtime.dtypes import UINT32, Array, DType, Shape, as_bytes
 from wgpu_runtime.execution.arena import Arena
 from wgpu_runtime.execution.frame import Frame, Value, stand_in
-from wgpu_runtime.execution.machine import Machine
+from wgpu_runtime.execution.machine import Machine, RunState
 from wgpu_runtime.execution.program import Program, Segment, Step
 from wgpu_runtime.execution.recording import Plan, Slot, record
 from wgpu_runtime.execution.weights import DeviceWeights
@@ -47,6 +48,8 @@ class Engine(Machine):
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
         self._word: BufferTensorData | None = None
         self._may_have_faults = False
+        self._counter: BufferTensorData | None = None
+        self._count_and_seed = np.array([0, secrets.randbits(32)], UINT32)
         weakref.finalize(self, LOCK.defer, self.weights.release).atexit = False
 
     def begin(self, reason: str) -> None:
@@ -62,8 +65,9 @@ class Engine(Machine):
         self._plans.clear()
         self.arena.free()
         self.weights.release()
-        if self._word is not None:
-            self._word.dispose()
+        for words in (self._word, self._counter):
+            if words is not None:
+                words.dispose()
 
     # The direct way.
 
@@ -107,14 +111,26 @@ class Engine(Machine):
         self.guard(view.data)
         return view.data.download(view.shape)
 
-    # Faults.
+    # State that outlasts a plan.
+
+    def _new_words(self, count: int) -> BufferTensorData:
+        lease = self.pool.lease(count * UINT32.itemsize, "staging", "The state of a worker")
+        return BufferTensorData._over(lease, count, UINT32, self.device, self.pool)
+
+    def counter_data(self) -> BufferTensorData:
+        self._counter = self._counter or self._new_words(2)
+        return self._counter
+
+    def run_counter(self) -> BufferTensorData:
+        self._count_and_seed[0] += 1
+        self.counter_data()._write(self._count_and_seed)
+        return self.counter_data()
 
     def fault_word(self) -> BufferTensorData:
         self._may_have_faults = True
         if self._word is None:
-            lease = self.pool.lease(UINT32.itemsize, "staging", "The fault word")
-            self._word = BufferTensorData._over(lease, 1, UINT32, self.device, self.pool)
-            self.gpu.push([Clear(lease.buffer)])
+            self._word = self._new_words(1)
+            self.gpu.push([Clear(self._word._place.buffer)])
         return self._word
 
     @property
@@ -144,7 +160,7 @@ class Engine(Machine):
         )
         plan = self._plans.pop(key, None)
         if plan is None:
-            plan = record(program, segment, imports, self.target, self.weights, self.fault_word)
+            plan = record(program, segment, imports, self.target, self.weights, _Recording(self))
             for slot in plan.slots:
                 slot.arena = self.arena
         self._plans[key] = plan
@@ -165,6 +181,8 @@ class Engine(Machine):
         plan = self.plan(frame.program, segment, imports)
         commands = self._bound(plan, self.make_room(plan))
         self._may_have_faults |= plan.reports_faults
+        if plan.is_random:
+            self.run_counter()
         self._feed(frame, plan)
         self.gpu.push(commands, plan.dispatches)
         self.dispatches += plan.dispatches
@@ -210,6 +228,19 @@ class Engine(Machine):
     def _poison(self, slots: list[Slot]) -> list[Dispatch]:
         gpu = self.gpu
         return [gpu.bind(fill) for slot in slots for fill in gpu.poison_launches(slot, slot.nbytes)]
+
+
+class _Recording(RunState):
+    """The engine's state as a recording sees it: only a replay advances the counter."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def fault_word(self) -> BufferTensorData:
+        return self._engine.fault_word()
+
+    def run_counter(self) -> BufferTensorData:
+        return self._engine.counter_data()
 
 
 def _import(frame: Frame, segment: Segment, name: str) -> Array:

@@ -272,6 +272,9 @@ class LayerContext(Context):
     def _fault_word(self) -> BufferTensorData:
         return self._machine.fault_word()
 
+    def run_counter(self) -> View:
+        return View.over(self._machine.run_counter(), (2,))
+
     def upload(self, array: Array) -> View:
         return View.over(self._as_scratch(self._machine.upload(array), array.shape), array.shape)
 

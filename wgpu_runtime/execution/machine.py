@@ -11,7 +11,17 @@ from wgpu_runtime.memory.buffer_data import BufferTensorData
 from wgpu_runtime.ops.view import View
 
 
-class Machine(abc.ABC):
+class RunState(abc.ABC):
+    """The few words on the device that outlast a plan."""
+
+    @abc.abstractmethod
+    def fault_word(self) -> BufferTensorData: ...
+
+    @abc.abstractmethod
+    def run_counter(self) -> BufferTensorData: ...
+
+
+class Machine(RunState):
     target: Target
     weights: Weights
     #: The current step, to which allocations belong.
@@ -36,11 +46,8 @@ class Machine(abc.ABC):
     def launch(self, launch: Launch) -> None: ...
 
     @abc.abstractmethod
-    def fault_word(self) -> BufferTensorData: ...
-
-    @abc.abstractmethod
     def read(self, view: View) -> Array:
         """The values of a whole view. Blocks."""
 
-    def note_name(self, name: str, view: View) -> None:  # noqa: B027
+    def note_name(self, name: str, view: View) -> None:
         """A name was bound to this view."""

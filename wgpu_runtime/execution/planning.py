@@ -7,6 +7,7 @@ from wgpu_runtime.dtypes import UINT32, Array
 from wgpu_runtime.errors import UnsupportedError
 from wgpu_runtime.execution.frame import stand_in
 from wgpu_runtime.execution.inputs import stand_ins
+from wgpu_runtime.execution.machine import RunState
 from wgpu_runtime.execution.options import check_model, check_precision
 from wgpu_runtime.execution.program import Options, Program, Segment, compile_program
 from wgpu_runtime.execution.recording import Plan, Slot, record
@@ -18,6 +19,13 @@ from wgpu_runtime.graph.inference import infer_types
 from wgpu_runtime.graph.layer import TensorInfo
 from wgpu_runtime.graph.model import Model
 from wgpu_runtime.memory.buffer_data import BufferTensorData
+
+
+class _NoState(RunState):
+    def fault_word(self) -> BufferTensorData:
+        return BufferTensorData._over(Borrowed(None), 2, UINT32, None, None)
+
+    run_counter = fault_word
 
 
 def plan(
@@ -39,7 +47,6 @@ def plan(
     values = stand_ins(model, program.inputs, {} if shapes is None else shapes)
     known: set[str] = set()
     weights = Weights()
-    word = BufferTensorData._over(Borrowed(None), 1, UINT32, None, None)
     plans = []
     for segment in program.segments:
         if not segment.recordable:
@@ -48,7 +55,7 @@ def plan(
         if unknown := segment.by_value - known:
             raise _depends_on_data(min(unknown))
         imports = {name: values[name] for name in segment.imports}
-        plans.append(made := record(program, segment, imports, target, weights, lambda: word))
+        plans.append(made := record(program, segment, imports, target, weights, _NoState()))
         values.update(made.host_exports)
         known.update(made.host_exports)
         values.update({name: stand_in(x.shape, x.slot.dtype) for name, x in made.exports.items()})

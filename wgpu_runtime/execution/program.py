@@ -24,6 +24,7 @@ class Options(NamedTuple):
     host_fallback: bool
     optimize: bool
     precision: str
+    float64: bool = False
 
 
 class HostLayer(NamedTuple):
@@ -69,7 +70,7 @@ class Segment:
 
 class Program:
     def __init__(self, model: Model, outputs: Sequence[str], options: Options) -> None:
-        graph = Graph(model, outputs)
+        graph = Graph(model, outputs, options.float64)
         run_passes(
             graph,
             on_gpu=options.on_gpu,

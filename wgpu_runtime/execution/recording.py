@@ -9,7 +9,7 @@ from wgpu_runtime.dtypes import Array, DType, Shape
 from wgpu_runtime.errors import OutOfMemoryError
 from wgpu_runtime.execution.arena import Arena
 from wgpu_runtime.execution.frame import Frame, Value
-from wgpu_runtime.execution.machine import Machine
+from wgpu_runtime.execution.machine import Machine, RunState
 from wgpu_runtime.execution.program import Program, Segment, Step
 from wgpu_runtime.execution.weights import Weights
 from wgpu_runtime.gpu.buffer import Buffer
@@ -83,6 +83,7 @@ class Plan:
     exports: dict[str, Export] = field(default_factory=dict)
     host_exports: dict[str, Any] = field(default_factory=dict)
     reports_faults: bool = False
+    is_random: bool = False
     #: The launches as bound to these arena buffers.
     bound: tuple[tuple[Buffer, ...], list[Dispatch]] | None = None
 
@@ -104,13 +105,13 @@ class Recorder(Machine):
         segment: Segment,
         target: Target,
         weights: Weights,
-        fault_word: Callable[[], BufferTensorData],
+        state: RunState,
     ) -> None:
         self.target = target
         self.weights = weights
         self.plan = Plan()
         self._segment = segment
-        self._fault_word = fault_word
+        self._state = state
         self._index = segment.steps[0].index
 
     def enter(self, step: Step) -> None:
@@ -147,7 +148,11 @@ class Recorder(Machine):
 
     def fault_word(self) -> BufferTensorData:
         self.plan.reports_faults = True
-        return self._fault_word()
+        return self._state.fault_word()
+
+    def run_counter(self) -> BufferTensorData:
+        self.plan.is_random = True
+        return self._state.run_counter()
 
     def read(self, view: View) -> Array:
         raise AssertionError("A segment ends before any value is read back.")
@@ -163,10 +168,10 @@ def record(
     imports: Mapping[str, Array],
     target: Target,
     weights: Weights,
-    fault_word: Callable[[], BufferTensorData],
+    state: RunState,
 ) -> Plan:
     """`imports` may be stand-ins, apart from those that the segment takes by value."""
-    recorder = Recorder(segment, target, weights, fault_word)
+    recorder = Recorder(segment, target, weights, state)
     frame = Frame(program, TensorAllocator(), recorder, lambda _, name: Value(imports[name]))
     frame.exports = frozenset(segment.exports)
     frame.run(segment.steps)

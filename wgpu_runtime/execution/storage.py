@@ -71,7 +71,8 @@ class ModelStorage:
         check_model(model)
         check_precision(precision)
         on_gpu = runs_on_gpu(backend, device, self._allocator)
-        options = Options(on_gpu, bool(host_fallback), bool(optimize), precision)
+        float64 = on_gpu and self._allocator._device._gpu.target.float64
+        options = Options(on_gpu, bool(host_fallback), bool(optimize), precision, float64)
         session = Session(model, self._allocator, options)
         try:
             if input_shapes is not None:

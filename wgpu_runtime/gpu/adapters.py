@@ -25,7 +25,7 @@ _KINDS = {
     "Unknown": "unknown",
     "CPU": "software",
 }
-_OPTIONAL_FEATURES = ("shader-f16", "shader-int64", "subgroup", "timestamp-query")
+_OPTIONAL_FEATURES = ("shader-f16", "shader-f64", "shader-int64", "subgroup", "timestamp-query")
 # Kernels index with 32-bit integers, so a larger binding would not help.
 LARGEST_BINDING = (1 << 31) - ALIGNMENT
 _LLVMPIPE_LOOP_ROUNDS = 65535
@@ -151,5 +151,6 @@ def describe_target(adapter: Adapter, device: Any) -> Target:
         software=software,
         subgroup_size=lanes,
         wide_words=bool(llvmpipe) and software and "shader-int64" in device.features,
+        float64="shader-f64" in device.features,
         max_loop_rounds=_LLVMPIPE_LOOP_ROUNDS if llvmpipe else None,
     )

@@ -44,6 +44,8 @@ class Target:
     subgroup_size: int = 0
     #: Move vectors as two 64-bit words: llvmpipe pays for each component, whatever its width.
     wide_words: bool = False
+    #: Shaders may use f64.
+    float64: bool = False
     #: The driver ends a thread's loops in silence after this many rounds in all.
     max_loop_rounds: int | None = None
 

@@ -44,6 +44,10 @@ class Context(abc.ABC):
     def upload(self, array: Array) -> View:
         """A host array that derives from shapes and constants alone, as an operand."""
 
+    def run_counter(self) -> View:
+        """Two u32 for random operators: a count that differs at each use, and the worker's seed."""
+        raise UnsupportedError("random numbers need a worker")
+
     def may_overwrite(self, view: View) -> bool:
         """Whether nothing will read this input's data after this layer."""
         return False

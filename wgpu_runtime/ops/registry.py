@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
-from wgpu_runtime.dtypes import COMPUTABLE, Array, DType, Shape
+from wgpu_runtime.dtypes import COMPUTABLE, FLOAT64, Array, DType, Shape
 from wgpu_runtime.graph.layer import Layer
 
 #: The domain of the layers that fusion makes.
@@ -34,6 +34,8 @@ Packer = Callable[[Layer, Mapping[int, Shape]], Mapping[int, Packing]]
 class Operator:
     run: Callable[..., Any]
     types: Collection[DType]
+    #: It computes with float64, and so takes that only where the device has it.
+    float64: bool
     host_inputs: frozenset[int]
     #: None if it takes any.
     attributes: frozenset[str] | None
@@ -69,6 +71,7 @@ def operator(
     *op_types: str,
     domain: str = "",
     types: Collection[DType] = COMPUTABLE,
+    float64: bool = False,
     host: Collection[str] = (),
     check: Check | None = None,
     pack: Packer | None = None,
@@ -87,7 +90,8 @@ def operator(
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
         entry = Operator(
             run=function,
-            types=types,
+            types={*types, FLOAT64} if float64 else types,
+            float64=float64,
             host_inputs=frozenset(positional.index(name) for name in host),
             attributes=None if takes_any else frozenset(named),
             check=check,

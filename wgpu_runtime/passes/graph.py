@@ -23,7 +23,9 @@ class Site(enum.Enum):
 
 
 class Graph:
-    def __init__(self, model: Model, outputs: Sequence[str]) -> None:
+    def __init__(self, model: Model, outputs: Sequence[str], float64: bool) -> None:
+        #: Whether the device computes with float64.
+        self.float64 = float64
         self.outputs = tuple(outputs)
         self.constants = model._constants()
         self.layers = [

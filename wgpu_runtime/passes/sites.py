@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from wgpu_runtime.dtypes import FLOATS
+from wgpu_runtime.dtypes import FLOAT64, FLOATS
 from wgpu_runtime.errors import UnsupportedError
 from wgpu_runtime.graph.layer import Layer
 from wgpu_runtime.ops.registry import find_operator
@@ -67,6 +67,13 @@ def _why_no_shader(graph: Graph, layer: Layer) -> str | None:
         return "it has no shader"
     if any(name in graph.types and not graph.types[name]._is_tensor for name in layer.inputs):
         return "no shader takes a sequence or an optional here"
+    types = [graph.dtype(name) for name in (*layer.inputs, *layer.outputs)]
+    if (
+        operator.float64
+        and not graph.float64
+        and any(t is not None and t == FLOAT64 for t in types)
+    ):
+        return "the device has no float64"
     return operator.refusal(layer, [graph.dtype(name) for name in layer.inputs])
 
 
