@@ -12,6 +12,9 @@ class ModelError(Error):
 class UnsupportedError(Error):
     """The model or request is valid, but this runtime or device cannot do it."""
 
+    #: If operators are the cause: the reason for each ONNX node, by its name.
+    _nodes: dict[str, str] | None = None
+
 
 class InputError(Error, ValueError):
     """An input or argument is missing, misnamed, or has the wrong shape, type or value."""

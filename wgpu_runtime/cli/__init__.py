@@ -1,1 +1,33 @@
 """The `wgpu-runtime` command."""
+
+import sys
+import warnings
+
+import typer
+
+from wgpu_runtime.cli.bench import bench
+from wgpu_runtime.cli.demo import demo
+from wgpu_runtime.cli.devices import devices
+from wgpu_runtime.cli.inspect import inspect
+from wgpu_runtime.cli.output import printable
+from wgpu_runtime.cli.run import run
+from wgpu_runtime.errors import Error
+
+app = typer.Typer(
+    help="Run ONNX models on any GPU through WebGPU.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for _command in (devices, run, inspect, bench, demo):
+    app.command()(_command)
+
+
+def main() -> None:
+    warnings.formatwarning = lambda message, *where, **more: f"Warning: {message}\n"
+    try:
+        app(prog_name="wgpu-runtime")
+    except Error as error:
+        public = next(kind for kind in type(error).__mro__ if Error in kind.__bases__)
+        sys.exit("\n".join(map(printable, f"{public.__name__}: {error}".splitlines())))

@@ -49,7 +49,9 @@ def choose_sites(graph: Graph, *, on_gpu: bool, host_fallback: bool) -> None:
                 graph.host_reasons.pop(layer, None)
         wanted_on_host.update(host_reads(layer, graph.site(layer)))
     if refused:
-        raise UnsupportedError(_list_refusals(graph, refused))
+        refusal = UnsupportedError(_list_refusals(graph, refused))
+        refusal._nodes = {node: why for layer, why in refused.items() for node in layer.sources}
+        raise refusal
 
 
 def _static_layers(graph: Graph) -> set[Layer]:

@@ -1,0 +1,3 @@
+from wgpu_runtime.cli import main
+
+main()

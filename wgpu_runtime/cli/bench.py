@@ -1,0 +1,56 @@
+"""`wgpu-runtime bench`"""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+from wgpu_runtime.cli import arguments
+from wgpu_runtime.cli.output import print_table
+from wgpu_runtime.execution.worker import Worker
+from wgpu_runtime.graph.loader import load
+from wgpu_runtime.memory.device import device_or_default
+from wgpu_runtime.memory.stats import MemoryStats
+from wgpu_runtime.sizes import format_bytes
+
+
+def milliseconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return (time.perf_counter() - start) * 1000
+
+
+def memory_summary(stats: MemoryStats) -> str:
+    return (
+        f"{format_bytes(stats.total_bytes)} on the device: {format_bytes(stats.weight_bytes)} of "
+        f"weights, {format_bytes(stats.activation_bytes)} of activations"
+    )
+
+
+def bench(
+    model: arguments.ModelArgument,
+    inputs: arguments.InputOption = None,
+    shape: arguments.ShapeOption = None,
+    runs: Annotated[int, typer.Option(min=1, help="How many runs to time.")] = 10,
+    adapter: arguments.AdapterOption = None,
+    limits: arguments.LimitsOption = None,
+) -> None:
+    """Time a model, upload and readback included. Inputs that are not given are made up."""
+    loaded = load(model)
+    device = device_or_default(arguments.chosen_device(adapter, limits))
+    feeds = arguments.read_inputs(loaded, inputs, True, shape)
+    with Worker(loaded, device=device) as worker:
+        first = milliseconds(lambda: worker.run(feeds))
+        times = [milliseconds(lambda: worker.run(feeds)) for _ in range(runs)]
+        spread = f"{min(times):.2f} to {max(times):.2f} over {runs} runs"
+        rows = [
+            ("Adapter", device.summary),
+            ("Inputs", ", ".join(f"{name} {array.shape}" for name, array in feeds.items())),
+            ("First run", f"{first:.0f} ms, with shader compilation"),
+            ("Latency", f"{statistics.median(times):.2f} ms median; {spread}"),
+            ("Dispatches", worker.stats.dispatches),
+            ("Memory", memory_summary(worker.stats)),
+        ]
+        print_table(("", ""), rows)

@@ -1,0 +1,47 @@
+"""`wgpu-runtime demo`"""
+
+import statistics
+from pathlib import Path
+
+import numpy as np
+
+from wgpu_runtime.cli import arguments
+from wgpu_runtime.cli.bench import memory_summary, milliseconds
+from wgpu_runtime.cli.output import print_table
+from wgpu_runtime.execution.worker import Worker
+from wgpu_runtime.graph.loader import load
+
+#: Both are made by tools/train_demo_model.py.
+MODEL = Path(__file__).with_name("digits.onnx")
+SAMPLES = Path(__file__).with_name("digits.npz")
+
+_SHOWN = 6
+_SHADES = np.array([" " * 2, "." * 2, "+" * 2, "#" * 2])
+
+
+def demo(adapter: arguments.AdapterOption = None, limits: arguments.LimitsOption = None) -> None:
+    """Classify handwritten digits with a small CNN. Needs no network and no GPU."""
+    with np.load(SAMPLES) as samples:
+        pixels, labels = samples["pixels"], samples["labels"]
+    images = {"image": (pixels[:, None] / 16).astype(np.float32)}
+    with Worker(load(MODEL), device=arguments.chosen_device(adapter, limits)) as worker:
+        guesses = worker.run(images)["probabilities"].argmax(axis=1)
+        latency = statistics.median(milliseconds(lambda: worker.run(images)) for _ in range(5))
+        engine = worker.storage._session.engine
+        correct = int((guesses == labels).sum())
+        _draw(pixels[:_SHOWN], guesses[:_SHOWN])
+        rows = [
+            ("Adapter", engine.device.summary if engine else "none: this ran on the CPU backend"),
+            ("Accuracy", f"{correct / len(labels):.1%} ({correct} of {len(labels)} unseen digits)"),
+            ("Latency", f"{latency:.1f} ms for all {len(labels)}, upload and readback included"),
+            ("Memory", memory_summary(worker.stats)),
+            ("Data", "UCI handwritten digits (Alpaydin and Kaynak, CC BY 4.0), from scikit-learn"),
+        ]
+        print_table(("", ""), rows)
+
+
+def _draw(pixels: np.ndarray, guesses: np.ndarray) -> None:
+    shades = _SHADES[np.minimum(pixels[:, :, 1:7] // 4, 3)]
+    for row in range(8):
+        print(" ".join("".join(digit[row]) for digit in shades))
+    print(" ".join(f"reads as {guess}".center(12) for guess in guesses), end="\n\n")
