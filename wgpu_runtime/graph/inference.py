@@ -10,7 +10,7 @@ from wgpu_runtime.errors import ModelError
 from wgpu_runtime.graph.layer import Layer, TensorInfo
 
 #: Weights up to this size may be shapes or axes, so inference gets their values.
-_SMALL_ELEMENTS = 64
+SMALL_ELEMENTS = 64
 
 
 def infer_types(
@@ -29,7 +29,7 @@ def infer_types(
     for name, array in weights.items():
         element = helper.np_dtype_to_tensor_dtype(array.dtype)
         graph.input.append(helper.make_tensor_value_info(name, element, array.shape))
-        if array.size <= _SMALL_ELEMENTS:
+        if array.size <= SMALL_ELEMENTS:
             graph.initializer.append(numpy_helper.from_array(array, name))
     graph.node.extend(
         layer._node

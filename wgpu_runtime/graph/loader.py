@@ -1,9 +1,7 @@
 """`load`: from a file to a checked `Model`."""
 
 import functools
-from collections.abc import Mapping
 
-import numpy as np
 import onnx
 import onnx.inliner
 from onnx import numpy_helper
@@ -12,12 +10,11 @@ from wgpu_runtime.dtypes import Array
 from wgpu_runtime.errors import ModelError, UnsupportedError
 from wgpu_runtime.graph.inference import infer_types
 from wgpu_runtime.graph.layer import TensorInfo
+from wgpu_runtime.graph.literals import constant_value, is_constant
 from wgpu_runtime.graph.model import Model
 from wgpu_runtime.graph.nodes import nested_nodes, sort_layers, subgraphs, to_layers
 from wgpu_runtime.graph.source import ModelSource, Source, read_model, reread_model
 from wgpu_runtime.graph.weights import HostWeights, read_sparse, read_tensor
-
-_CONSTANT_TYPES = {"float": np.float32, "int": np.int64, "string": object}
 
 
 def load(source: ModelSource) -> Model:
@@ -34,7 +31,7 @@ def load(source: ModelSource) -> Model:
         )
     inputs = tuple(_declared(value, origin) for value in graph.input if value.name not in weights)
     outputs = tuple(_declared(value, origin) for value in graph.output)
-    from_nodes = {name for node in graph.node if _is_constant(node) for name in node.output}
+    from_nodes = {name for node in graph.node if is_constant(node) for name in node.output}
     given = {*inputs, *(weights.keys() - from_nodes)}
     layers = sort_layers(to_layers(graph.node, opsets), given)
     defined = given.union(*(layer.outputs for layer in layers))
@@ -57,10 +54,6 @@ def _declared(value: onnx.ValueInfoProto, origin: Source) -> TensorInfo:
             f"{value.name!r} of {origin.name} has the unknown element type {error}. Upgrade onnx, "
             "or export the model again."
         ) from error
-
-
-def _is_constant(node: onnx.NodeProto) -> bool:
-    return node.op_type == "Constant" and node.domain in ("", "ai.onnx")
 
 
 def _split(proto: onnx.ModelProto, origin: Source) -> tuple[onnx.ModelProto, dict[str, Array]]:
@@ -88,35 +81,14 @@ def _split(proto: onnx.ModelProto, origin: Source) -> tuple[onnx.ModelProto, dic
     for entry in skeleton.opset_import:
         entry.domain = "" if entry.domain == "ai.onnx" else entry.domain
     for node in skeleton.graph.node:
-        if _is_constant(node):
-            name, weights[name] = _constant_value(node, origin, weights)
+        if is_constant(node):
+            name, weights[name] = constant_value(node, origin, weights)
             del node.attribute[:]
         for inner in nested_nodes(node):
             inner.domain = "" if inner.domain == "ai.onnx" else inner.domain
             _embed_external_data(inner, origin)
     # Protobuf frees a cleared field only with its whole message.
     return onnx.ModelProto.FromString(skeleton.SerializeToString()), weights
-
-
-def _constant_value(
-    node: onnx.NodeProto, origin: Source, weights: Mapping[str, Array]
-) -> tuple[str, Array]:
-    if len(node.attribute) == len(node.output) == 1 and node.output[0] not in weights:
-        name, attribute = node.output[0], node.attribute[0]
-        if attribute.name == "value":
-            return name, read_tensor(attribute.t, name, origin)
-        if attribute.name == "sparse_value":
-            return name, read_sparse(attribute.sparse_tensor, name, origin)
-        if dtype := _CONSTANT_TYPES.get(attribute.name.removeprefix("value_").removesuffix("s")):
-            array = np.array(onnx.helper.get_attribute_value(attribute), dtype)
-            if dtype is object:
-                array = np.array(np.frompyfunc(bytes.decode, 1, 1)(array), object)
-            array.flags.writeable = False
-            return name, array
-    raise ModelError(
-        f"The Constant node {node.name!r} of {origin.name} must have one value and one output of "
-        "its own. Export the model again."
-    )
 
 
 def _embed_external_data(node: onnx.NodeProto, origin: Source) -> None:

@@ -2,7 +2,7 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -26,6 +26,18 @@ def nested_nodes(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
     while stack:
         yield (top := stack.pop())
         stack += [inner for graph in subgraphs(top) for inner in graph.node]
+
+
+def rename_values(node: onnx.NodeProto, rename: Callable[[str], str]) -> None:
+    """Rename every value that the node or its subgraphs mention."""
+    for inner in nested_nodes(node):
+        inner.input[:] = [name and rename(name) for name in inner.input]
+        inner.output[:] = [name and rename(name) for name in inner.output]
+        for graph in subgraphs(inner):
+            for value in (*graph.input, *graph.output, *graph.value_info):
+                value.name = rename(value.name)
+            for tensor in (*graph.initializer, *(x.values for x in graph.sparse_initializer)):
+                tensor.name = rename(tensor.name)
 
 
 def _captures(node: onnx.NodeProto) -> list[str]:

@@ -37,7 +37,8 @@ class HostOperator:
             if declared.type.HasField("tensor_type"):
                 declared.type.tensor_type.ClearField("shape")
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in node.output)
-        imports = [onnx.helper.make_opsetid(*entry) for entry in opsets.items()]
+        versions = {**opsets, layer.domain: layer.opset}
+        imports = [onnx.helper.make_opsetid(*entry) for entry in versions.items()]
         self._evaluator = _evaluator(
             onnx.helper.make_model(graph, opset_imports=imports).SerializeToString()
         )

@@ -2,6 +2,7 @@
 
 from wgpu_runtime.passes.attention import fuse_attention
 from wgpu_runtime.passes.elementwise import fuse_elementwise
+from wgpu_runtime.passes.expansion import expand_functions
 from wgpu_runtime.passes.folding import drop_dead_layers, fold_constants
 from wgpu_runtime.passes.graph import Graph
 from wgpu_runtime.passes.normalization import fold_batch_norm, fuse_normalization
@@ -15,6 +16,8 @@ def run_passes(graph: Graph, *, on_gpu: bool, host_fallback: bool, optimize: boo
     drop_dead_layers(graph)
     if optimize:
         fold_constants(graph)
+    if on_gpu:
+        expand_functions(graph, optimize=optimize)
     choose_sites(graph, on_gpu=on_gpu, host_fallback=host_fallback)
     if optimize and on_gpu:
         for fuse in _FUSIONS:

@@ -2,13 +2,16 @@
 
 import enum
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
+import numpy as np
+import onnx
+
 from wgpu_runtime.dtypes import COMPUTABLE, Array, DType
 from wgpu_runtime.graph.constant import Constant
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.graph.layer import Layer, TensorInfo
 from wgpu_runtime.graph.model import Model
 from wgpu_runtime.ops.host import HostOperator
 from wgpu_runtime.ops.registry import FUSED
@@ -27,12 +30,12 @@ class Graph:
         #: Whether the device computes with float64.
         self.float64 = float64
         self.outputs = tuple(outputs)
-        self.constants = model._constants()
+        self.constants: MutableMapping[str, Constant] = model._constants()
         self.layers = [
             layer for layer in model.layers if (layer.domain, layer.op_type) != ("", "Constant")
         ]
-        self.types = model._types
-        self.opsets = model._opsets
+        self.types: MutableMapping[str, TensorInfo] = dict(model._types)
+        self.opsets: Mapping[str, int] = model._opsets
         self.identity = model._identity
         #: Layers that are not here run on the GPU.
         self.sites: dict[Layer, Site] = {}
@@ -57,6 +60,14 @@ class Graph:
             return len(self.constants[name].shape)
         shape = self.types[name].shape if name in self.types else None
         return None if shape is None else len(shape)
+
+    def type_of(self, name: str) -> TensorInfo:
+        """All that is known of a value, which may be nothing."""
+        if constant := self.constants.get(name):
+            return TensorInfo._of(
+                name, np.broadcast_to(np.zeros((), constant.dtype), constant.shape)
+            )
+        return self.types.get(name) or TensorInfo._from_onnx(name, onnx.TypeProto())
 
     def scalar(self, name: str) -> Array | None:
         """The value, if it is a constant with one element."""

@@ -28,7 +28,7 @@ def choose_sites(graph: Graph, *, on_gpu: bool, host_fallback: bool) -> None:
     wanted_on_host: set[str] = set()
     refused: dict[Layer, str] = {}
     for layer in reversed(graph.layers):
-        reason = _why_no_shader(graph, layer) if on_gpu else "the backend is the CPU"
+        reason = why_no_shader(graph, layer) if on_gpu else "the backend is the CPU"
         # Index arithmetic and masks are cheaper on the host. Floats would be uploaded at each run.
         if layer in static and (
             reason
@@ -54,16 +54,22 @@ def choose_sites(graph: Graph, *, on_gpu: bool, host_fallback: bool) -> None:
         raise refusal
 
 
+def is_static(layer: Layer, static_values: set[str]) -> bool:
+    """Whether its results derive from shapes and constants alone."""
+    is_derived = static_values.issuperset(layer._reads) and can_precompute(layer)
+    return is_derived or reads_only_shape(layer)
+
+
 def _static_layers(graph: Graph) -> set[Layer]:
     values, layers = set(graph.constants), set()
     for layer in graph.layers:
-        if reads_only_shape(layer) or (values.issuperset(layer._reads) and can_precompute(layer)):
+        if is_static(layer, values):
             layers.add(layer)
             values.update(layer.outputs)
     return layers
 
 
-def _why_no_shader(graph: Graph, layer: Layer) -> str | None:
+def why_no_shader(graph: Graph, layer: Layer) -> str | None:
     operator = find_operator(layer)
     if operator is None:
         return "it has no shader"

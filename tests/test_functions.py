@@ -1,0 +1,59 @@
+"""Operators that run as their ONNX function body, and functions of the model's own."""
+
+import numpy as np
+import pytest
+from graphs import build, check, node, noise, single
+from onnx import helper
+
+import wgpu_runtime as wr
+from wgpu_runtime.ops.registry import OPERATORS
+
+
+@pytest.fixture
+def without_kernel(monkeypatch):
+    return lambda op_type: monkeypatch.delitem(OPERATORS, ("", op_type), raising=False)
+
+
+@pytest.mark.parametrize("optimize", [True, False])
+@pytest.mark.parametrize(
+    ("op_type", "shapes", "opset", "attributes"),
+    [
+        ("LayerNormalization", [(3, 8), (8,)], 17, {"epsilon": 0.1}),
+        ("Selu", [(5,)], 7, {"alpha": 3.0}),
+        ("MeanVarianceNormalization", [(2, 3, 2, 2)], 13, {}),
+    ],
+)
+def test_a_body_runs_on_the_gpu(without_kernel, op_type, shapes, opset, attributes, optimize):
+    without_kernel(op_type)
+    arrays = [noise(*shape) for shape in shapes]
+    check(*single(op_type, *arrays, opset=opset, **attributes), optimize=optimize)
+
+
+def test_a_body_keeps_its_source_and_shares_the_weights(without_kernel):
+    without_kernel("PRelu")
+    nodes = [node("PRelu", "x w", "a", name="first"), node("PRelu", "a w", "y", name="second")]
+    worker = wr.Worker(wr.load(build(nodes, {"x": noise(4096)}, constants={"w": noise(4096)})))
+    assert {name for x in worker.storage.layers for name in x.sources} == {"first", "second"}
+    assert 4 * 4096 <= worker.stats.weight_bytes < 5 * 4096
+
+
+def test_a_body_that_would_need_the_host_is_not_used(without_kernel, quiet_fallback):
+    without_kernel("PRelu")
+    without_kernel("Where")
+    proto = build([node("PRelu", "x x", "y", name="act")], {"x": noise(4)})
+    assert wr.Worker(wr.load(proto)).host_layers == [("act", "PRelu", "it has no shader")]
+
+
+def test_local_functions_nest_and_take_attributes():
+    imports = [helper.make_opsetid("", 21), helper.make_opsetid("local", 1)]
+    leaky = node("LeakyRelu", "a", "b")
+    leaky.attribute.add(name="alpha", ref_attr_name="slope", type=1)
+    twice = [node("Inner", pair[0], pair[1], domain="local", slope=0.5) for pair in ("ab", "bc")]
+    proto = build([node("Outer", "x", "y", domain="local")], {"x": (np.float32, [6])})
+    proto.functions.extend(
+        [
+            helper.make_function("local", "Inner", ["a"], ["b"], [leaky], imports, ["slope"]),
+            helper.make_function("local", "Outer", ["a"], ["c"], twice, imports),
+        ]
+    )
+    check(proto, {"x": noise(6)})

@@ -1,0 +1,70 @@
+"""The bodies by which ONNX defines some operators in terms of others."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import onnx
+
+from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.graph.nodes import nested_nodes, rename_values
+
+
+def function_body(
+    layer: Layer, input_types: Sequence[onnx.TypeProto], local_name: Callable[[str], str]
+) -> tuple[list[onnx.NodeProto], dict[str, int]] | None:
+    """Nodes that compute the layer's outputs from its inputs, and the opsets that they are in."""
+    if layer._node is None or not onnx.defs.has(layer.op_type, layer.opset, layer.domain):
+        return None
+    schema = onnx.defs.get_schema(layer.op_type, layer.opset, layer.domain)
+    function = _function(schema, layer, input_types)
+    if function is None or not function.node:
+        return None
+    names = dict.fromkeys(["", *function.input], "")
+    names.update(zip(function.input, layer.inputs, strict=False))
+    names.update(pair for pair in zip(function.output, layer.outputs, strict=False) if pair[1])
+    attributes = {name: a.default_value for name, a in schema.attributes.items()}
+    attributes.update((a.name, a) for a in layer._node.attribute)
+    for index, node in enumerate(function.node):
+        node.name = f"{layer.name}/{node.op_type}_{index}"
+        rename_values(node, lambda name: names[name] if name in names else local_name(name))
+        for inner in nested_nodes(node):
+            if any(attribute.ref_attr_name for attribute in inner.attribute):
+                resolved = list(_resolved_attributes(inner, attributes))
+                del inner.attribute[:]
+                inner.attribute.extend(resolved)
+    return list(function.node), {entry.domain: entry.version for entry in function.opset_import}
+
+
+def _function(
+    schema: onnx.defs.OpSchema, layer: Layer, input_types: Sequence[onnx.TypeProto]
+) -> onnx.FunctionProto | None:
+    assert layer._node is not None
+    plain = schema.function_opset_versions  # type: ignore[attr-defined]
+    versions = [*plain, *schema.context_dependent_function_opset_versions]  # type: ignore[attr-defined]
+    if not versions:
+        return None
+    # A body for a newer opset means the same: its layers carry their own opset.
+    version = max((each for each in versions if each <= layer.opset), default=min(versions))
+    if version in plain:
+        serialized = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
+    else:
+        try:
+            serialized = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+                version,
+                layer._node.SerializeToString(),
+                [each.SerializeToString() for each in input_types],
+            )
+        except (RuntimeError, ValueError, IndexError, onnx.shape_inference.InferenceError):
+            return None  # It needs a type or a shape that is not known.
+    return onnx.FunctionProto.FromString(serialized)
+
+
+def _resolved_attributes(
+    node: onnx.NodeProto, given: Mapping[str, onnx.AttributeProto]
+) -> Iterator[onnx.AttributeProto]:
+    for attribute in node.attribute:
+        source = given.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
+        if source is not None and source.type:
+            resolved = onnx.AttributeProto()
+            resolved.CopyFrom(source)
+            resolved.name = attribute.name
+            yield resolved
