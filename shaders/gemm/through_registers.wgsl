@@ -8,15 +8,30 @@
 # for j in range(tile.vectors)
     let column{{ j }} = column_at(b_base, first_vector + x + {{ j * tile.across }}u);
 # endfor
-    for (var quad = slice; quad < quads; quad += {{ tile.slices }}u) {
-        let depth = depth_at(quad);
-# for j in range(tile.vectors)
-        let b{{ j }} = right(column{{ j }}, quad);
-# endfor
-# for i in range(own_rows)
-        let own{{ i }} = left(row{{ i }}, depth);
-# endfor
-# call(i) multiply()
-        {{ "subgroupBroadcast(own%d, %du)" % (i // tile.across, i % tile.across) if shared else "own%d" % i }}
-# endcall
+
+{# All loads of a round come first, so that they are in flight together. #}
+# macro round(depth)
+  # for d in range(depth)
+        let depth{{ d }} = depth_at(quad + {{ d * tile.slices }}u);
+    # for j in range(tile.vectors)
+        let b{{ d }}_{{ j }} = right(column{{ j }}, quad + {{ d * tile.slices }}u);
+    # endfor
+    # for i in range(own_rows)
+        let own{{ d }}_{{ i }} = left(row{{ i }}, depth{{ d }});
+    # endfor
+  # endfor
+  # for d in range(depth)
+      {
+        {% for j in range(tile.vectors) %}let b{{ j }} = b{{ d }}_{{ j }}; {% endfor +%}
+    # call(i) multiply()
+        {{ "subgroupBroadcast(own%d_%d, %du)" % (d, i // tile.across, i % tile.across) if shared else "own%d_%d" % (d, i) }}
+    # endcall
+      }
+  # endfor
+# endmacro
+    var quad = slice;
+# for depth in ([tile.depth, 1] | unique)
+    for (; quad + {{ (depth - 1) * tile.slices }}u < quads; quad += {{ depth * tile.slices }}u) {
+{{ round(depth) }}
     }
+# endfor

@@ -61,7 +61,7 @@ def _save(path: Path, results: dict[str, Any]) -> None:
     arrays = {name: _as_plain_array(name, value) for name, value in results.items()}
     with replacing(path) as file:
         if path.suffix.lower() == ".npy":
-            np.save(file, *arrays.values())
+            np.save(file, arrays.popitem()[1])
             return
         # np.savez would take an output named "file" for its own argument.
         with zipfile.ZipFile(file, "w") as archive:
