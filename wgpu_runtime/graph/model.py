@@ -1,6 +1,7 @@
 """`Model`: a checked, immutable ONNX graph."""
 
 import functools
+import os
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -10,6 +11,7 @@ import onnx
 from wgpu_runtime.graph.constant import Constant
 from wgpu_runtime.graph.layer import Layer, TensorInfo
 from wgpu_runtime.graph.weights import HostWeights
+from wgpu_runtime.graph.writing import without_weights, write_model
 
 
 class Model:
@@ -53,6 +55,17 @@ class Model:
     def layers(self) -> tuple[Layer, ...]:
         """The ONNX nodes, each after those that it reads from."""
         return self._layers
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write plain ONNX. Over 2 GB, the weights go into a data file beside it.
+
+        If this fails, what was at `path` stays whole.
+        """
+        nodes = (layer._node for layer in self._layers if layer._operator_name != "Constant")
+        proto = without_weights(self._skeleton, filter(None, nodes), self._inputs)
+        write_model(
+            proto, {name: self._weights.array(name) for name in self._weights.layouts}, path
+        )
 
     def _constants(self) -> dict[str, Constant]:
         read = self._weights.array

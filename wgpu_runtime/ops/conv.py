@@ -16,7 +16,7 @@ from wgpu_runtime.graph.layer import Layer
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.epilogue import ADD_BIAS, Epilogue
 from wgpu_runtime.ops.formula import IDENTITY, Compiled, Formula
-from wgpu_runtime.ops.gemm import Left, multiply, multiply_matrices, panel_shape, to_panels
+from wgpu_runtime.ops.gemm import Form, Left, multiply, multiply_matrices, panel_shape, to_panels
 from wgpu_runtime.ops.mapping import THREADS, copy, dense, lane_modes, reshape, vector_names
 from wgpu_runtime.ops.matmul import source_shape
 from wgpu_runtime.ops.registry import Packing, operator
@@ -51,7 +51,7 @@ class TapsByChannel:
         return source.reshape(len(source), -1).T
 
 
-def _is_depthwise(filters: Shape, groups: int) -> bool:
+def is_depthwise(filters: Shape, groups: int) -> bool:
     is_small = len(filters) <= 4 and math.prod(filters[2:]) <= _MAX_DEPTHWISE_TAPS
     return groups > 1 and filters[:2] == (groups, 1) and is_small
 
@@ -60,7 +60,7 @@ def _pack_filters(layer: Layer, constants: Mapping[int, Shape]) -> dict[int, Pac
     shape, groups = constants.get(1, ()), layer.attributes.get("group", 1)
     if len(shape) < 3 or 0 in shape or groups < 1 or shape[0] % groups:
         return {}
-    return {1: TapsByChannel() if _is_depthwise(shape, groups) else FilterPanels(groups)}
+    return {1: TapsByChannel() if is_depthwise(shape, groups) else FilterPanels(groups)}
 
 
 @operator("Conv", types=FLOATS, pack=_pack_filters)
@@ -98,8 +98,8 @@ def conv(
     out = ctx.empty(shape, compiled.dtype, order)
     if not out.size:
         return rest.finish(ctx, out)
-    is_depthwise = _is_depthwise(filters, group)
-    in_vectors = (group if is_depthwise else filters[1]) % 4 == 0
+    depthwise = is_depthwise(filters, group)
+    in_vectors = (group if depthwise else filters[1]) % 4 == 0
     if x.span_bytes > ctx.target.max_span or in_vectors:
         is_ready = x.has_vectors(1) if in_vectors else x.has_order(order)
         x = x if is_ready else copy(ctx, x, order)
@@ -107,7 +107,7 @@ def conv(
         w = _arrange_on_device(ctx, w, group)
     results = [out, *(_by_pixel(ctx, operand.broadcast(shape)) for operand in inline.operands)]
     for part, source, targets in window_pieces(window, x, results, ctx.target.max_span):
-        if is_depthwise:
+        if depthwise:
             _depthwise(ctx, part, source, w, compiled, targets)
         else:
             _as_product(ctx, part, source, w, group, compiled, targets)
@@ -116,7 +116,7 @@ def conv(
 
 def _arrange_on_device(ctx: Context, w: View, groups: int) -> View:
     """Filters that are no constant, arranged as their packing would, but without panels."""
-    if _is_depthwise(w.shape, groups):
+    if is_depthwise(w.shape, groups):
         return dense(ctx, reshape(ctx, w, (groups, w.size // groups)).permuted((1, 0)))
     shape = groups, w.shape[0] // groups, math.prod(w.shape[1:])
     return reshape(ctx, w.permuted(channels_last(w.ndim)), shape).permuted((0, 2, 1))
@@ -147,7 +147,7 @@ def _as_product(
     epilogue: Compiled,
     results: Sequence[View],
 ) -> None:
-    packed, channels = isinstance(w, Packed), x.shape[1] // groups
+    form, channels = Form.of(w), x.shape[1] // groups
     out, *extras = (rows for view in results if (rows := _pixel_rows(view, groups)))
     assert len(extras) == len(results) - 1
     is_matrix = window.is_pointwise and x.shape[2:] == window.output and channels
@@ -156,7 +156,7 @@ def _as_product(
         w, out, *extras = (view.permuted(range(1, view.ndim)) for view in (w, out, *extras))
         matrix = matrix and matrix.permuted((1, 2))
     if matrix:
-        multiply_matrices(ctx, matrix, w, packed, out, epilogue, extras)
+        multiply_matrices(ctx, matrix, w, form, out, epilogue, extras)
         return
     has_vectors = channels % 4 == 0 and x.has_vectors(1)
     params: dict[str, Param] = {
@@ -166,7 +166,7 @@ def _as_product(
         "a_strides": x.strides,
     }
     left = Left(x, "rows_of_windows", has_vectors, (channels * x.strides[1],)[: groups - 1], params)
-    multiply(ctx, left, math.prod(window.kernel) * channels, w, packed, out, epilogue, extras)
+    multiply(ctx, left, math.prod(window.kernel) * channels, w, form, out, epilogue, extras)
 
 
 def _depthwise(

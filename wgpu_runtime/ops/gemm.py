@@ -9,11 +9,12 @@ import numpy as np
 
 from wgpu_runtime.dtypes import Array, Shape
 from wgpu_runtime.gpu.kernel import Param
+from wgpu_runtime.ops.coding import Coded, Coding
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.formula import Compiled
 from wgpu_runtime.ops.mapping import lane_modes, vector_names
 from wgpu_runtime.ops.tiles import choose_tile
-from wgpu_runtime.ops.view import View, halves, widest_axis
+from wgpu_runtime.ops.view import Packed, View, halves, widest_axis
 from wgpu_runtime.sizes import ceil_div, round_up
 
 #: The columns of a panel: 128 bytes a row, which eight neighbouring threads load together.
@@ -57,11 +58,22 @@ class Left(NamedTuple):
     params: Mapping[str, Param]
 
 
+class Form(NamedTuple):
+    """How the right factor is stored, which its view forgets once it is cut or broadcast."""
+
+    packed: bool
+    coding: Coding | None = None
+
+    @classmethod
+    def of(cls, b: View) -> "Form":
+        return cls(isinstance(b, Packed), b.coding if isinstance(b, Coded) else None)
+
+
 def multiply_matrices(
     ctx: Context,
     a: View,
     b: View,
-    packed: bool,
+    form: Form,
     out: View,
     epilogue: Compiled,
     extras: Sequence[View],
@@ -73,13 +85,13 @@ def multiply_matrices(
         for start, count in halves(a.shape[axis]):
             rows, *results = (view.sliced(axis, start, count) for view in (a, out, *extras))
             right = b.sliced(axis, start, count) if axis < a.ndim - 2 else b
-            multiply_matrices(ctx, rows, right, packed, results[0], epilogue, results[1:])
+            multiply_matrices(ctx, rows, right, form, results[0], epilogue, results[1:])
         return
     *batch_strides, row_stride, k_stride = a.strides
     has_vectors = a.shape[-1] % 4 == 0 and a.has_vectors()
     params = {"a_row": row_stride, "a_step": k_stride}
     left = Left(a, "rows_of_matrix", has_vectors, tuple(batch_strides), params)
-    multiply(ctx, left, a.shape[-1], b, packed, out, epilogue, extras)
+    multiply(ctx, left, a.shape[-1], b, form, out, epilogue, extras)
 
 
 def multiply(
@@ -87,14 +99,14 @@ def multiply(
     left: Left,
     k: int,
     b: View,
-    packed: bool,
+    form: Form,
     out: View,
     epilogue: Compiled,
     extras: Sequence[View],
 ) -> None:
     """`b` is [batch..., K, N], or [batch..., panels, K, width] if packed."""
     *batch, m, n = out.shape
-    rank = len(batch)
+    rank, packed = len(batch), form.packed
     if b.span_bytes > ctx.target.max_span:
         axis = widest_axis(b, rank + packed) if rank or packed else -1
         if 0 <= axis < rank and b.shape[axis] > 1 and b.strides[axis]:
@@ -104,7 +116,7 @@ def multiply(
                     view=left.view.restrided(left.view.shape, left.view.strides, skip)
                 )
                 right, *results = (view.sliced(axis, start, count) for view in (b, out, *extras))
-                multiply(ctx, part, k, right, packed, results[0], epilogue, results[1:])
+                multiply(ctx, part, k, right, form, results[0], epilogue, results[1:])
             return
         axis, width = (rank, b.shape[-1]) if packed else (rank + 1, 1)
         if b.shape[axis] > 1 and (packed or widest_axis(b) == axis):
@@ -112,7 +124,7 @@ def multiply(
                 columns = min(count * width, n - start * width)
                 results = [view.sliced(rank + 1, start * width, columns) for view in (out, *extras)]
                 right = b.sliced(axis, start, count)
-                multiply(ctx, left, k, right, packed, results[0], epilogue, results[1:])
+                multiply(ctx, left, k, right, form, results[0], epilogue, results[1:])
             return
     tile = choose_tile(ctx.target, math.prod(batch), m, n, k)
     ctx.check_rounds(ceil_div(k, 4 * tile.slices) + tile.rows * tile.vectors + tile.slices)
@@ -148,6 +160,7 @@ def multiply(
         fault=None,
         formula=epilogue.code,
         modes=modes,
+        coding=form.coding,
         **constants,
     )
 

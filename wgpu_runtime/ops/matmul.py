@@ -8,7 +8,7 @@ from wgpu_runtime.graph.layer import Layer
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.epilogue import ADD_BIAS, Epilogue
 from wgpu_runtime.ops.formula import IDENTITY, Formula, Input, Result, Scalar, Step
-from wgpu_runtime.ops.gemm import MatrixPanels, multiply_matrices
+from wgpu_runtime.ops.gemm import Form, MatrixPanels, multiply_matrices
 from wgpu_runtime.ops.registry import Packing, operator
 from wgpu_runtime.ops.view import Packed, View, broadcast_shapes, coalesce
 
@@ -36,8 +36,8 @@ def product(ctx: Context, a: View, b: View, b_shape: Shape, own: Epilogue, fused
         a, results = a.unsqueezed(0), [view.unsqueezed(len(batch)) for view in results]
     if not n:
         b, results = b.unsqueezed(1), [view.unsqueezed(view.ndim) for view in results]
-    packed = isinstance(b, Packed)
-    matrix = b.shape[-3:] if packed else b.shape[-2:]
+    form = Form.of(b)
+    matrix = b.shape[-3:] if form.packed else b.shape[-2:]
     # To B, the rows of A are one more batch axis. Where B is the same for all, they merge.
     leading = results[0].shape[:-1]
     b = b.broadcast((*batch, *matrix)).unsqueezed(len(batch)).broadcast((*leading, *matrix))
@@ -48,7 +48,7 @@ def product(ctx: Context, a: View, b: View, b_shape: Shape, own: Epilogue, fused
         a, *results = (view.unsqueezed(rows) for view in (a, *results))
     else:
         b = b.permuted([axis for axis in range(b.ndim) if axis != rows])
-    multiply_matrices(ctx, a, b, packed, results[0], compiled, results[1:])
+    multiply_matrices(ctx, a, b, form, results[0], compiled, results[1:])
     return rest.finish(ctx, out)
 
 

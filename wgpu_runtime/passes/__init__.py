@@ -7,9 +7,16 @@ from wgpu_runtime.passes.folding import drop_dead_layers, fold_constants
 from wgpu_runtime.passes.graph import Graph
 from wgpu_runtime.passes.normalization import fold_batch_norm, fuse_normalization
 from wgpu_runtime.passes.order import order_for_memory
+from wgpu_runtime.passes.quantized import keep_weights_narrow
 from wgpu_runtime.passes.sites import choose_sites
 
-_FUSIONS = (fold_batch_norm, fuse_normalization, fuse_attention, fuse_elementwise)
+_FUSIONS = (
+    fold_batch_norm,
+    fuse_normalization,
+    fuse_attention,
+    keep_weights_narrow,
+    fuse_elementwise,
+)
 
 
 def run_passes(graph: Graph, *, on_gpu: bool, host_fallback: bool, optimize: bool) -> None:

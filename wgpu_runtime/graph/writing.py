@@ -1,0 +1,158 @@
+"""From a model's skeleton and weights back to plain ONNX."""
+
+import contextlib
+import os
+import re
+import secrets
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import IO
+
+import onnx
+import onnx.version_converter
+from onnx import helper, numpy_helper
+
+from wgpu_runtime.dtypes import COMPUTABLE, Array, as_bytes
+from wgpu_runtime.errors import InputError, UnsupportedError
+from wgpu_runtime.files import replacing
+from wgpu_runtime.graph.nodes import nested_nodes
+
+#: Protobuf holds less than 2 GiB, names and shapes included.
+MAX_INLINE_BYTES = 2_000_000_000
+#: Smaller weights may be shapes, which tools need at hand.
+_SMALL_BYTES = 1024
+#: External data starts on a page, so that it can be mapped.
+_PAGE_BYTES = 4096
+_HIDDEN_DOMAIN = "wgpu_runtime.unconverted"
+
+
+def without_weights(
+    skeleton: onnx.ModelProto, nodes: Iterable[onnx.NodeProto], inputs: Collection[str]
+) -> onnx.ModelProto:
+    """A copy with these nodes and inputs. It is valid once the weights are its initializers."""
+    proto = onnx.ModelProto()
+    proto.CopyFrom(skeleton)
+    proto.producer_name = "wgpu-runtime"
+    graph = proto.graph
+    graph.name = graph.name or "graph"
+    del graph.node[:], graph.input[:]
+    graph.node.extend(nodes)
+    graph.input.extend(value for value in skeleton.graph.input if value.name in inputs)
+    # Before version 4, each initializer had to be an input too.
+    proto.ir_version = max(proto.ir_version, 4)
+    return proto
+
+
+def raise_opset(
+    proto: onnx.ModelProto, weights: Mapping[str, Array], opset: int
+) -> onnx.ModelProto:
+    """`proto` with at least this opset. Its DequantizeLinear nodes may already need that."""
+    present = next((entry.version for entry in proto.opset_import if entry.domain == ""), opset)
+    if present >= opset:
+        return proto
+    graph = proto.graph
+    inputs, outputs = (
+        onnx.GraphProto(input=values).input for values in (graph.input, graph.output)
+    )
+    for name, array in weights.items():
+        element = helper.np_dtype_to_tensor_dtype(array.dtype)
+        graph.input.append(helper.make_tensor_value_info(name, element, array.shape))
+        if array.nbytes <= _SMALL_BYTES:
+            graph.initializer.append(numpy_helper.from_array(array, name))
+    # The converter leaves other domains alone, and stops at an operator that it does not know.
+    proto.opset_import.append(helper.make_opsetid(_HIDDEN_DOMAIN, 1))
+    for node in (inner for outer in graph.node for inner in nested_nodes(outer)):
+        is_new = node.op_type == "DequantizeLinear" or not onnx.defs.has(node.op_type, present)
+        if node.domain == "" and is_new:
+            node.domain = _HIDDEN_DOMAIN
+            if node.op_type == "DequantizeLinear" and node.input[1] in weights:
+                element = helper.np_dtype_to_tensor_dtype(weights[node.input[1]].dtype)
+                shape = weights[node.input[0]].shape if node.input[0] in weights else None
+                graph.value_info.append(
+                    helper.make_tensor_value_info(node.output[0], element, shape)
+                )
+    try:
+        result = onnx.version_converter.convert_version(proto, opset)
+    except Exception as error:
+        raise UnsupportedError(
+            f"These weights need opset {opset}, and onnx cannot convert the model from opset "
+            f'{present}: {error}\nExport it with opset {opset} or newer, or use "float16".'
+        ) from error
+    graph = result.graph
+    for node in (inner for outer in graph.node for inner in nested_nodes(outer)):
+        node.domain = "" if node.domain == _HIDDEN_DOMAIN else node.domain
+    added = [tensor for tensor in graph.initializer if tensor.name not in weights]
+    imports = [entry for entry in result.opset_import if entry.domain != _HIDDEN_DOMAIN]
+    return onnx.ModelProto(
+        ir_version=max(proto.ir_version, helper.find_min_ir_version_for(imports, True)),
+        opset_import=imports,
+        producer_name=proto.producer_name,
+        functions=proto.functions,
+        metadata_props=proto.metadata_props,
+        graph=onnx.GraphProto(
+            name=graph.name, input=inputs, output=outputs, node=graph.node, initializer=added
+        ),
+    )
+
+
+def write_model(
+    proto: onnx.ModelProto, weights: Mapping[str, Array], path: str | os.PathLike[str]
+) -> None:
+    """Adds the weights to `proto`. The old file and its data stay whole until the last step."""
+    if not isinstance(path, str | os.PathLike) or not Path(path).name:
+        raise InputError(f"A model cannot be saved to {path!r}. Pass the path of a file.")
+    target = Path(path).expanduser()
+    stale = _own_data_of(target)
+    # A new name each time, since the model and its data cannot be replaced in one step.
+    data = target.with_name(f"{target.name}.{secrets.token_hex(4)}.data")
+    try:
+        if proto.ByteSize() + sum(map(_stored_bytes, weights.values())) > MAX_INLINE_BYTES:
+            with replacing(data) as file:
+                for name, array in weights.items():
+                    proto.graph.initializer.append(_write_external(name, array, file, data.name))
+        else:
+            for name, array in weights.items():
+                proto.graph.initializer.add().CopyFrom(numpy_helper.from_array(array, name))
+        with replacing(target) as file:
+            file.write(proto.SerializeToString())
+    except BaseException:
+        stale = [data]
+        raise
+    finally:
+        for unused in stale:
+            with contextlib.suppress(OSError):
+                unused.unlink()
+
+
+def _stored_bytes(array: Array) -> int:
+    return array.nbytes // 2 if "int4" in array.dtype.name else array.nbytes
+
+
+def _write_external(name: str, array: Array, file: IO[bytes], location: str) -> onnx.TensorProto:
+    is_external = array.nbytes > _SMALL_BYTES and array.dtype.kind != "O"
+    if not is_external:
+        return numpy_helper.from_array(array, name)
+    file.write(bytes(-file.tell() % _PAGE_BYTES))
+    offset = file.tell()
+    # ONNX packs the types that are narrower than a byte.
+    is_plain = array.dtype in COMPUTABLE
+    length = file.write(
+        as_bytes(array).data if is_plain else numpy_helper.from_array(array).raw_data
+    )
+    element = helper.np_dtype_to_tensor_dtype(array.dtype)
+    tensor = onnx.TensorProto(name=name, dims=array.shape, data_type=element)
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    for key, value in (("location", location), ("offset", offset), ("length", length)):
+        tensor.external_data.add(key=key, value=str(value))
+    return tensor
+
+
+def _own_data_of(target: Path) -> list[Path]:
+    """The data files that an earlier save wrote for the model that is at `target` now."""
+    pattern = re.compile(rf"{re.escape(target.name)}\.[0-9a-f]{{8}}\.data")
+    try:
+        found = [path for path in target.parent.iterdir() if pattern.fullmatch(path.name)]
+        content = target.read_bytes() if found else b""
+    except OSError:
+        return []
+    return [path for path in found if os.fsencode(path.name) in content]
