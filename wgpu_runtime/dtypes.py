@@ -2,7 +2,7 @@
 
 A buffer holds exactly the bytes of the little-endian NumPy array, on every adapter. Kernels
 unpack narrow types from 32-bit words and treat 64-bit types as pairs of words, so no type needs
-an optional feature.
+an optional feature to be stored, moved or converted.
 """
 
 from typing import Any, TypeAlias
@@ -36,8 +36,8 @@ INTEGERS = SIGNED | UNSIGNED
 NUMBERS = FLOATS | INTEGERS
 #: The types that kernels compute with.
 COMPUTABLE = NUMBERS | {BOOL}
-#: The types that kernels only move. The 4-bit ones take a byte an element, as in NumPy.
-OPAQUE = frozenset(
+#: These and the small integers take a byte an element, as in NumPy.
+SMALL_FLOATS = frozenset(
     np.dtype(getattr(ml_dtypes, name))
     for name in (
         "float8_e4m3fn",
@@ -45,13 +45,16 @@ OPAQUE = frozenset(
         "float8_e5m2",
         "float8_e5m2fnuz",
         "float8_e8m0fnu",
+        "float6_e2m3fn",
+        "float6_e3m2fn",
         "float4_e2m1fn",
-        "int4",
-        "uint4",
-        "int2",
-        "uint2",
     )
-) | {FLOAT64}
+)
+SMALL_INTEGERS = frozenset(
+    np.dtype(getattr(ml_dtypes, name)) for name in ("int4", "uint4", "int2", "uint2")
+)
+#: The types that kernels load as plain bits. Formulas convert them.
+OPAQUE = SMALL_FLOATS | SMALL_INTEGERS | {FLOAT64}
 STORABLE = COMPUTABLE | OPAQUE
 
 

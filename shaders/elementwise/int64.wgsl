@@ -38,8 +38,9 @@ fn shift_right_u64(a: vec2u, n: u32) -> vec2u {
     return select(near, vec2u(near.y, 0u), n >= 32u);
 }
 
-// The quotient in .xy and the remainder in .zw.
+// The quotient in .xy and the remainder in .zw. Division by zero gives zero, as in NumPy.
 fn divmod_u64(a: vec2u, b: vec2u) -> vec4u {
+    if (b.x | b.y) == 0u { return vec4u(); }
     if (a.y | b.y) == 0u { return vec4u(a.x / b.x, 0u, a.x % b.x, 0u); }
     var quotient = a;
     var rest = vec2u();
@@ -56,6 +57,11 @@ fn divmod_u64(a: vec2u, b: vec2u) -> vec4u {
 fn div_i64(a: vec2u, b: vec2u) -> vec2u {
     let quotient = divmod_u64(abs_i64(a), abs_i64(b)).xy;
     return select(quotient, neg64(quotient), is_negative64(a ^ b));
+}
+
+fn rem_i64(a: vec2u, b: vec2u) -> vec2u {
+    let rest = divmod_u64(abs_i64(a), abs_i64(b)).zw;
+    return select(rest, neg64(rest), is_negative64(a));
 }
 
 fn pow64(base: vec2u, exponent: vec2u) -> vec2u {
@@ -80,12 +86,15 @@ fn int64_to_float(a: vec2u) -> f32 {
     return uint64_to_float(abs_i64(a)) * select(1.0, -1.0, is_negative64(a));
 }
 
-// Towards zero. ONNX leaves values out of range undefined.
+// mantissa * 2^exponent, towards zero. ONNX leaves values out of range undefined.
+fn signed_whole(mantissa: vec2u, exponent: i32, is_negative: bool) -> vec2u {
+    let shift = u32(min(abs(exponent), 63));
+    let whole = select(shift_left64(mantissa, shift), shift_right_u64(mantissa, shift), exponent < 0);
+    return select(whole, neg64(whole), is_negative);
+}
+
 fn float_to_64(x: f32) -> vec2u {
     let bits = bitcast<u32>(x);
     let mantissa = vec2u((bits & 0x7fffffu) | 0x800000u, 0u);
-    let exponent = i32((bits >> 23u) & 0xffu) - 150;
-    let shift = u32(min(abs(exponent), 63));
-    let whole = select(shift_left64(mantissa, shift), shift_right_u64(mantissa, shift), exponent < 0);
-    return select(whole, neg64(whole), x < 0.0);
+    return signed_whole(mantissa, i32((bits >> 23u) & 0xffu) - 150, x < 0.0);
 }

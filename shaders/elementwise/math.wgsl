@@ -3,25 +3,35 @@
 fn unit_clamp(x: f32) -> f32 { return select(select(x, 1.0, x > 1.0), 0.0, x < 0.0); }
 
 fn with_sign_of(magnitude: f32, x: f32) -> f32 {
-    return bitcast<f32>(bitcast<u32>(magnitude) | (bitcast<u32>(x) & 0x80000000u));
+    return bitcast<f32>((bitcast<u32>(magnitude) & 0x7fffffffu) | (bitcast<u32>(x) & 0x80000000u));
 }
 
+fn power_of_two(n: i32) -> f32 { return bitcast<f32>((n + 127) << 23u); }
+
 fn exp_of(x: f32) -> f32 {
-    return select(select(exp(x), infinity(), x > 88.72284), x, is_nan(x));
+    // The built-in's error grows with its argument, so powers of two are taken out first.
+    let bounded = clamp(x, -104.0, 89.0);
+    let k = round(bounded * 1.4426950408889634);
+    // The first part of log(2) is short, so its product is exact. `min` changes no value: it keeps
+    // compilers from adding the two parts.
+    let rest = min(bounded - k * 0.693359375, 1.0) + k * 2.12194440e-4;
+    let half = i32(k) >> 1u;
+    return select(exp(rest) * power_of_two(half) * power_of_two(i32(k) - half), x, is_nan(x));
 }
 
 fn log_of(x: f32) -> f32 {
     // x = m * 2^e with m near 1, and log(m) = 2 atanh((m - 1) / (m + 1)).
-    let bits = bitcast<i32>(x);
+    let is_subnormal = bitcast<u32>(x) < 0x800000u;
+    let bits = bitcast<i32>(select(x, f32(bitcast<i32>(x)), is_subnormal));
     let e = (bits - 0x3f3504f3) >> 23u;
     let m = bitcast<f32>(bits - (e << 23u));
     let s = (m - 1.0) / (m + 1.0);
     let q = s * s;
     let series = 2.0 + q * (2.0 / 3.0 + q * (2.0 / 5.0 + q * (2.0 / 7.0 + q * (2.0 / 9.0))));
-    var y = s * series + f32(e) * 0.6931471805599453;
+    var y = s * series + f32(e - select(0, 149, is_subnormal)) * 0.6931471805599453;
     y = select(y, x, bits >= 0x7f800000);
     y = select(y, not_a_number(), bits < 0);
-    return select(y, -infinity(), x == 0.0);
+    return select(y, -infinity(), (bits << 1u) == 0);
 }
 
 fn sigmoid_of(x: f32) -> f32 {
@@ -53,10 +63,6 @@ fn erf_of(x: f32) -> f32 {
 fn gelu_erf(x: f32) -> f32 {
     let tail = 0.5 * erfc_of_positive(abs(x) * 0.7071067811865476);
     return x * select(1.0 - tail, tail, x < 0.0);
-}
-
-fn gelu_tanh(x: f32) -> f32 {
-    return x * sigmoid_of(1.5957691216057308 * (x + 0.044715 * x * x * x));
 }
 
 fn pow_of(x: f32, y: f32) -> f32 {

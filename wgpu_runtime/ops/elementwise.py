@@ -5,11 +5,23 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
+import onnx
 
-from wgpu_runtime.dtypes import COMPUTABLE, FLOAT32, NUMBERS, STORABLE, Array, DType
+from wgpu_runtime.dtypes import (
+    COMPUTABLE,
+    FLOAT32,
+    NUMBERS,
+    SMALL_FLOATS,
+    SMALL_INTEGERS,
+    STORABLE,
+    Array,
+    DType,
+)
 from wgpu_runtime.errors import InputError, UnsupportedError
 from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.ops.casts import cast_formula
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.formula import RULES, Formula, Input, Scalar, compile_formula
 from wgpu_runtime.ops.mapping import MAX_FORMULA_INPUTS, evaluate, fill
@@ -18,6 +30,8 @@ from wgpu_runtime.ops.view import View
 
 #: These take any number of inputs, in any grouping.
 _ASSOCIATIVE = ("Sum", "Max", "Min")
+#: These work on the bits of any type, so they take float64 on every device.
+_ON_BITS = ("Cast", "IsInf", "IsNaN", "Where")
 
 
 def _formula(op_type: str, inputs: Sequence[object], attributes: Mapping[str, Hashable]) -> Formula:
@@ -53,27 +67,54 @@ def _combine(op_type: str, ctx: Context, *inputs: View) -> View:
     return _run(op_type, ctx, *pending)
 
 
-@operator("Mean", types=NUMBERS)
+@operator("Mean", types=NUMBERS, float64=True)
 def mean(ctx: Context, *inputs: View) -> View:
     total = _combine("Sum", ctx, *inputs)
     return evaluate(ctx, Formula.of("Div", Input(0), Scalar.of(len(inputs), total.dtype)), total)
 
 
-@operator("CastLike", check=_refusal)
-def cast_like(ctx: Context, x: View, like: View, **float8_options: Hashable) -> View:
-    formula = Formula.of("CastLike", Input(0), Scalar.of(0, like.dtype))
+@operator("CastLike", types=STORABLE)
+def cast_like(
+    ctx: Context, x: View, like: View, *, saturate: int = 1, round_mode: str = "up"
+) -> View:
+    formula = cast_formula(like.dtype, saturate=saturate, round_mode=round_mode)
     return x if x.dtype == like.dtype else evaluate(ctx, formula, x)
 
 
+def _bit_width(dtype: DType) -> int:
+    if dtype in SMALL_FLOATS:
+        return int(ml_dtypes.finfo(dtype).bits)
+    return int(ml_dtypes.iinfo(dtype).bits) if dtype in SMALL_INTEGERS else 8 * dtype.itemsize
+
+
+def _unstorable_target(layer: Layer, types: Sequence[DType | None]) -> str | None:
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(layer.attributes["to"])
+    return None if dtype in STORABLE else f"no shader takes {dtype} here"
+
+
+@operator("BitCast", types=STORABLE, check=_unstorable_target)
+def bit_cast(ctx: Context, x: View, *, to: int) -> View:
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(to)
+    if _bit_width(dtype) != _bit_width(x.dtype):
+        raise InputError(f"{x.dtype} and {dtype} differ in width; use Cast to convert values")
+    return View(x.data, dtype, x.shape, x.strides, x.offset)
+
+
 #: The operators that fusion may join into one formula.
-FUSIBLE = frozenset(RULES) - {"CastLike"}
+FUSIBLE = frozenset(RULES)
 
 for _op_type in sorted(FUSIBLE):
     _function = functools.partial(_combine if _op_type in _ASSOCIATIVE else _run, _op_type)
-    operator(_op_type, types=COMPUTABLE, check=_refusal)(_function)
+    _is_bitwise = _op_type in _ON_BITS
+    operator(
+        _op_type,
+        types=STORABLE if _is_bitwise else COMPUTABLE,
+        float64=not _is_bitwise,
+        check=_refusal,
+    )(_function)
 
 
-@operator("Elementwise", domain=FUSED)
+@operator("Elementwise", domain=FUSED, types=STORABLE)
 def fused(ctx: Context, *inputs: View, formula: Formula) -> View:
     return evaluate(ctx, formula, *inputs, in_place=True)
 

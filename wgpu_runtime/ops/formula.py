@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from wgpu_runtime.dtypes import BOOL, FLOATS, INT64, SIGNED, DType, wgsl_type
+from wgpu_runtime.dtypes import BOOL, FLOATS, INT64, OPAQUE, SIGNED, DType, wgsl_type
 from wgpu_runtime.gpu.kernel import Param
 
 
@@ -44,7 +44,8 @@ Argument: TypeAlias = Input | Result | Scalar | None
 
 @dataclass(frozen=True)
 class Step:
-    op_type: str
+    #: The name of a rule, or a rule that is no ONNX operator.
+    op_type: "str | Rule"
     arguments: tuple[Argument, ...]
     attributes: tuple[tuple[str, Hashable], ...] = ()
 
@@ -59,9 +60,14 @@ class Formula:
     rank: int = 0
 
     @classmethod
-    def of(cls, op_type: str, *arguments: Argument, **attributes: Hashable) -> "Formula":
+    def of(cls, op_type: "str | Rule", *arguments: Argument, **attributes: Hashable) -> "Formula":
         arity = 1 + max((a.index for a in arguments if isinstance(a, Input)), default=-1)
         return cls(arity, (Step(op_type, arguments, tuple(attributes.items())),))
+
+    @classmethod
+    def over(cls, op_type: "str | Rule", arity: int, **attributes: Hashable) -> "Formula":
+        """One step on all the inputs, in their order."""
+        return cls.of(op_type, *map(Input, range(arity)), **attributes)
 
     def then(self, after: "Formula") -> "Formula":
         """Feed the result to the first input of `after`, whose other inputs follow these."""
@@ -136,13 +142,16 @@ class Writer:
         elif dtype.itemsize == 8:
             bits = int(np.asarray(value, dtype).view(INT64))
             self.params[name], code = (bits, bits >> 32), f"vec2u({code}_0, {code}_1)"
+        elif dtype in OPAQUE:
+            self.params[name] = np.asarray(value, dtype).tobytes()[0]
         else:
             self.params[name] = int(value)
             code = f"bitcast<i32>({code})" if dtype in SIGNED else f"{wgsl_type(dtype)}({code})"
         return Term(code, dtype, value)
 
-    def apply(self, op_type: str, *terms: Term | None, **attributes: Any) -> Term:
-        return RULES[op_type](self, *terms, **attributes)
+    def apply(self, op_type: str | Rule, *terms: Term | None, **attributes: Any) -> Term:
+        write = RULES[op_type] if isinstance(op_type, str) else op_type
+        return write(self, *terms, **attributes)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,6 +1,7 @@
 """The WGSL of each elementwise operator. Helper functions are in shaders/elementwise/."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,21 +11,25 @@ from wgpu_runtime.dtypes import (
     BOOL,
     COMPUTABLE,
     FLOAT32,
+    FLOAT64,
     FLOATS,
     INT64,
+    INTEGERS,
     SIGNED,
     UINT64,
     DType,
     wgsl_type,
 )
 from wgpu_runtime.errors import InputError, UnsupportedError
+from wgpu_runtime.ops.casts import convert, unpacked
 from wgpu_runtime.ops.formula import RULES, Rule, Term, Writer
 
-#: The kinds of type, and the keywords of `simple` that give each its code, most specific first.
+#: The kinds of type, and the keywords of `expression` that give each its code, most specific first.
 _KEYWORDS = {
-    "float": ("floats", "small"),
-    "signed": ("signed", "ints", "small"),
-    "unsigned": ("unsigned", "ints", "small"),
+    "float": ("floats", "reals", "native"),
+    "float64": ("reals", "native"),
+    "signed": ("signed", "ints", "native"),
+    "unsigned": ("unsigned", "ints", "native"),
     "int64": ("int64", "wide"),
     "uint64": ("uint64", "wide"),
     "bool": ("bools",),
@@ -32,10 +37,10 @@ _KEYWORDS = {
 
 
 def kind_of(dtype: DType) -> str:
+    if dtype in (INT64, UINT64, FLOAT64, BOOL):
+        return dtype.name
     if dtype not in COMPUTABLE:
         raise UnsupportedError(f"no shader computes with {dtype}")
-    if dtype in (INT64, UINT64, BOOL):
-        return dtype.name
     return "float" if dtype in FLOATS else "signed" if dtype in SIGNED else "unsigned"
 
 
@@ -56,63 +61,98 @@ def rule(*op_types: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def simple(
-    op_type: str,
+def expression(
     result: DType | None = None,
     defaults: dict[str, float] | None = None,
     needs: str = "",
     **codes: str,
-) -> None:
-    """An operator that is one expression for each kind of type.
+) -> Rule:
+    """A rule that is one expression for each kind of type.
 
-    {0} and {1} stand for the inputs, and {alpha} for an attribute listed in `defaults`. The
-    keywords are those of `_KEYWORDS`: `small` is any number up to 32 bits, `wide` any of 64.
+    {0} and {1} stand for the inputs, {alpha} for an attribute listed in `defaults`, and {w} ends
+    the name of a function that has a float64 twin. `needs` names libraries of float32 functions.
+    The keywords are those of `_KEYWORDS`: `reals` is any float, `native` any number with a WGSL
+    type, and `wide` a 64-bit integer.
     """
 
-    @rule(op_type)
     def write(writer: Writer, *terms: Term, **attributes: float) -> Term:
         dtype = common_type(*terms)
         code = next((codes[key] for key in _KEYWORDS[kind_of(dtype)] if key in codes), None)
         if code is None:
             raise UnsupportedError(f"no shader takes {dtype} here")
-        writer.libraries.update(needs.split())
-        values = {**(defaults or {}), **attributes}
+        values = {name: attributes.get(name, value) for name, value in (defaults or {}).items()}
         named = {name: writer.scalar(value, FLOAT32).code for name, value in values.items()}
-        return writer.let(code.format(*(term.code for term in terms), **named), result or dtype)
+        if dtype != FLOAT64:
+            writer.libraries.update(needs.split())
+            return writer.let(code.format(*(t.code for t in terms), w="", **named), result or dtype)
+        writer.libraries.add("float64")
+        named = {name: f"f64({value})" for name, value in named.items()}
+        code = code.format(*(f"as_f64({term.code})" for term in terms), w="_f64", **named)
+        return writer.let(code, result) if result else writer.let(f"as_words({code})", dtype)
+
+    return write
+
+
+def simple(op_type: str, *arguments: Any, **keywords: Any) -> None:
+    RULES[op_type] = expression(*arguments, **keywords)
 
 
 # fmt: off
-simple("Add", small="{0} + {1}", wide="add64({0}, {1})")
-simple("Sub", small="{0} - {1}", wide="sub64({0}, {1})")
-simple("Mul", small="{0} * {1}", wide="mul64({0}, {1})")
-simple("Div", small="{0} / {1}", int64="div_i64({0}, {1})", uint64="divmod_u64({0}, {1}).xy")
-simple("Neg", floats="-{0}", signed="-{0}", int64="neg64({0})")
-simple("Abs", small="abs({0})", int64="abs_i64({0})", uint64="{0}")
-simple("Floor", floats="floor({0})")
-simple("Ceil", floats="ceil({0})")
-simple("Round", floats="round({0})")
-simple("Sin", needs="circular", floats="sin_of({0})")
-simple("Cos", needs="circular", floats="cos_of({0})")
-simple("Tan", needs="circular", floats="tan_of({0})")
-simple("Reciprocal", floats="1.0 / {0}")
-simple("Sqrt", floats="sqrt({0})")
-simple("Exp", floats="exp_of({0})")
-simple("Log", floats="log_of({0})")
+simple("Add", native="{0} + {1}", wide="add64({0}, {1})")
+simple("Sub", native="{0} - {1}", wide="sub64({0}, {1})")
+simple("Mul", native="{0} * {1}", wide="mul64({0}, {1})")
+simple("Div", reals="{0} / {1}", ints="select({0} / {1}, 0, {1} == 0)", int64="div_i64({0}, {1})", uint64="divmod_u64({0}, {1}).xy")  # noqa: E501
+simple("Neg", reals="-{0}", signed="-{0}", int64="neg64({0})")
+simple("Abs", native="abs({0})", int64="abs_i64({0})", uint64="{0}")
+simple("Floor", reals="floor({0})")
+simple("Ceil", reals="ceil({0})")
+simple("Round", floats="round({0})", reals="round_f64({0})")
+simple("Reciprocal", reals="1.0 / {0}")
+simple("Sqrt", reals="sqrt({0})")
 simple("Erf", floats="erf_of({0})")
-simple("Tanh", floats="tanh_of({0})")
-simple("Sigmoid", floats="sigmoid_of({0})")
-simple("Relu", floats="select({0}, 0.0, {0} < 0.0)", signed="max({0}, 0)", int64="select({0}, vec2u(), is_negative64({0}))")  # noqa: E501
-simple("LeakyRelu", defaults={"alpha": 0.01}, floats="select({0}, {alpha} * {0}, {0} < 0.0)")
-simple("HardSigmoid", defaults={"alpha": 0.2, "beta": 0.5}, floats="unit_clamp({alpha} * {0} + {beta})")  # noqa: E501
-simple("HardSwish", floats="{0} * unit_clamp({0} / 6.0 + 0.5)")
-simple("IsNaN", BOOL, floats="is_nan({0})")
+for _name in ("Exp", "Log", "Tanh", "Sigmoid"):
+    simple(_name, reals=_name.lower() + "_of{w}({0})")
+for _name in ("Sin", "Cos", "Tan"):
+    simple(_name, needs="circular", reals=_name.lower() + "_of{w}({0})")
+for _name in ("Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh", "Expm1", "Log1p", "Softplus"):  # noqa: E501
+    simple(_name, needs="functions", reals=_name.lower() + "_of{w}({0})")
+simple(
+    "Sign",
+    reals="select({0}, with_sign_of{w}(1.0, {0}), abs({0}) > 0.0)",
+    signed="clamp({0}, -1, 1)",
+    unsigned="min({0}, 1u)",
+    int64="select(vec2u(min({0}.x | {0}.y, 1u), 0u), vec2u(~0u), is_negative64({0}))",
+    uint64="vec2u(min({0}.x | {0}.y, 1u), 0u)",
+)
+simple("Relu", reals="select({0}, 0.0, {0} < 0.0)", signed="max({0}, 0)", int64="select({0}, vec2u(), is_negative64({0}))")  # noqa: E501
+simple("PRelu", native="select({0}, {1} * {0}, {0} < 0)", int64="select({0}, mul64({0}, {1}), is_negative64({0}))", uint64="{0}")  # noqa: E501
+simple("LeakyRelu", defaults={"alpha": 0.01}, reals="select({0}, {alpha} * {0}, {0} < 0.0)")
+simple("ThresholdedRelu", defaults={"alpha": 1.0}, reals="select(0.0, {0}, {0} > {alpha})")
+simple("Elu", defaults={"alpha": 1.0}, needs="functions", reals="select({0}, {alpha} * expm1_of{w}({0}), {0} < 0.0)")  # noqa: E501
+simple("Celu", defaults={"alpha": 1.0}, needs="functions", reals="select({0}, {alpha} * expm1_of{w}({0} / {alpha}), {0} < 0.0)")  # noqa: E501
+simple("Selu", defaults={"alpha": 1.6732632, "gamma": 1.050701}, needs="functions", reals="{gamma} * select({0}, {alpha} * expm1_of{w}({0}), {0} < 0.0)")  # noqa: E501
+simple("HardSigmoid", defaults={"alpha": 0.2, "beta": 0.5}, reals="unit_clamp{w}({alpha} * {0} + {beta})")  # noqa: E501
+simple("HardSwish", reals="{0} * unit_clamp{w}({0} / 6.0 + 0.5)")
+simple("Softsign", reals="{0} / (1.0 + abs({0}))")
+simple("Mish", needs="functions", reals="{0} * tanh_of{w}(softplus_of{w}({0}))")
+simple("Swish", defaults={"alpha": 1.0}, reals="{0} * sigmoid_of{w}({alpha} * {0})")
 simple("Not", bools="!{0}")
 simple("And", bools="{0} & {1}")
 simple("Or", bools="{0} | {1}")
 simple("Xor", bools="{0} != {1}")
-simple("Equal", BOOL, small="{0} == {1}", bools="{0} == {1}", wide="all({0} == {1})")
-simple("Less", BOOL, small="{0} < {1}", int64="less_i64({0}, {1})", uint64="less_u64({0}, {1})")
-simple("LessOrEqual", BOOL, small="{0} <= {1}", int64="!less_i64({1}, {0})", uint64="!less_u64({1}, {0})")  # noqa: E501
+simple("BitwiseNot", ints="~{0}", wide="~{0}")
+simple("BitwiseAnd", ints="{0} & {1}", wide="{0} & {1}")
+simple("BitwiseOr", ints="{0} | {1}", wide="{0} | {1}")
+simple("BitwiseXor", ints="{0} ^ {1}", wide="{0} ^ {1}")
+# Compilers may take a value to equal itself.
+simple("Equal", BOOL, reals="({0} == {1}) & !is_nan{w}({0})", ints="{0} == {1}", bools="{0} == {1}", wide="all({0} == {1})")  # noqa: E501
+simple("Less", BOOL, native="{0} < {1}", int64="less_i64({0}, {1})", uint64="less_u64({0}, {1})")
+simple("LessOrEqual", BOOL, reals="({0} <= {1}) & !is_nan{w}({0})", ints="{0} <= {1}", int64="!less_i64({1}, {0})", uint64="!less_u64({1}, {0})")  # noqa: E501
+# The built-in remainder of a negative number is undefined on some drivers.
+_truncated_mod = expression(needs="functions", reals="fmod_of{w}({0}, {1})", ints="select({0} - {0} / {1} * {1}, 0, {1} == 0)", int64="rem_i64({0}, {1})", uint64="divmod_u64({0}, {1}).zw")  # noqa: E501
+_floored_mod = expression(needs="functions", reals="mod_of{w}({0}, {1})")
+_exact_gelu = expression(floats="gelu_erf({0})")
+_tanh_gelu = expression(reals="{0} * sigmoid_of{w}(1.5957691216057308 * ({0} + 0.044715 * {0} * {0} * {0}))")  # noqa: E501
 # fmt: on
 RULES["Greater"] = lambda writer, a, b: writer.apply("Less", b, a)
 RULES["GreaterOrEqual"] = lambda writer, a, b: writer.apply("LessOrEqual", b, a)
@@ -135,7 +175,7 @@ def _extreme(largest: bool, writer: Writer, *terms: Term) -> Term:
             return writer.apply("Or" if largest else "And", a, b)
         wins = writer.apply("Less", *((a, b) if largest else (b, a))).code
         # The built-in min and max would hide a NaN.
-        wins += f" | is_nan({b.code})" if dtype in FLOATS else ""
+        wins += "" if dtype in INTEGERS else f" | {is_nan(writer, b).code}"
         return writer.let(f"select({a.code}, {b.code}, {wins})", dtype)
 
     return functools.reduce(pick, terms)
@@ -158,14 +198,94 @@ def clip(
 
 @rule("Gelu")
 def gelu(writer: Writer, x: Term, approximate: str = "none") -> Term:
-    return writer.let(f"gelu_{'tanh' if approximate == 'tanh' else 'erf'}({x.code})", x.dtype)
+    if approximate not in ("none", "tanh"):
+        raise InputError(f"its approximate must be none or tanh, not {approximate!r}")
+    return (_tanh_gelu if approximate == "tanh" else _exact_gelu)(writer, x)
+
+
+def _gated(activation: str, writer: Writer, gate: Term, value: Term, **attributes: Any) -> Term:
+    return writer.apply("Mul", writer.apply(activation, gate, **attributes), value)
+
+
+RULES["SwiGLU"] = functools.partial(_gated, "Swish")
+RULES["GeGLU"] = functools.partial(_gated, "Gelu")
+
+
+@rule("Shrink")
+def shrink(writer: Writer, x: Term, bias: float = 0.0, lambd: float = 0.5) -> Term:
+    real = convert(writer, x, FLOAT32) if x.dtype in INTEGERS else x
+
+    def constant(value: float, like: Term = real) -> Term:
+        number = writer.scalar(value, FLOAT32)
+        return number if like.dtype in FLOATS else convert(writer, number, like.dtype)
+
+    def plus(amount: float) -> Term:
+        if x.dtype not in INTEGERS:
+            return writer.apply("Add", x, constant(amount))
+        # The sum is cut towards zero, without passing a large integer through a float.
+        is_negative = writer.apply("Less", real, constant(-amount))
+        whole = (constant(cut(amount), x) for cut in (math.ceil, math.floor))
+        return writer.apply("Add", x, where(writer, is_negative, *whole))
+
+    below, above = (
+        writer.apply("Less", real, constant(-lambd)),
+        writer.apply("Less", constant(lambd), real),
+    )
+    result = where(writer, below, plus(bias), where(writer, above, plus(-bias), constant(0, x)))
+    return Term(result.code, x.dtype)
+
+
+@rule("Mod")
+def modulo(writer: Writer, a: Term, b: Term, fmod: int = 0) -> Term:
+    if not fmod and a.dtype not in INTEGERS:
+        return _floored_mod(writer, a, b)
+    rest = _truncated_mod(writer, a, b)
+    if fmod or a.dtype not in SIGNED:
+        return rest
+    signs = writer.apply("BitwiseXor", rest, b)
+    differ = writer.apply("Less", signs, Term(f"{wgsl_type(a.dtype)}()", a.dtype))
+    is_opposite = writer.apply("And", differ, convert(writer, rest, BOOL))
+    return where(writer, is_opposite, writer.apply("Add", rest, b), rest)
+
+
+@rule("BitShift")
+def bit_shift(writer: Writer, x: Term, count: Term, direction: str = "") -> Term:
+    if direction not in ("LEFT", "RIGHT"):
+        raise InputError(f"its direction must be LEFT or RIGHT, not {direction!r}")
+    dtype = common_type(x, count)
+    value, steps = (convert(writer, term, INT64).code for term in (x, count))
+    is_arithmetic = direction == "RIGHT" and dtype in SIGNED
+    fill = f"vec2u(select(0u, ~0u, is_negative64({value})))" if is_arithmetic else "vec2u()"
+    shift = "shift_left64" if direction == "LEFT" else "shift_right_u64"
+    fits = f"less_u64({steps}, vec2u(64u, 0u))"
+    code = f"select({fill}, {shift}({value} ^ {fill}, {steps}.x) ^ {fill}, {fits})"
+    return convert(writer, writer.let(code, INT64), dtype)
+
+
+@rule("IsNaN")
+def is_nan(writer: Writer, x: Term) -> Term:
+    if x.dtype == FLOAT64:
+        writer.libraries.add("conversions")
+        return writer.let(f"float64_is_nan({x.code})", BOOL)
+    return writer.let(f"is_nan({_float(writer, x).code})", BOOL)
 
 
 @rule("IsInf")
 def is_inf(writer: Writer, x: Term, detect_negative: int = 1, detect_positive: int = 1) -> Term:
-    wanted = ["0xff800000u"] * bool(detect_negative) + ["0x7f800000u"] * bool(detect_positive)
-    tests = [f"(bitcast<u32>({x.code}) == {bits})" for bits in wanted]
+    signs = ["0xf"] * bool(detect_negative) + ["0x7"] * bool(detect_positive)
+    if x.dtype == FLOAT64:
+        tests = [f"all({x.code} == vec2u(0u, {sign}ff00000u))" for sign in signs]
+    else:
+        bits = f"bitcast<u32>({_float(writer, x).code})"
+        tests = [f"({bits} == {sign}f800000u)" for sign in signs]
     return writer.let(" | ".join(tests) or "false", BOOL)
+
+
+def _float(writer: Writer, x: Term) -> Term:
+    x = unpacked(writer, x)
+    if x.dtype not in FLOATS:
+        raise UnsupportedError(f"no shader takes {x.dtype} here")
+    return x
 
 
 @rule("Pow")
@@ -174,9 +294,16 @@ def power(writer: Writer, base: Term, exponent: Term) -> Term:
         return functools.reduce(
             functools.partial(writer.apply, "Mul"), [base] * int(exponent.known)
         )
+    if FLOAT64 in (base.dtype, exponent.dtype):
+        raise UnsupportedError("no shader raises to a power with the accuracy of float64")
     as_float = [convert(writer, term, FLOAT32).code for term in (base, exponent)]
     rounded = writer.let(f"pow_of({as_float[0]}, {as_float[1]})", FLOAT32)
     if base.dtype in FLOATS:
+        if exponent.dtype in INTEGERS:
+            # As a float, a large exponent would seem even.
+            is_odd = f"({convert(writer, exponent, UINT64).code}.x & 1u) != 0u"
+            signed = f"with_sign_of({rounded.code}, {base.code})"
+            return writer.let(f"select({rounded.code}, {signed}, {is_odd})", base.dtype)
         return Term(rounded.code, base.dtype)
     wide = [convert(writer, term, INT64).code for term in (base, exponent)]
     exact = convert(writer, writer.let(f"pow64({wide[0]}, {wide[1]})", INT64), base.dtype)
@@ -185,31 +312,5 @@ def power(writer: Writer, base: Term, exponent: Term) -> Term:
 
 
 @rule("Cast")
-def cast(writer: Writer, x: Term, to: int, **float8_options: Any) -> Term:
-    return convert(writer, x, onnx.helper.tensor_dtype_to_np_dtype(to))
-
-
-@rule("CastLike")
-def cast_like(writer: Writer, x: Term, like: Term, **float8_options: Any) -> Term:
-    return convert(writer, x, like.dtype)
-
-
-def convert(writer: Writer, x: Term, dtype: DType) -> Term:
-    source, target = kind_of(x.dtype), kind_of(dtype)
-    is_wide, code = x.dtype.itemsize == 8, x.code
-    if target == "bool":
-        code = f"any({code} != vec2u())" if is_wide else code
-        code = f"(bitcast<u32>({code}) << 1u) != 0u" if source == "float" else f"bool({code})"
-    elif target == "float":
-        code = f"{source}_to_float({code})" if is_wide else f"f32({code})"
-        if dtype != FLOAT32:
-            code = f"{dtype.name}_value({dtype.name}_bits({code}))"
-    elif dtype.itemsize == 8:
-        widen = {"float": "float_to_64({})", "signed": "sign_extend({})"}
-        code = code if is_wide else widen.get(source, "vec2u(u32({}), 0u)").format(code)
-    else:
-        if source == "float":
-            code = f"float_to_64({code}).x"
-        code = f"{code}.x" if is_wide else f"u32({code})" if source == "bool" else code
-        code = f"bitcast<{wgsl_type(dtype)}>({code})"
-    return writer.let(code, dtype)
+def cast(writer: Writer, x: Term, to: int, **small_float_options: Any) -> Term:
+    return convert(writer, x, onnx.helper.tensor_dtype_to_np_dtype(to), **small_float_options)
