@@ -1,0 +1,203 @@
+"""The operators of ONNX Runtime's own domain, against ONNX Runtime."""
+
+import functools
+
+import numpy as np
+import pytest
+from graphs import assert_same, check, check_op, noise, run, run_op, single
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import wgpu_runtime as wr
+
+DOMAIN = "com.microsoft"
+check_theirs = functools.partial(check_op, domain=DOMAIN)
+small = st.integers(1, 3)
+flag = st.integers(0, 1)
+
+
+def int32(values):
+    return np.array(values, np.int32)
+
+
+def maybe(draw, array):
+    return array if draw(st.booleans()) else None
+
+
+@pytest.mark.parametrize(
+    ("op_type", "has_bias", "attributes"),
+    [
+        ("Gelu", False, {}),
+        ("BiasGelu", True, {}),
+        ("FastGelu", False, {}),
+        ("FastGelu", True, {}),
+        ("QuickGelu", False, {}),
+        ("QuickGelu", False, {"alpha": 0.5}),
+    ],
+)
+def test_gelus(software_device, op_type, has_bias, attributes):
+    check_theirs(software_device, op_type, 4 * noise(2, 3, 5), *[noise(5)] * has_bias, **attributes)
+
+
+@settings(max_examples=8)
+@given(size=st.sampled_from([5, 16]), centered=st.booleans(), data=st.data())
+def test_skip_normalizations(device, size, centered, data):
+    skip = noise(*data.draw(st.sampled_from([(2, 3), (1, 3), (3,)])), size, seed=1)
+    optional = [maybe(data.draw, noise(size, seed=seed)) for seed in range(2, 3 + centered)]
+    op_type = "SkipLayerNormalization" if centered else "SkipSimplifiedLayerNormalization"
+    arrays = noise(2, 3, size), skip, noise(size), *optional
+    proto, inputs = single(op_type, *arrays, outputs=4, domain=DOMAIN, epsilon=1e-3)
+    proto.graph.node[0].output[1:3] = ["", ""]
+    del proto.graph.output[1:3]
+    check(proto, inputs, device)
+
+
+@pytest.mark.parametrize("axis", [-1, 1])
+def test_simplified_normalization(device, axis):
+    x = noise(2, 3, 8)
+    check_op(device, "SimplifiedLayerNormalization", x, noise(*x.shape[axis:]), axis=axis)
+
+
+@settings(max_examples=6)
+@given(has_segments=st.booleans(), data=st.data())
+def test_embedding_normalization(software_device, has_segments, data):
+    ids = noise(2, 5, dtype=np.int32) % 7
+    check_theirs(
+        software_device,
+        "EmbedLayerNormalization",
+        ids,
+        ids % 2 if has_segments else None,
+        noise(7, 8),
+        noise(6, 8),
+        noise(2, 8) if has_segments else None,
+        noise(8),
+        noise(8, seed=1),
+        maybe(data.draw, int32([[1, 1, 1, 0, 0], [1, 1, 1, 1, 1]])),
+        maybe(data.draw, ids[:1] % 6),
+        outputs=3,
+        constant=[2, 3, 4],
+    )
+
+
+def padding_mask(draw, batch, queries, keys, kinds):
+    lengths = int32([draw(st.integers(1, keys)) for _ in range(batch)])
+    scattered = noise(batch, queries, keys, dtype=bool) | (np.arange(keys) == 0)
+    return {
+        "none": None,
+        "lengths": lengths,
+        "ends and starts": np.concatenate([lengths, lengths * 0 + (lengths > 1) * (queries == 1)]),
+        "keys": int32(scattered[:, 0]),
+        "pairs": int32(scattered),
+    }[draw(st.sampled_from(["none", "lengths", "keys", "pairs", *kinds]))]
+
+
+@settings(max_examples=12)
+@given(batch=small, heads=small, length=st.sampled_from([1, 5]), past=flag, data=st.data())
+def test_attention_with_its_projection(device, batch, heads, length, past, data):
+    sizes = [4 * heads, 4 * heads, (4 if past else data.draw(st.sampled_from([3, 4]))) * heads]
+    check_theirs(
+        device,
+        "Attention",
+        noise(batch, length, 6),
+        noise(6, sum(sizes)) / 2,
+        noise(sum(sizes)),
+        padding_mask(data.draw, batch, length, length + 3 * past, ["ends and starts"]),
+        noise(2, batch, heads, 3, 4) if past else None,
+        None if past else maybe(data.draw, noise(1, heads, length, length)),
+        constant=[1, 2] * data.draw(flag),
+        outputs=1 + past,
+        num_heads=heads,
+        qkv_hidden_sizes=sizes,
+        unidirectional=data.draw(flag),
+    )
+
+
+@settings(max_examples=12)
+@given(batch=small, heads=small, queries=st.sampled_from([1, 5]), past=flag, data=st.data())
+def test_multi_head_attention(device, batch, heads, queries, past, data):
+    new = queries if past else data.draw(st.sampled_from([5, 7]))
+    is_split = not past and data.draw(st.booleans())
+    shape = (batch, heads, new, 4) if is_split else (batch, new, heads * 4)
+    keys = new + 3 * past
+    check_theirs(
+        device,
+        "MultiHeadAttention",
+        noise(batch, queries, heads * 4),
+        noise(*shape, seed=1),
+        noise(*shape, seed=2),
+        maybe(data.draw, noise(12 * heads)),
+        padding_mask(data.draw, batch, queries, keys, []),
+        maybe(data.draw, noise(batch, 1, queries, keys)),
+        *(noise(batch, heads, 3, 4, seed=seed) for seed in range(2 * past)),
+        outputs=1 + 2 * past,
+        num_heads=heads,
+        unidirectional=data.draw(flag),
+        scale=data.draw(st.sampled_from([0.0, 0.2])),
+    )
+
+
+def test_packed_inputs_give_what_separate_ones_do(software_device):
+    packed = noise(2, 5, 3, 3, 4)
+    q, k, v = (packed[:, :, :, index].reshape(2, 5, 12) for index in range(3))
+    options = {"domain": DOMAIN, "num_heads": 3}
+    (expected,) = check_op(software_device, "MultiHeadAttention", q, k, v, **options)
+    for arrays in ([packed], [q, packed[:, :, :, 1:]]):
+        assert_same(run_op(software_device, "MultiHeadAttention", *arrays, **options), expected)
+
+
+@st.composite
+def grouped_cases(draw):
+    phase = draw(st.sampled_from(["prompt", "token", "more"]))
+    batch = 1 if phase == "more" else draw(small)
+    queries, past = {"prompt": (5, 0), "token": (1, 6), "more": (3, 4)}[phase]
+    key_heads, size, total = draw(st.integers(1, 2)), 16, queries + past
+    heads = key_heads * draw(small)
+    qkv = [noise(batch, queries, n * size, seed=i) for i, n in enumerate([heads, *[key_heads] * 2])]
+    if draw(st.booleans()):
+        qkv = [np.concatenate(qkv, axis=2), None, None]
+    room = draw(st.sampled_from([past, total + 2]))
+    cache = [noise(batch, key_heads, room, size, seed=seed) for seed in (3, 4)]
+    last = int32([total - 1 - index * (phase == "token") for index in range(batch)])
+    rotates = draw(flag)
+    tables = [noise(12, 8, seed=seed) / 2 if rotates else None for seed in (5, 6)]
+    positions = maybe(draw, noise(batch, queries, dtype=np.int64) % 12) if rotates else None
+    bias = maybe(draw, noise(batch, 1, queries, total))
+    extra = draw(st.sampled_from([{}, {}, {"softcap": 2.0}, {"smooth_softmax": 1}, {"causal": 0}]))
+    sink = maybe(draw, noise(heads)) if "smooth_softmax" in extra else None
+    attributes = {
+        "num_heads": heads,
+        "kv_num_heads": key_heads,
+        "do_rotary": rotates,
+        "rotary_interleaved": draw(flag),
+        "local_window_size": -1 if "causal" in extra else draw(st.sampled_from([-1, 2])),
+    }
+    return [*qkv, *cache, last, int32(total), *tables, positions, bias, sink], attributes | extra
+
+
+@settings(max_examples=15)
+@given(case=grouped_cases())
+def test_group_query_attention(device, case):
+    arrays, attributes = case
+    check_theirs(device, "GroupQueryAttention", *arrays, outputs=3, **attributes)
+
+
+def test_a_length_beyond_the_cache_is_an_error(software_device):
+    arrays = *[noise(1, 1, 8)] * 3, *[noise(1, 1, 2, 8)] * 2, int32([5]), int32(3)
+    options = {"domain": DOMAIN, "num_heads": 1, "kv_num_heads": 1, "outputs": 3}
+    with pytest.raises(wr.InputError, match="seqlens_k does not fit"):
+        run(*single("GroupQueryAttention", *arrays, **options), software_device)
+
+
+@settings(max_examples=10)
+@given(is_split=st.booleans(), is_partial=st.booleans(), interleaved=flag, data=st.data())
+def test_rotary_embedding(software_device, is_split, is_partial, interleaved, data):
+    positions = data.draw(st.sampled_from([np.array([4]), noise(2, 3, dtype=np.int64) % 9]))
+    check_theirs(
+        software_device,
+        "RotaryEmbedding",
+        noise(2, 2, 3, 8) if is_split else noise(2, 3, 16),
+        positions,
+        *(noise(9, 2 if is_partial else 4, seed=seed) for seed in (1, 2)),
+        interleaved=interleaved,
+        **({"num_heads": 2, "rotary_embedding_dim": 4} if is_partial else {}),
+    )
