@@ -2,26 +2,15 @@
 
 import math
 
-from wgpu_runtime.dtypes import INT32, INT64, STORABLE
+from wgpu_runtime.dtypes import STORABLE
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.gpu.kernel import Param
+from wgpu_runtime.ops.addresses import Addresses, check_indices, out_of_range
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.mapping import THREADS, as_bits, reshape
 from wgpu_runtime.ops.registry import operator
 from wgpu_runtime.ops.view import View, halves, normalize_axis, widest_axis
 from wgpu_runtime.sizes import ceil_div
-
-
-def check_indices(indices: View) -> None:
-    if indices.dtype not in (INT32, INT64):
-        raise InputError(f"its indices must be int32 or int64, and are {indices.dtype}")
-
-
-def out_of_range(dim: int) -> str:
-    return (
-        f"an index is out of range: the axis has {dim} entries. Check the run's inputs, such as "
-        "token ids against the vocabulary."
-    )
 
 
 @operator("Gather", types=STORABLE)
@@ -76,3 +65,32 @@ def _gather(ctx: Context, table: View, indices: View, out: View, first: int, dim
         vectors=("table", "y") if lanes == 4 else (),
         fault=out_of_range(dim),
     )
+
+
+@operator("GatherElements", types=STORABLE)
+def gather_elements(ctx: Context, x: View, indices: View, *, axis: int = 0) -> View:
+    return _gather_at(ctx, x, Addresses.of_elements(x, indices, axis))
+
+
+@operator("GatherND", types=STORABLE)
+def gather_nd(ctx: Context, x: View, indices: View, *, batch_dims: int = 0) -> View:
+    return _gather_at(ctx, x, Addresses.of_tuples(x, indices, batch_dims))
+
+
+def _gather_at(ctx: Context, x: View, addresses: Addresses) -> View:
+    out = ctx.empty(addresses.own.shape, x.dtype)
+    if not out.size:
+        return out
+    (low, high), longest = x.extent(), ctx.target.max_span // x.dtype.itemsize
+    for indices, part, origin, params in addresses.parts(out, ctx.target.max_span):
+        for first in range(low, high, longest):
+            table = x.restrided((min(longest, high - first),), (1,), first - x.offset)
+            ctx.dispatch(
+                "gather/elements",
+                ceil_div(part.size, THREADS),
+                {"table": as_bits(table), "indices": indices},
+                {"y": as_bits(part)},
+                {**params, "origin": origin - first, "entries": table.size},
+                fault=out_of_range(*addresses.dims),
+            )
+    return out
