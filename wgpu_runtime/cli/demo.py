@@ -11,7 +11,7 @@ from wgpu_runtime.cli.output import print_table
 from wgpu_runtime.execution.worker import Worker
 from wgpu_runtime.graph.loader import load
 
-#: Both are made by tools/train_demo_model.py.
+#: Both are made by scripts/train_demo_model.py.
 MODEL = Path(__file__).with_name("digits.onnx")
 SAMPLES = Path(__file__).with_name("digits.npz")
 

@@ -32,6 +32,13 @@ class Tile(NamedTuple):
     def groups(self, m: int, n: int) -> int:
         return ceil_div(m, self.height) * ceil_div(n, self.width)
 
+    def suits(self, target: Target) -> bool:
+        return self.sharing != "subgroup" or target.subgroup_size == self.across
+
+
+SOFTWARE_TILES = (Tile(16, 1, 8, 1, sharing="subgroup"), Tile(4, 1, 8, 1))
+HARDWARE_TILES = (Tile(4, 1, 16, 16, sharing="workgroup", depth=4), Tile(4, 1, 8, 4, 8, depth=2))
+
 
 def choose_tile(target: Target, batch: int, m: int, n: int, k: int) -> Tile:
     return _software_tile(target, m, k) if target.software else _hardware_tile(batch, m, n, k)
@@ -73,6 +80,9 @@ class AttentionTile(NamedTuple):
         if self.lanes == 1:
             return keys
         return ceil_div(keys, 4 * self.lanes) * (1 + size // 4 + self.lanes)
+
+
+ATTENTION_TILES = (AttentionTile(2, 1, 8), AttentionTile(4, 16, 8))
 
 
 def choose_attention_tile(

@@ -1,6 +1,6 @@
 """Train the CNN of `wgpu-runtime demo`, and store it with the digits that it never saw.
 
-    pip install torch onnx scikit-learn && python tools/train_demo_model.py
+    pip install torch onnx scikit-learn && python scripts/train_demo_model.py
 
 The data is "Optical Recognition of Handwritten Digits" by E. Alpaydin and C. Kaynak (UCI Machine
 Learning Repository, 1998, CC BY 4.0), in the copy that scikit-learn ships.

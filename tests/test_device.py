@@ -1,0 +1,103 @@
+import sys
+
+import pytest
+from conftest import open_device
+from processes import NO_ADAPTER, script
+
+import wgpu_runtime as wr
+from wgpu_runtime.gpu import adapters
+from wgpu_runtime.gpu.target import BASELINE_LIMITS
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="It hides drivers the Linux way.")
+
+
+def test_adapters_are_chosen_by_index_or_by_part_of_their_summary():
+    for adapter in adapters.list_adapters():
+        for wanted in (adapter.index, str(adapter.index), adapter.summary.upper()):
+            assert adapters.choose_adapter(wanted).summary == adapter.summary
+    for wanted in ("no such thing", 77, "15", -1):
+        with pytest.raises(wr.DeviceError, match=r"(?s)No adapter matches.*0: "):
+            wr.Device(wanted)
+    with pytest.raises(wr.InputError, match="baseline"):
+        wr.Device(limits="low")
+
+
+def test_the_best_kind_of_adapter_is_the_default(monkeypatch):
+    kinds = [
+        ("software", "Vulkan"),
+        ("integrated", "Vulkan"),
+        ("discrete", "OpenGL"),
+        ("discrete", "Vulkan"),
+    ]
+    listed = [adapters.Adapter(i, f"card {i}", *kind, "", None) for i, kind in enumerate(kinds)]
+    for count in range(1, 5):
+        monkeypatch.setattr(adapters, "list_adapters", lambda count=count: listed[:count])
+        assert adapters.choose_adapter(None).index == count - 1
+        assert adapters.choose_adapter("software").index == 0
+
+
+def test_baseline_has_the_default_limits_and_no_optional_feature():
+    handle = open_device(limits="baseline")._gpu.handle
+    assert not handle.features
+    assert {name: handle.limits[name] for name in BASELINE_LIMITS} == BASELINE_LIMITS
+
+
+def test_the_environment_sets_the_default_device_and_importing_opens_none():
+    last = adapters.list_adapters()[-1]
+    source = """
+        import sys, wgpu_runtime as wr
+        assert wr.memory.device._default is None
+        assert not {"ipywidgets", "anywidget", "IPython", "huggingface_hub"} & set(sys.modules)
+        print(wr.default_device(), wr.default_device() is wr.default_device())
+    """
+    result = script(source, WGPU_RUNTIME_ADAPTER=str(last.index), WGPU_RUNTIME_LIMITS="baseline")
+    assert result.stdout == f"Device({last.summary!r}, limits='baseline') True\n"
+
+
+@linux_only
+def test_with_no_adapter_auto_warns_once_and_gpu_raises():
+    source = """
+        import warnings, pytest, samples, wgpu_runtime as wr
+        from graphs import assert_same, noise
+        x = noise(2, samples.WIDTH)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for _ in "ab":
+                assert_same(wr.Worker(samples.mlp()).run(x)["y"], samples.mlp_output(x))
+        assert ["mesa-vulkan-drivers" in str(w.message) for w in caught] == [True]
+        with pytest.raises(wr.DeviceError, match="mesa-vulkan-drivers"):
+            wr.Worker(samples.mlp(), backend="gpu")
+        print(wr.plan(samples.mlp(), {"x": x.shape}).peak_bytes)
+    """
+    assert script(source, **NO_ADAPTER).stdout == "1024\n"
+
+
+@linux_only
+def test_a_forked_child_is_told_to_use_spawn():
+    source = """
+        import os, wgpu_runtime as wr
+        tensor = wr.tensor([1.0])
+        if not os.fork():
+            for use in (tensor.numpy, wr.Device, lambda: wr.tensor([2.0])):
+                try:
+                    use()
+                except wr.DeviceError as error:
+                    print("spawn" in str(error), flush=True)
+            os._exit(0)
+        os.wait()
+        print(tensor.numpy())
+    """
+    assert script(source).stdout.split() == ["True", "True", "True", "[1.]"]
+
+
+def test_exit_with_work_and_readbacks_pending_is_quiet():
+    source = """
+        import samples, wgpu_runtime as wr
+        from graphs import noise
+        worker = wr.Worker(samples.slow(128))
+        worker.execute(noise(128, 128))
+        output = worker.take_output()
+        output.prepare_cache_for_access(blocking=False)
+        unsubmitted = output[::2]
+    """
+    assert script(source).stderr == ""

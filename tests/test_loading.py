@@ -1,0 +1,185 @@
+import io
+import json
+import os
+import struct
+import zipfile
+
+import numpy as np
+import onnx
+import pytest
+from graphs import assert_same, build, check, floats, node, noise, run
+from onnx import helper
+from samples import WIDTH, mlp_output, mlp_proto
+
+import wgpu_runtime as wr
+
+X = noise(5, WIDTH)
+
+
+def assert_is_the_mlp(source):
+    assert_same(wr.Worker(wr.load(source)).run({"x": X})["y"], mlp_output(X))
+
+
+def save_external(folder, location="weights.bin"):
+    folder.mkdir(exist_ok=True)
+    onnx.save(mlp_proto(), folder / "m.onnx", save_as_external_data=True, location="weights.bin")
+    proto = onnx.load(folder / "m.onnx", load_external_data=False)
+    for entry in (entry for t in proto.graph.initializer for entry in t.external_data):
+        entry.value = location if entry.key == "location" else entry.value
+    (folder / "m.onnx").write_bytes(proto.SerializeToString())
+    return folder / "m.onnx"
+
+
+def test_a_model_is_the_plain_graph_and_immutable():
+    proto = mlp_proto()
+    before, model = proto.SerializeToString(), wr.load(proto)
+    assert proto.SerializeToString() == before
+    (x,) = model.inputs
+    assert (x, x.name, x.dtype, x.shape, model.outputs) == ("x", "x", "f4", ("rows", 32), ("y",))
+    layer = model.layers[1]
+    assert (layer.name, layer.op_type) == ("bias", "Add")
+    assert (layer.inputs, layer.outputs) == (("product", "bias"), ("sum",))
+    for target, field in ((model, "layers"), (layer, "name")):
+        with pytest.raises(AttributeError):
+            setattr(target, field, None)
+
+
+def test_every_kind_of_source_loads(tmp_path, monkeypatch):
+    content, path = mlp_proto().SerializeToString(), tmp_path / "mödel one.JSON"
+    path.write_bytes(content)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with path.open("rb") as file:
+        for source in (path, str(path), f"~/{path.name}", content, io.BytesIO(content), file):
+            assert_is_the_mlp(source)
+
+
+def test_external_data_loads_also_through_the_links_of_a_hub_cache(tmp_path):
+    assert_is_the_mlp(save_external(tmp_path / "blobs"))
+    (snapshot := tmp_path / "snapshot").mkdir()
+    for name in ("m.onnx", "weights.bin"):
+        os.symlink(f"../blobs/{name}", snapshot / name)
+    assert_is_the_mlp(snapshot / "m.onnx")
+
+
+def test_bad_external_data_is_explained(tmp_path):
+    path = save_external(tmp_path / "a")
+    with pytest.raises(wr.ModelError, match="Pass the model's path"):
+        wr.load(path.read_bytes())
+    data = tmp_path / "a/weights.bin"
+    for index, location in enumerate(["../a/weights.bin", str(data), "link.bin"]):
+        outside = save_external(tmp_path / str(index), location)
+        os.symlink(data, outside.with_name("link.bin"))
+        with pytest.raises(wr.ModelError, match="outside the model's folder"):
+            wr.load(outside)
+    data.write_bytes(data.read_bytes()[:-1])
+    with pytest.raises(wr.ModelError, match=r"too short.*'w2'"):
+        wr.load(path)
+    data.unlink()
+    with pytest.raises(wr.ModelError, match=r"weights\.bin.*missing"):
+        wr.load(path)
+
+
+def test_untidy_graphs_run():
+    proto = mlp_proto()
+    graph = proto.graph
+    nodes = list(graph.node)[::-1]
+    graph.ClearField("node")
+    graph.node.extend(nodes)
+    for index, each in enumerate(graph.node):
+        each.name = "twin" * (index % 2)
+    graph.input.append(helper.make_tensor_value_info("bias", 1, [64]))
+    graph.input[0].type.tensor_type.shape.dim[0].dim_value = -1
+    graph.value_info.append(helper.make_tensor_value_info("hidden", 7, [9, 9, 9]))
+    graph.output[0].CopyFrom(helper.make_tensor_value_info("y", 1, [1]))
+    model = wr.load(proto)
+    assert model.inputs == ("x",) and model.inputs[0].shape == (None, WIDTH)
+    assert len({layer.name for layer in model.layers}) == len(nodes)
+    assert_is_the_mlp(proto)
+
+
+def test_constant_nodes_and_local_functions_run():
+    body = [node("Constant", "", "two", value_float=2.0), node("Mul", "a two", "b")]
+    double = helper.make_function(
+        "mine", "Double", ["a"], ["b"], body, [helper.make_opsetid("", 21)]
+    )
+    nodes = [
+        node("Constant", "", "shape", value_ints=[-1, 1]),
+        node("Double", "x", "twice", domain="mine"),
+        node("Reshape", "twice shape", "y"),
+    ]
+    proto = build(nodes, {"x": X})
+    proto.functions.append(double)
+    for optimize in (True, False):
+        check(proto, {"x": X}, optimize=optimize)
+
+
+def test_a_long_chain_needs_no_recursion():
+    nodes = [node("Neg", f"c{i}", f"c{i + 1}") for i in range(1500)] + [
+        node("Add", "x c1500", "t0")
+    ]
+    nodes += [node("Neg", f"t{i}", f"t{i + 1}") for i in range(1501)]
+    proto = build(nodes, {"x": floats(1)}, "t1501", {"c0": np.full(2000, 2, "f4")})
+    np.testing.assert_array_equal(run(proto, {"x": floats(1)})[0], np.full(2000, -3))
+
+
+def torch_checkpoint():
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        archive.writestr("archive/data.pkl", b"\x80\x02}.")
+    return buffer.getvalue()
+
+
+def safetensors():
+    header = json.dumps({"w": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}}).encode()
+    return struct.pack("<Q", len(header)) + header + bytes(4)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "empty"),
+        (mlp_proto().SerializeToString()[:999], "truncated"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n", "git lfs pull"),
+        (b"\n<!DOCTYPE html><html></html>", "HTML page"),
+        (torch_checkpoint(), "PyTorch"),
+        (safetensors(), "safetensors"),
+        (None, "No such file"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_file_that_is_no_model_is_named_with_its_cause(tmp_path, content, cause):
+    if content is not None:
+        (tmp_path / "model.onnx").write_bytes(content)
+    with pytest.raises(wr.ModelError, match=rf"model\.onnx.*{cause}"):
+        wr.load(tmp_path / "model.onnx")
+
+
+@pytest.mark.parametrize(
+    ("nodes", "cause"),
+    [
+        ([node("Add", "x y", "a"), node("Neg", "a", "y")], "cycle"),
+        ([node("Add", "x ghost", "y")], "'ghost', which is undefined"),
+        ([node("Neg", "x", "z")], "output 'y'.*undefined"),
+        ([node("Neg", "x", "y"), node("Abs", "x", "y")], "'y' is defined twice"),
+        ([node("Add", "x", "y", name="lonely")], "'lonely'.*not valid"),
+        ([node("Transpose", "x", "y", perm="abc")], "not valid"),
+    ],
+)
+def test_a_broken_graph_is_explained(nodes, cause):
+    with pytest.raises(wr.ModelError, match=cause):
+        wr.load(build(nodes, {"x": X}))
+
+
+def test_other_things_that_cannot_load():
+    proto = mlp_proto()
+    proto.graph.initializer[0].dims[0] += 1
+    with pytest.raises(wr.ModelError, match=r"'w1'.*does not match its shape"):
+        wr.load(proto)
+    with pytest.raises(wr.UnsupportedError, match="opset 999"):
+        wr.load(build([node("Neg", "x", "y")], {"x": X}, opset=999))
+    for source, remedy in (
+        (42, "Pass a path"),
+        ("hf://owner", "OWNER/NAME"),
+        (io.StringIO("a"), "rb"),
+    ):
+        with pytest.raises(wr.ModelError, match=remedy):
+            wr.load(source)
