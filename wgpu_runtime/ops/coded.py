@@ -7,6 +7,7 @@ from wgpu_runtime.gpu.kernel import Param
 from wgpu_runtime.ops.coding import Coded, Coding
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.conv import conv
+from wgpu_runtime.ops.epilogue import ADD_BIAS
 from wgpu_runtime.ops.formula import IDENTITY, Formula
 from wgpu_runtime.ops.gather import check_indices, out_of_range
 from wgpu_runtime.ops.mapping import THREADS, reshape
@@ -22,6 +23,8 @@ class Weight(NamedTuple):
     coding: Coding
     shape: Shape
     dtype: DType
+    #: For integer products: the largest sum of a column's magnitudes.
+    reach: int = 0
 
     def over(self, words: View) -> Coded:
         layout = words.data, words.dtype, words.shape, words.strides, words.offset
@@ -43,7 +46,10 @@ def quantized_product(
     epilogue: Formula = IDENTITY,
     **attributes: Any,
 ) -> View:
-    rest = extras if kind == "MatMul" else (bias, *extras)
+    rest = (bias, *extras)
+    if kind == "MatMul":
+        # MatMulNBits has a bias.
+        rest, epilogue = (rest, ADD_BIAS.then(epilogue)) if bias else (extras, epilogue)
     product: Any = _PRODUCTS[kind]
     return product(ctx, x, weight.over(words), *rest, epilogue=epilogue, **attributes)
 

@@ -13,7 +13,7 @@ from wgpu_runtime.ops.coding import Coded, Coding
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.formula import Compiled
 from wgpu_runtime.ops.mapping import lane_modes, vector_names
-from wgpu_runtime.ops.tiles import choose_tile
+from wgpu_runtime.ops.tiles import Tile, choose_tile
 from wgpu_runtime.ops.view import Packed, View, halves, widest_axis
 from wgpu_runtime.sizes import ceil_div, round_up
 
@@ -127,6 +127,12 @@ def multiply(
                 multiply(ctx, left, k, right, form, results[0], epilogue, results[1:])
             return
     tile = choose_tile(ctx.target, math.prod(batch), m, n, k)
+    template, constants = "gemm/gemm", dict[str, Hashable]()
+    run = math.gcd(form.coding.block, k, 32) if form.coding else 0
+    if run >= 8 and m <= 4 and not rank and left.template == "rows_of_matrix" and left.has_vectors:
+        slices = 1 if ctx.target.software and k <= 65536 else 16 if k <= 1024 else 32
+        tile = Tile(1 if m == 1 else 4, 1, 8, 1, slices if m == 1 else min(slices, 16))
+        template, constants["run"] = "quantized/few_rows", run
     ctx.check_rounds(ceil_div(k, 4 * tile.slices) + tile.rows * tile.vectors + tile.slices)
     named = {f"x{index}": extra for index, extra in enumerate(extras, 1)}
     modes = lane_modes(named)
@@ -149,9 +155,9 @@ def multiply(
         for name, view in {**named, "b": b, "y": out}.items():
             params[f"{name}_batch"] = view.strides[:rank]
     vectors = vector_names(modes) + ["a"] * left.has_vectors + ["b"] * (layout != "strided")
-    constants: dict[str, Hashable] = {"tile": tile, "left": left.template, "right": layout}
+    constants.update(tile=tile, left=left.template, right=layout)
     ctx.dispatch(
-        "gemm/gemm",
+        template,
         math.prod(batch) * tile.groups(m, n),
         {"a": left.view, "b": b, **named},
         {"y": out},

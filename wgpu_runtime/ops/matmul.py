@@ -9,8 +9,10 @@ from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.epilogue import ADD_BIAS, Epilogue
 from wgpu_runtime.ops.formula import IDENTITY, Formula, Input, Result, Scalar, Step
 from wgpu_runtime.ops.gemm import Form, MatrixPanels, multiply_matrices
+from wgpu_runtime.ops.mapping import reshape
 from wgpu_runtime.ops.registry import Packing, operator
 from wgpu_runtime.ops.view import Packed, View, broadcast_shapes, coalesce
+from wgpu_runtime.ops.wide_integers import WIDE_INTEGERS, fractional_factor, multiply_integers
 
 
 def _pack_weight(layer: Layer, constants: Mapping[int, Shape]) -> dict[int, Packing]:
@@ -26,6 +28,9 @@ def product(ctx: Context, a: View, b: View, b_shape: Shape, own: Epilogue, fused
     batch = broadcast_shapes(a.shape[:-2], b_shape[:-2])
     m, n = a.shape[-2:-1], b_shape[-1:] if len(b_shape) > 1 else ()
     shape = (*batch, *m, *n)
+    if a.dtype in WIDE_INTEGERS:
+        whole = multiply_integers(ctx, a, b, b_shape, batch)
+        return own.then(*fused).finish(ctx, reshape(ctx, whole, shape))
     epilogue, rest = own.split(fused, shape, a.dtype)
     compiled = epilogue.compile(a.dtype)
     out = ctx.empty(shape, compiled.dtype)
@@ -56,12 +61,12 @@ def source_shape(weight: View) -> Shape:
     return weight.source_shape if isinstance(weight, Packed) else weight.shape
 
 
-@operator("MatMul", types=FLOATS, pack=_pack_weight)
+@operator("MatMul", types=FLOATS | WIDE_INTEGERS, pack=_pack_weight)
 def matmul(ctx: Context, a: View, b: View, *extras: View, epilogue: Formula = IDENTITY) -> View:
     return product(ctx, a, b, source_shape(b), Epilogue(), Epilogue(epilogue, extras))
 
 
-@operator("Gemm", types=FLOATS, pack=_pack_weight)
+@operator("Gemm", types=FLOATS | WIDE_INTEGERS, check=fractional_factor, pack=_pack_weight)
 def gemm(
     ctx: Context,
     a: View,
@@ -79,11 +84,11 @@ def gemm(
         raise InputError("its first two inputs must be matrices")
     a = a.permuted((1, 0)) if transA else a
     b = b.permuted((1, 0)) if transB and not isinstance(b, Packed) else b
-    own = Epilogue()
+    own, factor_type = Epilogue(), a.dtype if a.dtype in WIDE_INTEGERS else FLOAT32
     if alpha != 1:
-        own = own.then(Formula.of("Mul", Input(0), Scalar.of(alpha, FLOAT32)))
+        own = own.then(Formula.of("Mul", Input(0), Scalar.of(alpha, factor_type)))
     if c is not None and beta != 0:
-        scale = Step("Mul", (Input(1), Scalar.of(beta, FLOAT32)))
+        scale = Step("Mul", (Input(1), Scalar.of(beta, factor_type)))
         add_scaled = Formula(2, (scale, Step("Add", (Input(0), Result(0)))))
         own = own.then(ADD_BIAS if beta == 1 else add_scaled, [c])
     return product(ctx, a, b, b_shape, own, Epilogue(epilogue, extras))

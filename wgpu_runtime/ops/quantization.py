@@ -11,11 +11,10 @@ from wgpu_runtime.ops import quantization_rules  # noqa: F401 (fills the table o
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.formula import Formula, Input
 from wgpu_runtime.ops.mapping import evaluate, evaluate_into, reshape
+from wgpu_runtime.ops.microsoft import MICROSOFT
 from wgpu_runtime.ops.registry import operator
 from wgpu_runtime.ops.view import View, normalize_axis, pieces
 from wgpu_runtime.sizes import ceil_div
-
-MICROSOFT = "com.microsoft"
 
 _TYPES = STORABLE - {FLOAT64}
 #: A workgroup of range.wgsl covers this many elements.

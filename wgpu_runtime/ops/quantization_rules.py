@@ -2,12 +2,12 @@
 
 import ml_dtypes
 import numpy as np
-import onnx
 
 from wgpu_runtime.dtypes import FLOAT32, INT32, DType
 from wgpu_runtime.ops import elementwise  # noqa: F401 (it makes operators of the rules so far)
+from wgpu_runtime.ops.casts import convert
 from wgpu_runtime.ops.formula import Term, Writer
-from wgpu_runtime.ops.rules import convert, rule
+from wgpu_runtime.ops.rules import rule
 
 #: The integer types that weights and activations are quantised to, and their bits.
 CODE_BITS: dict[DType, int] = {
@@ -68,8 +68,24 @@ def to_code(
     if zero:
         x = writer.apply("Add", x, convert(writer, zero, FLOAT32))
     if to not in CODE_BITS:
-        element = onnx.helper.np_dtype_to_tensor_dtype(to)
-        return writer.apply("Cast", x, to=element, saturate=saturate)
+        return convert(writer, x, to, saturate)
     low, high = code_range(to)
     kept = f"select(clamp({x.code}, {low}.0, {high}.0), {low}.0, is_nan({x.code}))"
     return convert(writer, writer.let(f"i32({kept})", INT32), to)
+
+
+@rule("Rescale")
+def rescale(
+    writer: Writer, total: Term, alpha: Term, a: Term, b: Term, y: Term | None = None
+) -> Term:
+    """An integer product of codes with the scales `a` and `b`, in units of the scale `y`."""
+    factor = writer.apply("Mul", writer.apply("Mul", alpha, a), b)
+    factor = divide_exactly(writer, factor, y) if y else factor
+    return writer.apply("Mul", convert(writer, total, FLOAT32), factor)
+
+
+@rule("Digit")
+def digit(writer: Writer, x: Term, shift: int, bits: int) -> Term:
+    """Some bits of a whole number's magnitude, with its sign."""
+    magnitude = f"(i32(abs({x.code})) >> {shift}u) & {(1 << bits) - 1}"
+    return writer.let(f"sign({x.code}) * f32({magnitude})", FLOAT32)

@@ -8,6 +8,7 @@ from wgpu_runtime.passes.graph import Graph
 from wgpu_runtime.passes.normalization import fold_batch_norm, fuse_normalization
 from wgpu_runtime.passes.order import order_for_memory
 from wgpu_runtime.passes.quantized import keep_weights_narrow
+from wgpu_runtime.passes.requantization import fuse_requantization
 from wgpu_runtime.passes.sites import choose_sites
 
 _FUSIONS = (
@@ -16,6 +17,7 @@ _FUSIONS = (
     fuse_attention,
     keep_weights_narrow,
     fuse_elementwise,
+    fuse_requantization,
 )
 
 

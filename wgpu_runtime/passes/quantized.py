@@ -2,29 +2,54 @@
 
 import dataclasses
 from collections.abc import Sequence
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
-from wgpu_runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from wgpu_runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, UINT8
 from wgpu_runtime.graph.constant import Constant
 from wgpu_runtime.graph.layer import Layer
 from wgpu_runtime.ops.coded import Weight
 from wgpu_runtime.ops.conv import is_depthwise
 from wgpu_runtime.passes.graph import Graph, Links, Site, fused_layer, sources_of
-from wgpu_runtime.passes.quantized_weights import Quantized, as_quantized, coded, dequantized
+from wgpu_runtime.passes.quantized_weights import (
+    Quantized,
+    as_integers,
+    as_quantized,
+    coded,
+    dequantized,
+    from_n_bits,
+    reach,
+)
+
+#: The positions of each integer product's right factor and of its zero point.
+_INTEGER_FACTORS = {
+    "MatMulInteger": (1, 3),
+    "ConvInteger": (1, 3),
+    "QLinearMatMul": (3, 5),
+    "QLinearConv": (3, 5),
+    "com.microsoft.QGemm": (3, 5),
+    "com.microsoft.MatMulIntegerToFloat": (1, 5),
+    "com.microsoft.DynamicQuantizeMatMul": (1, 3),
+}
 
 
 def keep_weights_narrow(graph: Graph) -> None:
     links = Links(graph)
     replacements: dict[Layer, list[Layer]] = {}
     for layer in graph.layers:
+        new: Layer | None = None
+        if graph.site(layer) is not Site.GPU:
+            continue
         if links.is_gpu(layer, "MatMul", "Gemm", "Conv"):
             new = _product(graph, links, _with_plain_bias(graph, links, layer))
         elif links.is_gpu(layer, "Gather"):
             new = _embedding(graph, links, layer)
-        else:
-            continue
+        elif layer._operator_name == "com.microsoft.MatMulNBits":
+            new = _n_bits(graph, layer)
+        elif layer._operator_name in _INTEGER_FACTORS:
+            new = _integer_product(graph, layer, *_INTEGER_FACTORS[layer._operator_name])
         replacements[layer] = [new or layer]
     graph.replace(replacements)
 
@@ -121,3 +146,34 @@ def _embedding(graph: Graph, links: Links, layer: Layer) -> Layer | None:
     inputs = graph.add_constant(parts[0].inputs[0], panels[1]), layer.inputs[1]
     table = Weight(panels[0], weight.codes.shape[:: -1 if n_axis else 1], weight.dtype)
     return fused_layer("QuantizedGather", [*parts, layer], inputs, weight=table)
+
+
+def _n_bits(graph: Graph, layer: Layer) -> Layer | None:
+    weight = from_n_bits(graph, layer)
+    if not weight or not (panels := coded(weight, 0)):
+        return None
+    inputs = layer.inputs[0], graph.add_constant(layer.inputs[1], panels[1]), *layer.inputs[5:]
+    matrix = Weight(panels[0], weight.codes.shape[::-1], weight.dtype)
+    return fused_layer("QuantizedProduct", [layer], inputs, kind="MatMul", weight=matrix)
+
+
+def _integer_product(graph: Graph, layer: Layer, at: int, zero_at: int) -> Layer | None:
+    name, zero_name = ((*layer.inputs, *[""] * zero_at)[index] for index in (at, zero_at))
+    codes, zeros = graph.constants.get(name), graph.constants.get(zero_name)
+    if not codes or codes.dtype not in (INT8, UINT8) or (zero_name and not zeros):
+        return None
+    shape, n_axis, groups = codes.shape, 1, 0
+    if "Conv" in layer.op_type:
+        n_axis, groups = 0, layer.attributes.get("group", 1)
+        if groups < 1 or len(shape) < 3 or shape[0] % groups or is_depthwise(shape, groups):
+            return None
+    elif len(shape) != 2:
+        return None
+    elif layer.attributes.get("transB"):
+        shape, n_axis = shape[::-1], 0
+    weight = as_integers(codes, zeros, n_axis)
+    if not (panels := coded(weight, n_axis, groups)):
+        return None
+    layer = _with_input(layer, at, graph.add_constant(name, panels[1]))
+    attributes = {**layer.attributes, "weight": Weight(panels[0], shape, FLOAT32, reach(weight))}
+    return dataclasses.replace(layer, attributes=MappingProxyType(attributes))

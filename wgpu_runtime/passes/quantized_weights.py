@@ -26,8 +26,6 @@ class Quantized(NamedTuple):
     axis: int
     block: int
     dtype: DType
-    #: Where `codes` are 4-bit ones in bytes, their bits.
-    bits: int = 0
 
     @property
     def parts(self) -> list[Constant]:
@@ -65,10 +63,62 @@ def as_quantized(graph: Graph, layer: Layer) -> Quantized | None:
     return weight if weight.grid is not None and weight.dtype in FLOATS else None
 
 
+def from_n_bits(graph: Graph, layer: Layer) -> Quantized | None:
+    """The [N, K] weight of a MatMulNBits, if it is constant and in the usual form."""
+    names = (*layer.inputs[1:], "", "")[:4]
+    packed, scales, zeros = (graph.constants.get(name) for name in names[:3])
+    n, k, block = (layer.attributes.get(name, 0) for name in ("N", "K", "block_size"))
+    if not packed or not scales or (names[2] and not zeros) or names[3] or min(n, k, block) < 1:
+        return None
+    bits, blocks = layer.attributes.get("bits", 4), ceil_div(k, block)
+    dtype = next(d for d, size in CODE_BITS.items() if size == bits and not code_range(d)[0])
+
+    def unpacked(source: Constant, stored: int, length: int) -> Constant | None:
+        if source.dtype != UINT8 or source.size != n * ceil_div(stored * bits, 8):
+            return None
+        compute = functools.partial(_unpack, (n, length), dtype)
+        return Constant.derive(
+            ("unpacked", n, length, dtype), (n, length), dtype, compute, [source]
+        )
+
+    middle = functools.partial(np.array, 1 << (bits - 1), dtype)
+    zeros = (
+        unpacked(zeros, blocks, blocks) if zeros else Constant(("middle", dtype), (), dtype, middle)
+    )
+    codes = unpacked(packed, blocks * block, k)
+    if not codes or not zeros or scales.size != n * blocks or scales.dtype not in FLOATS:
+        return None
+    grid = Constant.derive(
+        ("grid", n), (n, blocks), scales.dtype, lambda x: x.reshape(n, -1), [scales]
+    )
+    return Quantized(codes, grid, zeros, 1, block, scales.dtype)
+
+
+def _unpack(shape: Shape, dtype: DType, packed: Array) -> Array:
+    bits, rows = CODE_BITS[dtype], packed.reshape(shape[0], -1)
+    codes = np.stack([(rows >> shift) & ((1 << bits) - 1) for shift in range(0, 8, bits)], -1)
+    return codes.reshape(shape[0], -1)[:, : shape[1]].view(dtype)
+
+
+def as_integers(codes: Constant, zeros: Constant | None, n_axis: int) -> Quantized:
+    """The factor of an integer product: its scale is 1."""
+    one = Constant("one", (), FLOAT32, functools.partial(np.ones, (), FLOAT32))
+    return Quantized(codes, one, zeros, n_axis, 0, FLOAT32)
+
+
+def reach(weight: Quantized) -> int:
+    """Of such a factor, the largest sum of a column's magnitudes."""
+    values = weight.codes.array().astype(np.int16)
+    if weight.zeros:
+        values -= _on_grid(weight.zeros.array(), weight.grid or ())
+    others = tuple(axis for axis in range(values.ndim) if axis != weight.axis)
+    return int(np.abs(values, out=values).sum(others, np.int64).max())
+
+
 def dequantized(weight: Quantized) -> Constant:
     """Of a weight that is not in blocks."""
     recipe = "dequantized", weight.grid, weight.dtype
-    compute = functools.partial(_dequantize, *recipe[1:])
+    compute = functools.partial(_dequantize, weight.grid or (), weight.dtype)
     return Constant.derive(recipe, weight.codes.shape, weight.dtype, compute, weight.parts)
 
 
@@ -84,7 +134,7 @@ def _on_grid(parameter: Array, grid: Shape) -> Array:
 def coded(weight: Quantized, n_axis: int, groups: int = 0) -> tuple[Coding, Constant] | None:
     """Its panels, with columns along `n_axis`, if they can hold it. Filters have `groups`."""
     shape, grid, dtype = weight.codes.shape, weight.grid, weight.codes.dtype
-    bits = weight.bits or CODE_BITS.get(dtype, 32)
+    bits = CODE_BITS.get(dtype, 32)
     if grid is None or bits > 8 or 0 in shape or (weight.zeros and weight.zeros.dtype != dtype):
         return None
     n, k, k_axis = shape[n_axis], math.prod(shape) // shape[n_axis], 1 - n_axis
