@@ -12,6 +12,7 @@ from wgpu_runtime.errors import (
     TensorDisposedError,
     UnsupportedError,
 )
+from wgpu_runtime.execution.control import run_control
 from wgpu_runtime.execution.machine import Machine
 from wgpu_runtime.execution.program import Program, Step, suggest
 from wgpu_runtime.gpu.launch import Launch
@@ -21,33 +22,9 @@ from wgpu_runtime.memory.tensor import Tensor
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.mapping import copy
 from wgpu_runtime.ops.registry import Operator, Packing
+from wgpu_runtime.ops.runner import Control, Value
 from wgpu_runtime.ops.view import View
 from wgpu_runtime.passes.sites import reads_only_shape
-
-
-class Value:
-    """What a name is bound to: an array or other object on the host, a view on the device, or both.
-
-    `tensor` keeps the data alive. Users are shown it only if the view covers it row by row.
-    """
-
-    __slots__ = ("host", "on_host", "tensor", "view")
-
-    def __init__(
-        self, host: Any = None, view: View | None = None, tensor: Tensor | None = None
-    ) -> None:
-        self.host = host
-        self.on_host = view is None
-        self.view = view
-        self.tensor = tensor
-
-    @property
-    def shape(self) -> Shape:
-        return self.view.shape if self.view else np.shape(self.host)
-
-    @property
-    def dtype(self) -> DType:
-        return self.view.dtype if self.view else self.host.dtype
 
 
 def stand_in(shape: Shape, dtype: DType) -> Array:
@@ -79,16 +56,29 @@ class Frame:
         assert self._machine is not None
         return self._machine
 
+    @property
+    def on_gpu(self) -> bool:
+        return self._machine is not None
+
+    def nested(self, program: Program, source: Callable[["Frame", str], Value]) -> "Frame":
+        return Frame(program, self.allocator, self._machine, source)
+
+    def context(self, step: Step) -> Context:
+        return LayerContext(self, step)
+
     def run(self, steps: Iterable[Step]) -> None:
         """The layer loop."""
         try:
             for step in steps:
                 self.prepare(step)
-                self.execute(step)
-                self.dispose_after(step)
-                self.allocator.post_layer_cleanup()
+                self.complete(step)
         finally:
             self.allocator.post_layer_cleanup()
+
+    def complete(self, step: Step) -> None:
+        self.execute(step)
+        self.dispose_after(step)
+        self.allocator.post_layer_cleanup()
 
     def prepare(self, step: Step) -> None:
         if self._machine is not None:
@@ -96,14 +86,18 @@ class Frame:
 
     def execute(self, step: Step) -> None:
         layer = step.layer
-        if isinstance(step.operator, Operator):
+        if isinstance(step.operator, Control):
+            inputs: list[Any] = []
+        elif isinstance(step.operator, Operator):
             inputs = [self._argument(step, index) for index in range(len(layer.inputs))]
         elif reads_only_shape(layer):
             inputs = [self._shape_alone(layer.inputs[0])]
         else:
             inputs = [self.host(name) for name in layer._reads]
         try:
-            if isinstance(step.operator, Operator):
+            if isinstance(step.operator, Control):
+                run_control(self, step, step.operator)
+            elif isinstance(step.operator, Operator):
                 self._execute_on_device(step, step.operator, inputs)
             else:
                 for name, result in zip(layer.outputs, step.operator(*inputs), strict=True):
@@ -120,8 +114,9 @@ class Frame:
         if value is None:
             constant = self.program.constants.get(name)
             value = Value(constant.array()) if constant else self._source(self, name)
-            if value is None:
+            if value is None and name not in self.program.optional_inputs:
                 raise self._missing(name)
+            value = value or Value(None)
             self.values[name] = value
         elif value.tensor is not None:
             # A user may have disposed of the tensor, written to it, or moved it.
@@ -157,6 +152,21 @@ class Frame:
         shape = view.shape if view.is_whole else (view.data.capacity,)
         return Value(view=view, tensor=self.allocator._wrap(view.data, shape, name=name))
 
+    def share(self, value: Value, name: str = "") -> Value:
+        """The same data, with a hold on it that outlasts the release of `value`."""
+        if value.view is None:
+            host = value.host if value.tensor is None else value.host.copy()
+            return Value(host) if value.items is None else Value(items=value.items)
+        shared = self.value_holding(name, value.view)
+        shared.host, shared.on_host = value.host, value.on_host
+        return shared
+
+    def lend(self, name: str) -> Value:
+        """A value for control flow to hand on."""
+        if name in self.program.weights:
+            return Value(view=self.view(name))
+        return self.share(self.get(name))
+
     def release(self, name: str, reason: str) -> None:
         value = self.values.pop(name, None)
         if value is not None:
@@ -188,16 +198,23 @@ class Frame:
 
     def host(self, name: str) -> Any:
         value = self.get(name)
+        return value.host if value.on_host else self.fetch(self.whole(name))
+
+    def fetch(self, value: Value) -> Any:
+        """The value on the host, where a sequence is a list. Blocks."""
         if not value.on_host:
-            view = self.whole(name).view
-            assert view is not None
-            value = self.values[name]
-            value.host, value.on_host = self.machine.read(view), True
+            if value.view is not None:
+                value.host = LayerContext(self, None).read(value.view)
+            else:
+                value.host = [self.fetch(item) for item in value.items or ()]
+            value.on_host = True
         return value.host
 
     def whole(self, name: str) -> Value:
-        """The value, copied to row-major order first if it is a strided view."""
+        """The value as it leaves the frame: a tensor row-major, and a sequence on the host."""
         value = self.get(name)
+        if value.items is not None:
+            self.fetch(value)
         if value.view is not None and not value.view.is_whole:
             return self.bind_view(name, copy(LayerContext(self, None), value.view))
         return value
@@ -272,6 +289,9 @@ class LayerContext(Context):
     def _fault_word(self) -> BufferTensorData:
         return self._machine.fault_word()
 
+    def read(self, view: View) -> Array:
+        return self._machine.read(view if view.is_whole else copy(self, view))
+
     def run_counter(self) -> View:
         return View.over(self._machine.run_counter(), (2,))
 
@@ -302,4 +322,5 @@ def _in_layer(error: Exception, step: Step, inputs: Sequence[Any]) -> Exception:
         if hasattr(x, "shape")
     )
     remedy = " Check the shapes and values of the model's inputs." * isinstance(error, InputError)
-    return type(error)(f"In {step.title}, with inputs {described}: {clause}.{remedy}")
+    given = f", with inputs {described}" if described else ""
+    return type(error)(f"In {step.title}{given}: {clause}.{remedy}")

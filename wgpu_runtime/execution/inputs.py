@@ -39,7 +39,7 @@ def declared_input(model: Model, name: str) -> TensorInfo:
 def check_input(info: TensorInfo, value: Any) -> Any:
     """The value as the model takes it: a Tensor as it is, anything else as an array."""
     if not info._is_tensor:
-        return value
+        return _check_container(info, value)
     if not isinstance(value, Tensor):
         value = _as_declared_type(info, value)
     elif info.dtype not in (None, value.data.dtype):
@@ -49,6 +49,26 @@ def check_input(info: TensorInfo, value: Any) -> Any:
         )
     check_shape(info, value.shape)
     return value
+
+
+def _check_container(info: TensorInfo, value: Any) -> Any:
+    """A sequence becomes a list of arrays of our own, and an empty optional stays None."""
+    if info._is_optional:
+        element = TensorInfo._from_onnx(info.name, info._type.optional_type.elem_type)
+        return None if value is None else check_input(element, value)
+    if not info._type.HasField("sequence_type"):
+        return value
+    if not isinstance(value, list | tuple):
+        raise InputError(
+            f"The input {info.name!r} is a sequence, not {type(value).__name__}. Pass a list."
+        )
+    items = []
+    for index, item in enumerate(value):
+        element = TensorInfo._from_onnx(f"{info.name}[{index}]", info._type.sequence_type.elem_type)
+        element.shape = None  # Exporters declare that of the first element.
+        checked = check_input(element, item)
+        items.append(np.array(checked) if element._is_tensor else checked)
+    return items
 
 
 def _as_declared_type(info: TensorInfo, value: Any) -> Any:
@@ -92,7 +112,8 @@ def _fits(shape: Shape, declared: Sequence[int | str | None]) -> bool:
 
 def check_together(model: Model, needed: Collection[str], values: Mapping[str, Any]) -> None:
     """All needed inputs are there, and they agree on each named dimension."""
-    if missing := [repr(name) for name in needed if name not in values]:
+    known = {*values, *(info for info in model.inputs if info._is_optional)}
+    if missing := [repr(name) for name in needed if name not in known]:
         subject = (
             f"input {missing[0]} is" if len(missing) == 1 else f"inputs {', '.join(missing)} are"
         )
@@ -128,6 +149,12 @@ def stand_ins(model: Model, needed: Collection[str], shapes: Mapping[str, Any]) 
     return arrays
 
 
+def _type_text(info: TensorInfo) -> str:
+    if info._is_tensor:
+        return f"{info.dtype}{info._shape_text()}"
+    return str(info._type.WhichOneof("value")).removesuffix("_type")
+
+
 def _takes(model: Model) -> str:
-    listing = ", ".join(f"{x.name!r} {x.dtype}{x._shape_text()}" for x in model.inputs)
+    listing = ", ".join(f"{x.name!r} {_type_text(x)}" for x in model.inputs)
     return f"The model takes {listing or 'no inputs'}."

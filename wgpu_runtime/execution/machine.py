@@ -1,14 +1,18 @@
 """What the layer loop runs on: the device itself, or a recorder in its place."""
 
 import abc
+from typing import TYPE_CHECKING
 
-from wgpu_runtime.dtypes import Array, DType, Shape
-from wgpu_runtime.execution.program import Step
+from wgpu_runtime.dtypes import UINT32, Array, DType, Shape
+from wgpu_runtime.execution.program import Segment, Step
 from wgpu_runtime.execution.weights import Weights
 from wgpu_runtime.gpu.launch import Launch
 from wgpu_runtime.gpu.target import Target
 from wgpu_runtime.memory.buffer_data import BufferTensorData
 from wgpu_runtime.ops.view import View
+
+if TYPE_CHECKING:
+    from wgpu_runtime.execution.frame import Frame
 
 
 class RunState(abc.ABC):
@@ -48,6 +52,14 @@ class Machine(RunState):
     @abc.abstractmethod
     def read(self, view: View) -> Array:
         """The values of a whole view. Blocks."""
+
+    def wait(self) -> None:
+        """Block until the queued work is done, and raise its faults."""
+        self.read(View.over(self.allocate((1,), UINT32), (1,)))
+
+    def run_segment(self, frame: "Frame", segment: Segment) -> None:
+        """Run it from a plan, if this machine keeps plans."""
+        frame.run(segment.steps)
 
     def note_name(self, name: str, view: View) -> None:
         """A name was bound to this view."""

@@ -76,6 +76,10 @@ class TensorInfo(str):
     def _is_tensor(self) -> bool:
         return self._type.WhichOneof("value") in ("tensor_type", None)
 
+    @property
+    def _is_optional(self) -> bool:
+        return self._type.HasField("optional_type")
+
     def _shape_text(self) -> str:
         if self.shape is None:
             return "any shape"

@@ -8,6 +8,7 @@ from onnx import numpy_helper
 
 from wgpu_runtime.dtypes import Array
 from wgpu_runtime.errors import ModelError, UnsupportedError
+from wgpu_runtime.graph.hoisting import hoist_weights
 from wgpu_runtime.graph.inference import infer_types
 from wgpu_runtime.graph.layer import TensorInfo
 from wgpu_runtime.graph.literals import constant_value, is_constant
@@ -78,6 +79,7 @@ def _split(proto: onnx.ModelProto, origin: Source) -> tuple[onnx.ModelProto, dic
             raise ModelError(
                 f"The functions of {origin.name} cannot be inlined: {error} Export it again."
             ) from error
+    hoist_weights(skeleton.graph, weights, origin)
     for entry in skeleton.opset_import:
         entry.domain = "" if entry.domain == "ai.onnx" else entry.domain
     for node in skeleton.graph.node:

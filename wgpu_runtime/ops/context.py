@@ -44,6 +44,10 @@ class Context(abc.ABC):
     def upload(self, array: Array) -> View:
         """A host array that derives from shapes and constants alone, as an operand."""
 
+    def read(self, view: View) -> Array:
+        """The counts that shape a result, for an operator that declares `reads_back`. Blocks."""
+        raise UnsupportedError("a shape that depends on data needs a worker")
+
     def run_counter(self) -> View:
         """Two u32 for random operators: a count that differs at each use, and the worker's seed."""
         raise UnsupportedError("random numbers need a worker")

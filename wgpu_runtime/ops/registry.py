@@ -39,6 +39,8 @@ class Operator:
     host_inputs: frozenset[int]
     #: None if it takes any.
     attributes: frozenset[str] | None
+    #: The shape of a result depends on data, so it cannot be planned. See `Context.read`.
+    reads_back: bool
     check: Check | None
     pack: Packer | None
     takes_epilogue: bool
@@ -73,6 +75,7 @@ def operator(
     types: Collection[DType] = COMPUTABLE,
     float64: bool = False,
     host: Collection[str] = (),
+    reads_back: bool = False,
     check: Check | None = None,
     pack: Packer | None = None,
 ) -> Callable[[Function], Function]:
@@ -94,6 +97,7 @@ def operator(
             float64=float64,
             host_inputs=frozenset(positional.index(name) for name in host),
             attributes=None if takes_any else frozenset(named),
+            reads_back=reads_back,
             check=check,
             pack=pack,
             takes_epilogue="epilogue" in named,

@@ -2,9 +2,9 @@
 
 from wgpu_runtime.passes.attention import fuse_attention
 from wgpu_runtime.passes.elementwise import fuse_elementwise
-from wgpu_runtime.passes.expansion import expand_functions
-from wgpu_runtime.passes.folding import drop_dead_layers, fold_constants
+from wgpu_runtime.passes.folding import drop_dead_layers
 from wgpu_runtime.passes.graph import Graph
+from wgpu_runtime.passes.lowering import Lowering
 from wgpu_runtime.passes.normalization import fold_batch_norm, fuse_normalization
 from wgpu_runtime.passes.order import order_for_memory
 from wgpu_runtime.passes.quantized import keep_weights_narrow
@@ -22,14 +22,10 @@ _FUSIONS = (
 
 
 def run_passes(graph: Graph, *, on_gpu: bool, host_fallback: bool, optimize: bool) -> None:
-    drop_dead_layers(graph)
-    if optimize:
-        fold_constants(graph)
-    if on_gpu:
-        expand_functions(graph, optimize=optimize)
+    Lowering(on_gpu=on_gpu, optimize=optimize).lower(graph)
     choose_sites(graph, on_gpu=on_gpu, host_fallback=host_fallback)
-    if optimize and on_gpu:
+    for each in graph.with_subgraphs() if optimize and on_gpu else ():
         for fuse in _FUSIONS:
-            fuse(graph)
-            drop_dead_layers(graph)
-        order_for_memory(graph)
+            fuse(each)
+            drop_dead_layers(each)
+        order_for_memory(each)

@@ -47,11 +47,8 @@ def drop_dead_layers(graph: Graph) -> None:
     graph.layers = kept[::-1]
 
 
-def fold_constants(graph: Graph) -> None:
-    graph.layers = [layer for layer in graph.layers if not _fold(graph, layer)]
-
-
-def _fold(graph: Graph, layer: Layer) -> bool:
+def fold_layer(graph: Graph, layer: Layer) -> bool:
+    """Make its outputs constants, if it reads nothing else and they are not too large."""
     if not all(name in graph.constants for name in layer._reads) or not can_precompute(layer):
         return False
     parents = [graph.constants[name] for name in layer._reads]

@@ -1,5 +1,6 @@
 """Brings nodes from outside the main graph into a `Graph`: a function's body, or a subgraph."""
 
+import dataclasses
 import hashlib
 from collections.abc import Mapping, Sequence
 
@@ -23,7 +24,11 @@ def literal(array: Array) -> Constant:
 
 
 def add_nodes(
-    graph: Graph, nodes: Sequence[onnx.NodeProto], given: Sequence[str], origin: Source
+    graph: Graph,
+    nodes: Sequence[onnx.NodeProto],
+    given: Sequence[str],
+    origin: Source,
+    sources: tuple[str, ...],
 ) -> list[Layer]:
     """The nodes as layers that read `given`. Their constants and types go into the graph."""
     literals = dict(constant_value(node, origin, {}) for node in nodes if is_constant(node))
@@ -37,7 +42,7 @@ def add_nodes(
         if not graph.type_of(name)._type.WhichOneof("value"):
             graph.types[name] = info
     graph.types.update((name, graph.type_of(name)) for name in literals)
-    return layers
+    return [dataclasses.replace(layer, sources=sources) for layer in layers]
 
 
 def _small_values(graph: Graph, names: Mapping[str, None]) -> dict[str, Array]:

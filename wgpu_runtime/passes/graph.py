@@ -2,19 +2,23 @@
 
 import enum
 from collections import defaultdict
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 import onnx
 
-from wgpu_runtime.dtypes import COMPUTABLE, Array, DType
+from wgpu_runtime.dtypes import COMPUTABLE, STORABLE, Array, DType
 from wgpu_runtime.graph.constant import Constant
 from wgpu_runtime.graph.layer import Layer, TensorInfo
 from wgpu_runtime.graph.model import Model
 from wgpu_runtime.ops.host import HostOperator
 from wgpu_runtime.ops.registry import FUSED
+from wgpu_runtime.ops.runner import CONTROLS, Control
+
+#: Constants up to this size may be shapes or conditions, and are cheap to upload again.
+_HOST_BYTES = 4096
 
 
 class Site(enum.Enum):
@@ -26,21 +30,53 @@ class Site(enum.Enum):
 
 
 class Graph:
+    """A subgraph is a shallow copy: it has its own layers and ends, and shares the tables."""
+
     def __init__(self, model: Model, outputs: Sequence[str], float64: bool) -> None:
         #: Whether the device computes with float64.
         self.float64 = float64
+        self.inputs: tuple[str, ...] = tuple(info.name for info in model.inputs)
         self.outputs = tuple(outputs)
-        self.constants: MutableMapping[str, Constant] = model._constants()
+        #: Of a subgraph: the types of its outputs, under the names that the file gives them.
+        self.declared_outputs: tuple[TensorInfo, ...] = ()
+        self.constants = model._constants()
         self.layers = [
             layer for layer in model.layers if (layer.domain, layer.op_type) != ("", "Constant")
         ]
-        self.types: MutableMapping[str, TensorInfo] = dict(model._types)
+        self.types = dict(model._types)
         self.opsets: Mapping[str, int] = model._opsets
         self.identity = model._identity
         #: Layers that are not here run on the GPU.
         self.sites: dict[Layer, Site] = {}
         self.host_reasons: dict[Layer, str] = {}
+        #: By attribute name.
+        self.subgraphs: dict[Layer, Mapping[str, Graph]] = {}
+        #: The results of layers that derive from shapes and constants alone.
+        self.static: set[str] = set()
         self._host_operators: dict[Layer, HostOperator] = {}
+
+    def with_subgraphs(self) -> Iterator["Graph"]:
+        yield self
+        for layer in self.layers:
+            for body in self.subgraphs.get(layer, {}).values():
+                yield from body.with_subgraphs()
+
+    def control(self, layer: Layer) -> Control | None:
+        """Its operator, if it is control flow or works on sequences or optionals."""
+        if layer.domain or (layer.op_type == "Identity" and self.is_tensor(layer.inputs[0])):
+            return None
+        return CONTROLS.get(layer.op_type)
+
+    def is_tensor(self, name: str) -> bool:
+        return name not in self.types or self.types[name]._is_tensor
+
+    def is_static(self, name: str) -> bool:
+        return name in self.static or name in self.constants
+
+    def is_weight(self, name: str) -> bool:
+        """Whether it is a constant that control flow should hand on from the device."""
+        constant = self.constants.get(name)
+        return constant is not None and constant.dtype in STORABLE and constant.nbytes > _HOST_BYTES
 
     def site(self, layer: Layer) -> Site:
         return self.sites.get(layer, Site.GPU)

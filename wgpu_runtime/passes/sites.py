@@ -6,31 +6,47 @@ from wgpu_runtime.dtypes import FLOAT64, FLOATS
 from wgpu_runtime.errors import UnsupportedError
 from wgpu_runtime.graph.layer import Layer
 from wgpu_runtime.ops.registry import find_operator
-from wgpu_runtime.passes.folding import can_precompute
 from wgpu_runtime.passes.graph import Graph, Site
+
+#: The control operators that copy data, where the others only hand values on.
+_CUTS_OR_JOINS = ("Loop", "Scan", "SplitToSequence", "ConcatFromSequence")
 
 
 def reads_only_shape(layer: Layer) -> bool:
     return layer.domain == "" and layer.op_type in ("Shape", "Size")
 
 
-def host_reads(layer: Layer, site: Site) -> tuple[str, ...]:
-    """The inputs whose values the layer needs on the host."""
-    if site is not Site.GPU:
+def host_reads(graph: Graph, layer: Layer) -> tuple[str, ...]:
+    """The inputs and captures whose values the layer needs on the host."""
+    operator = graph.control(layer) or (graph.site(layer) is Site.GPU and find_operator(layer))
+    if not operator:
         return () if reads_only_shape(layer) else layer._reads
-    operator = find_operator(layer)
-    assert operator is not None
-    return tuple(name for i, name in enumerate(layer.inputs) if name and i in operator.host_inputs)
+    own = [name for i, name in enumerate(layer.inputs) if name and i in operator.host_inputs]
+    bodies = graph.subgraphs.get(layer, {}).values()
+    inner = {name for body in bodies for each in body.layers for name in host_reads(body, each)}
+    return (*own, *(name for name in layer._captures if name in inner))
 
 
 def choose_sites(graph: Graph, *, on_gpu: bool, host_fallback: bool) -> None:
-    static = _static_layers(graph)
+    refused = _choose(graph, on_gpu, host_fallback)
+    if refused:
+        refusal = UnsupportedError(_list_refusals(graph, refused))
+        refusal._nodes = {node: why for layer, why in refused.items() for node in layer.sources}
+        raise refusal
+
+
+def _choose(graph: Graph, on_gpu: bool, host_fallback: bool) -> dict[Layer, str]:
+    """Returns the layers that cannot run, from the last to the first."""
     wanted_on_host: set[str] = set()
     refused: dict[Layer, str] = {}
     for layer in reversed(graph.layers):
+        for body in reversed(list(graph.subgraphs.get(layer, {}).values())):
+            refused.update(_choose(body, on_gpu, host_fallback))
         reason = why_no_shader(graph, layer) if on_gpu else "the backend is the CPU"
+        is_control = graph.control(layer) is not None
+        is_static = not is_control and not graph.static.isdisjoint(layer.outputs)
         # Index arithmetic and masks are cheaper on the host. Floats would be uploaded at each run.
-        if layer in static and (
+        if is_static and (
             reason
             or not wanted_on_host.isdisjoint(layer.outputs)
             or graph.dtype(layer.outputs[0]) not in FLOATS
@@ -41,39 +57,25 @@ def choose_sites(graph: Graph, *, on_gpu: bool, host_fallback: bool) -> None:
             graph.host_reasons[layer] = reason
             if on_gpu and not host_fallback:
                 refused[layer] = reason
-        if layer in graph.sites:
+        if layer in graph.sites and not is_control:
             try:
                 graph.host_operator(layer)
             except UnsupportedError as error:
                 refused[layer] = str(error)
                 graph.host_reasons.pop(layer, None)
-        wanted_on_host.update(host_reads(layer, graph.site(layer)))
-    if refused:
-        refusal = UnsupportedError(_list_refusals(graph, refused))
-        refusal._nodes = {node: why for layer, why in refused.items() for node in layer.sources}
-        raise refusal
-
-
-def is_static(layer: Layer, static_values: set[str]) -> bool:
-    """Whether its results derive from shapes and constants alone."""
-    is_derived = static_values.issuperset(layer._reads) and can_precompute(layer)
-    return is_derived or reads_only_shape(layer)
-
-
-def _static_layers(graph: Graph) -> set[Layer]:
-    values, layers = set(graph.constants), set()
-    for layer in graph.layers:
-        if is_static(layer, values):
-            layers.add(layer)
-            values.update(layer.outputs)
-    return layers
+        wanted_on_host.update(host_reads(graph, layer))
+    return refused
 
 
 def why_no_shader(graph: Graph, layer: Layer) -> str | None:
+    if graph.control(layer):
+        ends = (*layer.inputs, *layer.outputs) if layer.op_type in _CUTS_OR_JOINS else ()
+        has_text = any((dtype := graph.dtype(x)) is not None and dtype.kind == "O" for x in ends)
+        return "no shader takes string here" if has_text else None
     operator = find_operator(layer)
     if operator is None:
         return "it has no shader"
-    if any(name in graph.types and not graph.types[name]._is_tensor for name in layer.inputs):
+    if not all(map(graph.is_tensor, layer.inputs)):
         return "no shader takes a sequence or an optional here"
     types = [graph.dtype(name) for name in (*layer.inputs, *layer.outputs)]
     if (

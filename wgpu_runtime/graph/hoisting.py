@@ -1,0 +1,58 @@
+"""Moves the large weights of subgraphs out to the model, so that they are weights like any."""
+
+import math
+from collections import Counter
+
+import onnx
+
+from wgpu_runtime.dtypes import Array
+from wgpu_runtime.graph.inference import SMALL_ELEMENTS
+from wgpu_runtime.graph.literals import constant_value, is_constant
+from wgpu_runtime.graph.nodes import nested_nodes, rename_values, subgraphs
+from wgpu_runtime.graph.source import Source
+from wgpu_runtime.graph.weights import read_sparse, read_tensor
+
+
+def hoist_weights(main: onnx.GraphProto, weights: dict[str, Array], origin: Source) -> None:
+    """Small ones stay, since type inference sees no values from outside a subgraph."""
+    graphs = [g for top in main.node for node in nested_nodes(top) for g in subgraphs(node)]
+    if not graphs:
+        return
+    definitions = Counter(weights.keys())
+    for graph in (main, *graphs):
+        definitions.update(x.name for x in (*graph.input, *graph.initializer))
+        definitions.update(x.values.name for x in graph.sparse_initializer)
+        definitions.update(name for node in graph.node for name in node.output)
+    # Inner graphs first: what is renamed for an outer one must not be a name of their own.
+    for graph in reversed(graphs):
+        names = {}
+        for name, array in _take_weights(graph, origin).items():
+            unique = name
+            while definitions[unique] > (unique == name):
+                unique += "'"
+            definitions[unique] += 1
+            names[name], weights[unique] = unique, array
+        for node in graph.node:
+            rename_values(node, lambda name: names.get(name, name))  # noqa: B023
+        for index, output in enumerate(graph.output):
+            if output.name in names:
+                # ONNX does not let a subgraph return an outer value as it is.
+                source, output.name = names[output.name], f"{names[output.name]} as output {index}"
+                graph.node.add(op_type="Identity", input=[source], output=[output.name])
+
+
+def _take_weights(graph: onnx.GraphProto, origin: Source) -> dict[str, Array]:
+    taken = {x.values.name: read_sparse(x, x.values.name, origin) for x in graph.sparse_initializer}
+    del graph.sparse_initializer[:]
+    inputs = {x.name for x in graph.input}
+    for index, tensor in reversed(list(enumerate(graph.initializer))):
+        if math.prod(tensor.dims) > SMALL_ELEMENTS and tensor.name not in inputs:
+            taken[tensor.name] = read_tensor(tensor, tensor.name, origin)
+            del graph.initializer[index]
+    for index, node in reversed(list(enumerate(graph.node))):
+        if is_constant(node):
+            name, array = constant_value(node, origin, {})
+            if array.size > SMALL_ELEMENTS:
+                taken[name] = array
+                del graph.node[index]
+    return taken

@@ -1,0 +1,99 @@
+"""Opens subgraphs, expands ONNX function bodies, and finds what derives from shapes alone."""
+
+import copy
+from collections.abc import Sequence
+
+from wgpu_runtime.dtypes import FLOATS
+from wgpu_runtime.errors import Error
+from wgpu_runtime.graph.functions import function_body
+from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.graph.source import Source
+from wgpu_runtime.passes.folding import can_precompute, drop_dead_layers, fold_layer
+from wgpu_runtime.passes.fragments import add_nodes
+from wgpu_runtime.passes.graph import Graph
+from wgpu_runtime.passes.sites import reads_only_shape, why_no_shader
+from wgpu_runtime.passes.subgraphs import SUBGRAPH_ATTRIBUTES, open_subgraph
+
+
+class Lowering:
+    """One walk in order, because each step of it depends on what was folded before."""
+
+    def __init__(self, *, on_gpu: bool, optimize: bool) -> None:
+        self._on_gpu = on_gpu
+        self._optimize = optimize
+
+    def lower(self, graph: Graph) -> None:
+        drop_dead_layers(graph)
+        graph.layers = [new for old in graph.layers for new in self._lowered(graph, old)]
+        drop_dead_layers(graph)
+
+    def _lowered(self, graph: Graph, layer: Layer) -> Sequence[Layer]:
+        if control := graph.control(layer):
+            graph.static.update(layer.outputs if control.is_static else ())
+            return self._with_subgraphs(graph, layer)
+        if self._optimize and fold_layer(graph, layer):
+            return []
+        is_derived = all(map(graph.is_static, layer._reads)) and can_precompute(layer)
+        if is_derived or reads_only_shape(layer):
+            graph.static.update(filter(None, layer.outputs))
+        elif self._on_gpu and why_no_shader(graph, layer):
+            return self._expanded(graph, layer)
+        return [layer]
+
+    def _with_subgraphs(self, graph: Graph, layer: Layer) -> Sequence[Layer]:
+        attributes = SUBGRAPH_ATTRIBUTES.get(layer.op_type, ())
+        is_if = layer.op_type == "If" and bool(layer.inputs)
+        if is_if and self._optimize and (condition := graph.scalar(layer.inputs[0])) is not None:
+            taken = open_subgraph(graph, layer, attributes[not condition.item()], layer.outputs)
+            self.lower(taken)
+            return taken.layers
+        bodies = {attribute: open_subgraph(graph, layer, attribute) for attribute in attributes}
+        for body in bodies.values():
+            # A Loop's round number, and its condition, which is true in every round that runs.
+            graph.static.update(body.inputs[:2] if layer.op_type == "Loop" else ())
+            self.lower(body)
+        graph.subgraphs[layer] = bodies
+        if is_if and graph.is_static(layer.inputs[0]):
+            for name, *results in zip(
+                layer.outputs, *(body.outputs for body in bodies.values()), strict=False
+            ):
+                if name and all(_stays_on_host(graph, result) for result in results):
+                    graph.static.add(name)
+        return [layer]
+
+    def _expanded(self, graph: Graph, layer: Layer) -> Sequence[Layer]:
+        """The layer's function body if all of that has shaders, and else the layer."""
+        input_types = [graph.type_of(name)._type for name in layer.inputs]
+        prefix, outputs = layer.name + "/", tuple(filter(None, layer.outputs))
+        function = function_body(layer, input_types, lambda x: graph.fresh_name(f"{prefix}{x}'"))
+        if function is None:
+            return [layer]
+        nodes, opsets = function
+        body, origin = copy.copy(graph), Source(f"the body of {layer.op_type}")
+        body.outputs, body.opsets = outputs, {**graph.opsets, **opsets}
+        known_constants = len(graph.constants)
+        try:
+            body.layers = add_nodes(body, nodes, layer._reads, origin, layer.sources)
+            made = {name for node in nodes for name in node.output}
+            self.lower(body)
+            if made.issuperset(outputs) and not _needs_host(body):
+                return body.layers
+        except Error:
+            pass  # Some bodies read an optional input that this layer leaves out.
+        while len(graph.constants) > known_constants:
+            graph.constants.popitem()
+        graph.static.difference_update(outputs)
+        return [layer]
+
+
+def _stays_on_host(graph: Graph, name: str) -> bool:
+    is_small = graph.is_static(name) and not graph.is_weight(name)
+    return is_small and graph.dtype(name) not in FLOATS
+
+
+def _needs_host(graph: Graph) -> bool:
+    return any(
+        why_no_shader(inner, layer) and graph.static.isdisjoint(layer.outputs)
+        for inner in graph.with_subgraphs()
+        for layer in inner.layers
+    )
