@@ -4,6 +4,14 @@
 # set type = operands.x.type
 # set item = "vec4<%s>" % type if operands.x.lanes == 4 else type
 
+# set has_indices = "indices" in operands
+# if mode == "lp"
+  # include "elementwise/math.wgsl"
+fn power(x: {{ item }}, y: f32) -> {{ item }} {
+    return {{ "vec4f(pow_of(x.x, y), pow_of(x.y, y), pow_of(x.z, y), pow_of(x.w, y))" if operands.x.lanes == 4 else "pow_of(x, y)" }};
+}
+# endif
+
 # call for_each_item()
 {{ unravel("i", "shape") }}
   # for axis in order
@@ -16,6 +24,9 @@
     var result = {{ item }}();
     var count = 0.0;
   # endif
+  # if has_indices
+    var index = 0xffffffffu;
+  # endif
   # for axis in range(rank)
     for (var tap{{ axis }} = 0u; tap{{ axis }} < p.kernel_{{ axis }}; tap{{ axis }}++) {
         let padded{{ axis }} = at{{ axis + 2 }} * p.stride_{{ axis }} + tap{{ axis }} * p.dilation_{{ axis }};
@@ -24,8 +35,14 @@
   # endfor
         if true{% for axis in range(rank) %} && source{{ axis }} < p.input_{{ axis }}{% endfor %} {
             let x = load_x(base{% for axis in range(rank) %} + source{{ axis }} * p.x_strides_{{ axis + 2 }}{% endfor %});
-  # if mode != "max"
-            result += x;
+  # if has_indices
+            // The first of equal values wins, and so does the first NaN.
+            if index == 0xffffffffu || x > result{{ " || (is_nan(x) && !is_nan(result))" if type == "f32" }} {
+                result = x;
+                index = p.first_index + at0 * p.numbering_0 + at1 * p.numbering_1{% for axis in range(rank) %} + source{{ axis }} * p.numbering_{{ axis + 2 }}{% endfor %};
+            }
+  # elif mode != "max"
+            result += {{ {"l1": "abs(x)", "l2": "x * x", "lp": "power(abs(x), p.power)"}.get(mode, "x") }};
             count += {{ 1.0 if mode == "average" else 0.0 }};
   # elif type == "f32"
             // Unlike max(), this keeps a NaN.
@@ -39,5 +56,9 @@
         count += f32(true{% for axis in range(rank) %} && padded{{ axis }} < p.pad_{{ axis }} + p.input_{{ axis }} + p.pad_after_{{ axis }}{% endfor %});
   # endif
     {{ "}" * rank }}
-    store_y(0u{% for axis in order %} + at{{ axis }} * p.y_strides_{{ axis }}{% endfor %}, result{{ " / count" if mode != "max" }});
+    let at = 0u{% for axis in order %} + at{{ axis }} * p.y_strides_{{ axis }}{% endfor %};
+    store_y(at, {{ {"max": "result", "l1": "result", "l2": "sqrt(result)", "lp": "power(result, 1.0 / p.power)"}.get(mode, "result / count") }});
+  # if has_indices
+    store_indices(at, vec2u(index, select(0u, index, index == 0xffffffffu)));
+  # endif
 # endcall

@@ -3,56 +3,68 @@
 import math
 from collections.abc import Sequence
 
-from wgpu_runtime.dtypes import FLOATS, INT8, UINT8, DType
+import numpy as np
+
+from wgpu_runtime.dtypes import FLOAT64, FLOATS, INT8, INT64, UINT8, Array, Shape
+from wgpu_runtime.errors import InputError
 from wgpu_runtime.gpu.kernel import Param
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.ops.addresses import Addresses
 from wgpu_runtime.ops.context import Context
-from wgpu_runtime.ops.mapping import THREADS
+from wgpu_runtime.ops.mapping import THREADS, fill, reshape
+from wgpu_runtime.ops.movement import integers
 from wgpu_runtime.ops.registry import operator
-from wgpu_runtime.ops.view import View
-from wgpu_runtime.ops.windows import Window, channels_last, make_window, window_pieces
+from wgpu_runtime.ops.scatter import scatter
+from wgpu_runtime.ops.view import View, dense_strides
+from wgpu_runtime.ops.windows import (
+    ChannelLanes,
+    Window,
+    make_window,
+    order_like,
+    transposed_window,
+    window_pieces,
+)
 from wgpu_runtime.sizes import ceil_div
 
 
-def _pool(ctx: Context, x: View, window: Window, mode: str) -> View:
-    is_last = x.strides[1] == 1 and x.shape[1] > 1
-    order = channels_last(x.ndim) if is_last else tuple(range(x.ndim))
-    out = ctx.empty((*x.shape[:2], *window.output), x.dtype, order)
-    if not out.size:
-        return out
-    ctx.check_rounds(2 * math.prod(window.kernel))
-    for part, source, (target,) in window_pieces(window, x, [out], ctx.target.max_span, True):
-        lanes = (
-            4 if source.shape[1] % 4 == 0 and source.has_vectors(1) and target.has_vectors(1) else 1
-        )
-        shape = [dim // lanes if axis == 1 else dim for axis, dim in enumerate(target.shape)]
+def _pool(
+    ctx: Context, x: View, window: Window, mode: str, power: float = 1.0, numbering: Shape = ()
+) -> list[View]:
+    """With `numbering`, the strides by which to count the elements of `x`, it gives indices too."""
+    order = tuple(range(x.ndim)) if numbering else order_like(x)
+    dtypes = (x.dtype, INT64) if numbering else (x.dtype,)
+    outputs = [ctx.empty((*x.shape[:2], *window.output), dtype, order) for dtype in dtypes]
+    if not outputs[0].size:
+        return outputs
+    ctx.check_rounds(math.prod(size + 1 for size in window.kernel))
+    for part, source, targets in window_pieces(window, x, outputs, ctx.target.max_span, True):
+        layout = ChannelLanes.of(source, targets[0], not numbering)
         params: dict[str, Param] = {
-            "count": math.prod(shape),
-            "shape": tuple(shape[axis] for axis in order),
+            "count": math.prod(layout.shape),
+            "shape": tuple(layout.shape[axis] for axis in order),
+            "x_strides": layout.x_strides,
+            "y_strides": layout.y_strides,
             "pad_after": part.pads_after,
+            "power": power,
             **part.params(source),
         }
-        for name, view in (("x", source), ("y", target)):
-            strides = (s if axis == 1 else s // lanes for axis, s in enumerate(view.strides))
-            params[f"{name}_strides"] = tuple(strides)
+        if numbering:
+            origin = np.array(np.unravel_index(targets[0].offset, outputs[0].shape))
+            origin[2:] = origin[2:] * window.strides - window.pads_before + part.pads_before
+            params |= {"numbering": numbering, "first_index": int(origin @ numbering)}
         ctx.dispatch(
             "window/pool",
-            ceil_div(math.prod(shape), THREADS),
+            ceil_div(math.prod(layout.shape), THREADS),
             {"x": source},
-            {"y": target},
+            dict(zip(("y", "indices"), targets, strict=False)),
             params,
-            vectors=("x", "y") if lanes == 4 else (),
+            vectors=layout.vectors,
             mode=mode,
             order=order,
         )
-    return out
+    return outputs
 
 
-def _wants_indices(layer: Layer, types: Sequence[DType | None]) -> str | None:
-    return "no shader gives the indices of the maxima" if len(layer.outputs) > 1 else None
-
-
-@operator("MaxPool", types=FLOATS | {INT8, UINT8}, check=_wants_indices)
+@operator("MaxPool", types=FLOATS | {INT8, UINT8})
 def max_pool(
     ctx: Context,
     x: View,
@@ -64,9 +76,11 @@ def max_pool(
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
     storage_order: int = 0,
-) -> View:
+) -> list[View]:
     window = make_window(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    return _pool(ctx, x, window, "max")
+    order = (0, 1, *range(x.ndim - 1, 1, -1)) if storage_order else None
+    numbering = dense_strides(x.shape, order) if ctx.output_count > 1 else ()
+    return _pool(ctx, x, window, "max", numbering=numbering)
 
 
 @operator("AveragePool", types=FLOATS)
@@ -83,4 +97,45 @@ def average_pool(
     count_include_pad: int = 0,
 ) -> View:
     window = make_window(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    return _pool(ctx, x, window, "padded_average" if count_include_pad else "average")
+    return _pool(ctx, x, window, "padded_average" if count_include_pad else "average")[0]
+
+
+@operator("LpPool", types=FLOATS)
+def lp_pool(
+    ctx: Context,
+    x: View,
+    *,
+    kernel_shape: Sequence[int],
+    p: int = 2,
+    ceil_mode: int = 0,
+    auto_pad: str = "NOTSET",
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+    dilations: Sequence[int] | None = None,
+) -> View:
+    if p < 1:
+        raise InputError(f"its p must be 1 or more, and is {p}")
+    window = make_window(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    return _pool(ctx, x, window, f"l{p}" if p <= 2 else "lp", float(p))[0]
+
+
+@operator("MaxUnpool", types=FLOATS | {FLOAT64, INT64}, host=["output_shape"])
+def max_unpool(
+    ctx: Context,
+    x: View,
+    indices: View,
+    output_shape: Array | None = None,
+    *,
+    kernel_shape: Sequence[int],
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> View:
+    window = transposed_window(x, kernel_shape, strides, None, pads)
+    shape = [*x.shape[:2], *window.output] if output_shape is None else integers(output_shape)
+    if indices.shape != x.shape or len(shape) != x.ndim or min(shape) < 0:
+        raise InputError("its indices must have the shape of its input, and output_shape its rank")
+    out = ctx.empty(shape, x.dtype)
+    fill(ctx, out, 0)
+    addresses = Addresses.of_tuples(reshape(ctx, out, (out.size,)), indices.unsqueezed(x.ndim))
+    scatter(ctx, reshape(ctx, out, (out.size, 1)), addresses, x, from_start_only=True)
+    return out

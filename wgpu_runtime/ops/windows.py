@@ -10,6 +10,8 @@ from wgpu_runtime.gpu.kernel import Param
 from wgpu_runtime.ops.view import View, halves, widest_axis
 from wgpu_runtime.sizes import ceil_div
 
+_AUTO_PADS = ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+
 
 class Window(NamedTuple):
     """Each field has one entry for each spatial axis."""
@@ -25,6 +27,11 @@ class Window(NamedTuple):
     def is_pointwise(self) -> bool:
         return math.prod(self.kernel) == 1 and not any(self.pads_before + self.pads_after)
 
+    @property
+    def reach(self) -> Shape:
+        """From a window's first position to its last."""
+        return tuple((n - 1) * gap + 1 for n, gap in zip(self.kernel, self.dilations, strict=True))
+
     def params(self, x: View) -> dict[str, Param]:
         return {
             "input": x.shape[2:],
@@ -33,6 +40,27 @@ class Window(NamedTuple):
             "dilation": self.dilations,
             "pad": self.pads_before,
         }
+
+
+def _checked(
+    x: View,
+    kernel: Sequence[int],
+    strides: Sequence[int] | None,
+    dilations: Sequence[int] | None,
+    pads: Sequence[int] | None,
+    auto_pad: str,
+) -> tuple[Shape, Shape, Shape]:
+    """The strides, dilations and pads, with their defaults."""
+    rank = len(kernel)
+    steps, gaps = tuple(strides or (1,) * rank), tuple(dilations or (1,) * rank)
+    amounts = tuple(pads if pads and auto_pad in ("NOTSET", "") else (0,) * 2 * rank)
+    if not rank or {x.ndim - 2, len(steps), len(gaps), len(amounts) / 2} != {rank}:
+        raise InputError(
+            f"its kernel {tuple(kernel)}, strides, dilations or pads have the wrong rank"
+        )
+    if min(*kernel, *steps, *gaps) < 1 or auto_pad not in _AUTO_PADS:
+        raise InputError("its kernel, strides and dilations must be positive, and auto_pad valid")
+    return steps, gaps, amounts
 
 
 def make_window(
@@ -45,25 +73,7 @@ def make_window(
     ceil_mode: int = 0,
 ) -> Window:
     rank = len(kernel)
-    steps, gaps = tuple(strides or (1,) * rank), tuple(dilations or (1,) * rank)
-    amounts = tuple(pads or (0,) * 2 * rank) if auto_pad in ("NOTSET", "") else (0,) * 2 * rank
-    if not rank or (x.ndim - 2, len(steps), len(gaps), len(amounts)) != (
-        rank,
-        rank,
-        rank,
-        2 * rank,
-    ):
-        raise InputError(
-            f"its kernel {tuple(kernel)}, strides, dilations or pads have the wrong rank"
-        )
-    if min(*kernel, *steps, *gaps) < 1 or auto_pad not in (
-        "",
-        "NOTSET",
-        "VALID",
-        "SAME_UPPER",
-        "SAME_LOWER",
-    ):
-        raise InputError("its kernel, strides and dilations must be positive, and auto_pad valid")
+    steps, gaps, amounts = _checked(x, kernel, strides, dilations, pads, auto_pad)
     before, after, output = list(amounts[:rank]), list(amounts[rank:]), []
     for axis, (dim, size, step, gap) in enumerate(
         zip(x.shape[2:], kernel, steps, gaps, strict=True)
@@ -80,6 +90,35 @@ def make_window(
         if count < (1 if dim else 0):
             raise InputError(f"a window of {reach} does not fit a padded length of {room + reach}")
         output.append(count)
+    return Window(tuple(kernel), steps, gaps, tuple(before), tuple(after), tuple(output))
+
+
+def transposed_window(
+    x: View,
+    kernel: Sequence[int],
+    strides: Sequence[int] | None,
+    dilations: Sequence[int] | None,
+    pads: Sequence[int] | None,
+    auto_pad: str = "NOTSET",
+    output_padding: Sequence[int] | None = None,
+    output_shape: Sequence[int] | None = None,
+) -> Window:
+    """Here `x` has a position for each window, and `output` is the image that they slide over."""
+    rank = len(kernel)
+    steps, gaps, amounts = _checked(x, kernel, strides, dilations, pads, auto_pad)
+    added, wanted = output_padding or (0,) * rank, tuple(output_shape or ())
+    if len(added) != rank or len(wanted) not in (0, rank, rank + 2):
+        raise InputError("its output_padding or output_shape has the wrong rank")
+    before, after, output = list(amounts[:rank]), list(amounts[rank:]), []
+    for axis, dim in enumerate(x.shape[2:]):
+        full = (dim - 1) * steps[axis] + (kernel[axis] - 1) * gaps[axis] + 1 + added[axis]
+        if wanted or auto_pad.startswith("SAME"):
+            total = full - (wanted[axis - rank] if wanted else min(dim * steps[axis], full))
+            before[axis] = (max(total, 0) + (auto_pad != "SAME_UPPER")) // 2
+            after[axis] = total - before[axis]
+        output.append(full - before[axis] - after[axis])
+    if min(output) < 0:
+        raise InputError(f"its result would have the shape {tuple(output)}")
     return Window(tuple(kernel), steps, gaps, tuple(before), tuple(after), tuple(output))
 
 
@@ -126,3 +165,32 @@ def window_pieces(
 
 def _with(values: Shape, index: int, value: int) -> Shape:
     return (*values[:index], value, *values[index + 1 :])
+
+
+class ChannelLanes(NamedTuple):
+    """How a kernel with a thread for each result goes through x and y: [N, C, ...] both."""
+
+    #: 4 where a thread takes a vector of channels, else 1. The rest count in these.
+    lanes: int
+    shape: Shape
+    x_strides: Shape
+    y_strides: Shape
+
+    @classmethod
+    def of(cls, x: View, y: View, in_vectors: bool = True) -> "ChannelLanes":
+        fits = in_vectors and y.shape[1] % 4 == 0 and x.has_vectors(1) and y.has_vectors(1)
+        lanes = 4 if fits else 1
+        x_strides, y_strides = (
+            tuple(stride if axis == 1 else stride // lanes for axis, stride in enumerate(v.strides))
+            for v in (x, y)
+        )
+        return cls(lanes, _with(y.shape, 1, y.shape[1] // lanes), x_strides, y_strides)
+
+    @property
+    def vectors(self) -> tuple[str, ...]:
+        return ("x", "y") if self.lanes == 4 else ()
+
+
+def order_like(x: View) -> Shape:
+    """The memory order in which a result is best made from `x`."""
+    return channels_last(x.ndim) if x.strides[1] == 1 and x.shape[1] > 1 else tuple(range(x.ndim))
