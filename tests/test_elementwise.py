@@ -5,6 +5,7 @@ import math
 import ml_dtypes
 import numpy as np
 import pytest
+from float64 import run_float64
 from graphs import assert_same, build, check, floats, ints, node, noise, run, run_op, single
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -99,10 +100,8 @@ def run_each(device, specs, *arrays):
         node(op_type, " ".join(inputs), name, **attributes)
         for name, (op_type, attributes) in zip(names, specs, strict=True)
     ]
-    model = wr.load(build(nodes, inputs, " ".join(names), opset=NEWEST))
-    needs_host = arrays[0].dtype == np.float64 and not device._gpu.target.float64
-    with wr.Worker(model, backend="gpu", device=device, host_fallback=needs_host) as worker:
-        return list(worker.run(inputs).values())
+    proto = build(nodes, inputs, " ".join(names), opset=NEWEST)
+    return (run_float64 if arrays[0].dtype == np.float64 else run)(proto, inputs, device)
 
 
 def assert_accurate(actual, exact, ulps):
@@ -114,7 +113,6 @@ def assert_accurate(actual, exact, ulps):
 
 @pytest.mark.parametrize("op_type", UNARY)
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.usefixtures("quiet_fallback")
 def test_functions_are_accurate_everywhere(software_device, op_type, dtype):
     x = arguments(dtype)
     (y,) = run_each(software_device, [(op_type, {})], x)
@@ -174,7 +172,6 @@ def check_table(device, table, *arrays):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.usefixtures("quiet_fallback")
 def test_float_pairs_are_exact_at_the_edges(software_device, dtype):
     check_table(software_device, EXACT + COMPARISONS, *all_pairs(SPECIAL, dtype))
 

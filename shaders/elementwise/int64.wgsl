@@ -98,3 +98,13 @@ fn float_to_64(x: f32) -> vec2u {
     let mantissa = vec2u((bits & 0x7fffffu) | 0x800000u, 0u);
     return signed_whole(mantissa, i32((bits >> 23u) & 0xffu) - 150, x < 0.0);
 }
+
+// Rounded down.
+fn sqrt_u64(a: vec2u) -> u32 {
+    var root = 0u;
+    for (var bit = 0x80000000u; bit != 0u; bit >>= 1u) {
+        let next = root | bit;
+        root = select(next, root, less_u64(a, vec2u(next * next, mul_high(next, next))));
+    }
+    return root;
+}

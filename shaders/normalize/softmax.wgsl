@@ -1,6 +1,9 @@
 # from "common/team.wgsl" import define_total, for_each_row with context
 # include "normalize/rows.wgsl"
 # include "elementwise/math.wgsl"
+# if logarithm
+  # include "elementwise/functions.wgsl"
+# endif
 {{ define_total("team_max", "f32", "max") }}
 
 # call for_each_row()
@@ -10,15 +13,23 @@
     for (var i = start; i < end; i += {{ team.size }}u) { largest = max(largest, load_x(i)); }
     let peak = team_max(max_of(largest), thread);
     var sums = Item();
+    var peaks = Item();
     for (var i = start; i < end; i += {{ team.size }}u) {
-        // Some drivers' exp makes a number of NaN.
         let shifted = load_x(i) - peak;
-        sums += select(exp(shifted), Item(not_a_number()), has_nan(shifted));
+        // Some drivers' exp makes a number of NaN.
+        var weight = select(exp(shifted), Item(not_a_number()), has_nan(shifted));
+  # if logarithm
+        // The largest values are counted apart: beside their 1, small weights would be lost.
+        peaks += Item(shifted == Item());
+        weight = select(weight, Item(), shifted == Item());
+  # endif
+        sums += weight;
     }
     let total = team_sum(sum_of(sums), thread);
   # if logarithm
-    let shift = log_of(total);
-    for (var i = start; i < end; i += {{ team.size }}u) { store_y(i, load_x(i) - peak - shift); }
+    // `max` and `min` change no value: they keep compilers from reordering the sums.
+    let shift = log1p_of(max(team_sum(sum_of(peaks), thread) - 1.0, 0.0) + total);
+    for (var i = start; i < end; i += {{ team.size }}u) { store_y(i, min(load_x(i) - peak, Item()) - shift); }
   # else
     let scale = 1.0 / total;
     for (var i = start; i < end; i += {{ team.size }}u) { store_y(i, exp(load_x(i) - peak) * scale); }

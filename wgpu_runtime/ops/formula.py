@@ -149,6 +149,10 @@ class Writer:
             code = f"bitcast<i32>({code})" if dtype in SIGNED else f"{wgsl_type(dtype)}({code})"
         return Term(code, dtype, value)
 
+    def like(self, term: Term, value: Any) -> Term:
+        """A constant that can be combined with `term`. Narrow floats are not rounded."""
+        return self.scalar(value, term.dtype)
+
     def apply(self, op_type: str | Rule, *terms: Term | None, **attributes: Any) -> Term:
         write = RULES[op_type] if isinstance(op_type, str) else op_type
         return write(self, *terms, **attributes)

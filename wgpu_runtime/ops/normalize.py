@@ -1,4 +1,4 @@
-"""Softmax and the normalisations."""
+"""Softmax and the normalisations over rows. Those over channels are in channel_norms.py."""
 
 import functools
 import math
@@ -6,14 +6,26 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from wgpu_runtime.dtypes import FLOAT32, FLOATS, DType
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.ops.casts import cast_formula
 from wgpu_runtime.ops.context import Context
-from wgpu_runtime.ops.formula import Formula, Input, Result, Scalar, Step
-from wgpu_runtime.ops.mapping import apply, dense, evaluate, reshape
+from wgpu_runtime.ops.formula import Formula, Term, Writer
+from wgpu_runtime.ops.generate import element_type
+from wgpu_runtime.ops.mapping import dense, evaluate, reshape
+from wgpu_runtime.ops.moments import inverse_deviation, mean_and_variance, standardize
+from wgpu_runtime.ops.reduce import Reduction, reduce, widened
 from wgpu_runtime.ops.registry import FUSED, operator
-from wgpu_runtime.ops.teams import choose_team
+from wgpu_runtime.ops.teams import ITEMS_PER_THREAD, LARGEST_TEAM, choose_team
 from wgpu_runtime.ops.view import View, broadcast_shapes, normalize_axis, pieces
 from wgpu_runtime.sizes import ceil_div
+
+#: A few rows longer than this would leave most of a GPU idle, with one team for each.
+_LONG_ROW = 1 << 16
+
+
+def _suits_teams(x: View, length: int) -> bool:
+    """Whether `over_rows` is the way for rows of this length. Else they take reductions."""
+    longest = _LONG_ROW if x.size < 64 * length else LARGEST_TEAM * ITEMS_PER_THREAD
+    return x.dtype in FLOATS and 0 < length <= longest
 
 
 def over_rows(
@@ -58,20 +70,58 @@ def over_rows(
     return out
 
 
+def _weight(writer: Writer, x: Term, position: Term, peak: Term) -> Term:
+    return writer.apply("Exp", writer.apply("Sub", x, peak))
+
+
+def _weight_of(writer: Writer, x: Term, position: Term, peak: Term, *, peaks: bool) -> Term:
+    """Of the largest values alone, or of all the others."""
+    gap, zero = writer.apply("Sub", x, peak), writer.like(x, 0)
+    choices = (writer.like(x, 1), zero) if peaks else (zero, writer.apply("Exp", gap))
+    return writer.apply("Where", writer.apply("Equal", gap, zero), *choices)
+
+
+def _probability(writer: Writer, x: Term, peak: Term, total: Term) -> Term:
+    return writer.apply("Div", writer.apply("Exp", writer.apply("Sub", x, peak)), total)
+
+
+def _log_probability(writer: Writer, x: Term, peak: Term, peaks: Term, others: Term) -> Term:
+    """As in softmax.wgsl, whose comments say why."""
+    more_peaks = writer.apply("Relu", writer.apply("Sub", peaks, writer.like(peaks, 1)))
+    shift = writer.apply("Log1p", writer.apply("Add", more_peaks, others))
+    return writer.apply(
+        "Sub", writer.apply("Min", writer.apply("Sub", x, peak), writer.like(x, 0)), shift
+    )
+
+
+def _softmax_by_reductions(ctx: Context, x: View, axes: Sequence[int], logarithm: bool) -> View:
+    peak = reduce(ctx, Reduction("Max"), x, axes)
+    terms = [Formula.over(_weight, 3)]
+    if logarithm:
+        terms = [Formula.over(_weight_of, 3, peaks=peaks) for peaks in (True, False)]
+    sums = [
+        reduce(ctx, Reduction("Add", term), x, axes, center=peak, dtype=widened(x.dtype))
+        for term in terms
+    ]
+    formula = Formula.over(_log_probability if logarithm else _probability, 2 + len(sums))
+    return evaluate(ctx, formula, x, peak, *sums, in_place=True)
+
+
 def _softmax(logarithm: bool, ctx: Context, x: View, *, axis: int | None = None) -> View:
     # Before opset 13, all axes from `axis` on count as one.
     is_old = ctx.opset < 13
     axis = normalize_axis((1 if is_old else -1) if axis is None else axis, x.ndim)
-    run = functools.partial(over_rows, ctx, "normalize/softmax", logarithm=logarithm)
-    if is_old:
-        return run(x, axis, {}, {}, {})
-    order = [*(other for other in range(x.ndim) if other != axis), axis]
-    out = run(x.permuted(order), x.ndim - 1, {}, {}, {})
+    axes = range(axis, x.ndim) if is_old else [axis]
+    if not _suits_teams(x, math.prod(x.shape[each] for each in axes)):
+        return _softmax_by_reductions(ctx, x, axes, logarithm)
+    order = [*(other for other in x.memory_order() if other not in axes), *axes]
+    rows, start = x.permuted(order), x.ndim - len(axes)
+    out = over_rows(ctx, "normalize/softmax", rows, start, {}, {}, {}, logarithm=logarithm)
     return out.permuted([order.index(other) for other in range(x.ndim)])
 
 
-softmax = operator("Softmax", types=FLOATS)(functools.partial(_softmax, False))
-operator("LogSoftmax", types=FLOATS)(functools.partial(_softmax, True))
+softmax = operator("Softmax", types=FLOATS, float64=True)(functools.partial(_softmax, False))
+operator("LogSoftmax", types=FLOATS, float64=True)(functools.partial(_softmax, True))
 
 
 def normalize(
@@ -89,33 +139,33 @@ def normalize(
     axis = normalize_axis(axis, x.ndim)
     row = x.shape[axis:]
     factors = {name: v for name, v in (("scale", scale), ("bias", bias)) if v is not None}
-    # Factors that differ from row to row are rare, and get a pass of their own.
-    inline = all(
+    is_inline = all(
         v.ndim <= x.ndim and broadcast_shapes(v.shape, row)[-len(row) :] == row
-        and math.prod(v.shape[: -len(row)]) == 1 and v.data is not x.data
+        and math.prod(v.shape[: -len(row)]) == 1 and v.data is not x.data and v.dtype in FLOATS
         for v in factors.values()
     )  # fmt: skip
+    if not is_inline or not _suits_teams(x, math.prod(row)):
+        mean, variance = mean_and_variance(ctx, x, range(axis, x.ndim), centered=centered)
+        inverse = inverse_deviation(ctx, variance, epsilon) if statistics else variance
+        out = standardize(ctx, x, mean, variance, epsilon, scale, bias)
+        return [out, *(mean if name == "mean" and mean else inverse for name in statistics)]
     shared = {
         name: dense(ctx, reshape(ctx, v, v.shape[-len(row) :]).broadcast(row))
-        for name, v in (factors.items() if inline else ())
+        for name, v in factors.items()
     }
     columns = {name: ctx.empty((*x.shape[:axis], *[1] * len(row)), FLOAT32) for name in statistics}
-    source = x if inline else apply(ctx, "Sum", x)
     params = {"epsilon": float(epsilon)}
     out = over_rows(
-        ctx, "normalize/layer_norm", source, axis, shared, columns, params, centered=centered
+        ctx, "normalize/layer_norm", x, axis, shared, columns, params, centered=centered
     )
-    for name, view in () if inline else factors.items():
-        out = apply(ctx, "Mul" if name == "scale" else "Add", out, view)
     return [out, *columns.values()]
 
 
-def _unusual_stash(layer: Layer, types: Sequence[DType | None]) -> str | None:
-    is_usual = len(layer.outputs) == 1 or layer.attributes.get("stash_type", 1) == 1
-    return None if is_usual else "no shader gives statistics in another type than float32"
+def _as_type(ctx: Context, x: View, dtype: DType) -> View:
+    return x if x.dtype == dtype else evaluate(ctx, cast_formula(dtype), x)
 
 
-@operator("LayerNormalization", types=FLOATS, check=_unusual_stash)
+@operator("LayerNormalization", types=FLOATS, float64=True)
 def layer_normalization(
     ctx: Context,
     x: View,
@@ -127,14 +177,11 @@ def layer_normalization(
     stash_type: int = 1,
 ) -> list[View]:
     wanted = ("mean", "inverse_deviation")[: ctx.output_count - 1]
-    return normalize(ctx, x, scale, bias, axis, epsilon, centered=True, statistics=wanted)
+    out, *found = normalize(ctx, x, scale, bias, axis, epsilon, centered=True, statistics=wanted)
+    return [out, *(_as_type(ctx, view, element_type(stash_type, FLOAT32)) for view in found)]
 
 
-def _mixed_types(layer: Layer, types: Sequence[DType | None]) -> str | None:
-    return None if types[0] == types[1] else "no shader takes a scale of another type"
-
-
-@operator("RMSNormalization", types=FLOATS, check=_mixed_types)
+@operator("RMSNormalization", types=FLOATS, float64=True)
 def rms_normalization(
     ctx: Context,
     x: View,
@@ -143,11 +190,14 @@ def rms_normalization(
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: int = 1,
-) -> list[View]:
-    return normalize(ctx, x, scale, None, axis, epsilon, centered=False)
+) -> View:
+    # The result has the type of the scale.
+    x = _as_type(ctx, x, scale.dtype) if scale.dtype.itemsize > x.dtype.itemsize else x
+    (out,) = normalize(ctx, x, scale, None, axis, epsilon, centered=False)
+    return _as_type(ctx, out, scale.dtype)
 
 
-@operator("Normalization", domain=FUSED, types=FLOATS)
+@operator("Normalization", domain=FUSED, types=FLOATS, float64=True)
 def fused_normalization(
     ctx: Context,
     x: View,
@@ -161,37 +211,31 @@ def fused_normalization(
     return normalize(ctx, x, scale, bias, axis, epsilon, centered=centered)
 
 
-def is_training(layer: Layer, types: Sequence[DType | None] = ()) -> str | None:
-    trains = layer.attributes.get("training_mode") or len(layer.outputs) > 1
-    return "no shader runs it in training mode" if trains else None
+def _relative_power(writer: Writer, x: Term, position: Term, largest: Term, *, p: int) -> Term:
+    ratio = writer.apply("Div", writer.apply("Abs", x), _usable_divisor(writer, largest))
+    return writer.apply("Pow", ratio, writer.like(ratio, p))
 
 
-@operator("BatchNormalization", types=FLOATS, check=is_training)
-def batch_normalization(
-    ctx: Context,
-    x: View,
-    scale: View,
-    bias: View,
-    mean: View,
-    variance: View,
-    *,
-    epsilon: float = 1e-5,
-    momentum: float = 0.9,
-    spatial: int = 1,
-    training_mode: int = 0,
-) -> View:
-    factors = [scale, bias, mean, variance]
-    expected = (x.shape[1:2] or (1,)) if spatial else x.shape[1:]
-    if any(factor.shape != expected for factor in factors):
-        raise InputError(f"its scale, bias, mean and variance must have the shape {expected}")
-    shape = (*expected, *[1] * (x.ndim - 1 - len(expected)))
-    steps = (
-        Step("Sub", (Input(0), Input(3))),
-        Step("Add", (Input(4), Scalar.of(epsilon, FLOAT32))),
-        Step("Sqrt", (Result(1),)),
-        Step("Div", (Result(0), Result(2))),
-        Step("Mul", (Result(3), Input(1))),
-        Step("Add", (Result(4), Input(2))),
-    )
-    channels = [reshape(ctx, factor, shape) for factor in factors]
-    return evaluate(ctx, Formula(5, steps), x, *channels, in_place=True)
+def _usable_divisor(writer: Writer, x: Term) -> Term:
+    is_zero = writer.apply("Equal", x, writer.like(x, 0))
+    is_unusable = writer.apply("Or", is_zero, writer.apply("IsInf", x))
+    return writer.apply("Where", is_unusable, writer.like(x, 1), x)
+
+
+def _unit(writer: Writer, x: Term, largest: Term, total: Term, *, p: int) -> Term:
+    # The total is at least 1, unless all values are 0.
+    total = writer.apply("Max", total, writer.like(total, 1))
+    ratio = writer.apply("Div", x, _usable_divisor(writer, largest))
+    return writer.apply("Div", ratio, total if p == 1 else writer.apply("Sqrt", total))
+
+
+@operator("LpNormalization", types=FLOATS, float64=True)
+def lp_normalization(ctx: Context, x: View, *, axis: int = -1, p: int = 2) -> View:
+    if p not in (1, 2):
+        raise InputError(f"its p must be 1 or 2, and is {p}")
+    axes = [normalize_axis(axis, x.ndim)]
+    # Relative to the largest value, no square overflows or vanishes.
+    largest = reduce(ctx, Reduction("Max", Formula.over("Abs", 1)), x, axes)
+    powers = Reduction("Add", Formula.over(_relative_power, 3, p=p))
+    total = reduce(ctx, powers, x, axes, center=largest, dtype=widened(x.dtype))
+    return evaluate(ctx, Formula.over(_unit, 3, p=p), x, largest, total, in_place=True)
