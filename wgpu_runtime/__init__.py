@@ -3,6 +3,9 @@
 The names in `__all__` are the public API. The subpackages are internal.
 """
 
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
 from wgpu_runtime._checkout import find_sibling_packages as _find_sibling_packages
 from wgpu_runtime.errors import (
     DeviceError,
@@ -13,9 +16,11 @@ from wgpu_runtime.errors import (
     TensorDisposedError,
     UnsupportedError,
 )
+from wgpu_runtime.execution.comparison import compare
 from wgpu_runtime.execution.planning import plan
 from wgpu_runtime.execution.storage import ModelStorage
 from wgpu_runtime.execution.trace import Trace
+from wgpu_runtime.execution.tracing import record
 from wgpu_runtime.execution.worker import Worker
 from wgpu_runtime.graph.layer import Layer
 from wgpu_runtime.graph.loader import load
@@ -52,10 +57,19 @@ __all__ = [
     "Trace",
     "UnsupportedError",
     "Worker",
+    "compare",
     "default_device",
     "load",
     "plan",
+    "record",
     "tensor",
 ]
 
 _find_sibling_packages()
+
+if not _TYPE_CHECKING:  # A type checker would accept any misspelt name.
+
+    def __getattr__(name: str) -> object:
+        if name == "widgets":
+            return _import_module("wgpu_runtime.widgets")
+        raise AttributeError(f"module 'wgpu_runtime' has no attribute {name!r}")

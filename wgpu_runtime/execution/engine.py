@@ -13,12 +13,15 @@ from wgpu_runtime.execution.arena import Arena
 from wgpu_runtime.execution.frame import Frame, Value, stand_in
 from wgpu_runtime.execution.machine import Machine, RunState
 from wgpu_runtime.execution.program import Program, Segment, Step
+from wgpu_runtime.execution.progress import with_progress
 from wgpu_runtime.execution.recording import Plan, Slot, record
 from wgpu_runtime.execution.weights import DeviceWeights
 from wgpu_runtime.gpu.buffer import Buffer
 from wgpu_runtime.gpu.launch import Launch
 from wgpu_runtime.gpu.lock import LOCK
+from wgpu_runtime.gpu.observers import notify, observers
 from wgpu_runtime.gpu.queue import Clear, Dispatch
+from wgpu_runtime.gpu.timing import Lap
 from wgpu_runtime.memory.allocator import TensorAllocator
 from wgpu_runtime.memory.buffer_data import BufferTensorData
 from wgpu_runtime.ops.eager import EagerContext
@@ -74,6 +77,12 @@ class Engine(Machine):
     def enter(self, step: Step) -> None:
         super().enter(step)
         self._upcoming = list(self.guide.allocations.get(step.index, ())) if self.guide else []
+        if observers:
+            notify("entered", step)
+
+    def note_name(self, name: str, view: View) -> None:
+        if observers:
+            notify("named", view.data, view.shape, name)
 
     @property
     def works_in_place(self) -> bool:
@@ -174,16 +183,22 @@ class Engine(Machine):
         label = f"The planned memory of a run (largest tensor: {plan.largest_slot()})"
         buffers = self.arena.ensure(plan.buffer_sizes, label)
         self.buffers_used.update((buffer.id, buffer.nbytes) for buffer in buffers)
+        if observers:
+            notify("reserved", buffers)
         return buffers
 
     def run_segment(self, frame: Frame, segment: Segment) -> None:
         imports = {name: _import(frame, segment, name) for name in segment.imports}
         plan = self.plan(frame.program, segment, imports)
-        commands = self._bound(plan, self.make_room(plan))
+        buffers = self.make_room(plan)
+        commands = self._bound(plan, buffers)
         self._may_have_faults |= plan.reports_faults
         if plan.is_random:
             self.run_counter()
         self._feed(frame, plan)
+        if observers:
+            commands, laps = self._timed(plan, commands)
+            notify("replayed", self.gpu, segment, plan, buffers, laps, frame.program)
         self.gpu.push(commands, plan.dispatches)
         self.dispatches += plan.dispatches
         for name in segment.consumed:
@@ -219,11 +234,27 @@ class Engine(Machine):
                 for slot in plan.slots:
                     dying[slot.last].extend([slot] * (slot not in exported))
             commands: list[Dispatch] = []
-            for index in sorted(plan.launches.keys() | {i for i in dying if i is not None}):
+            steps = sorted(plan.launches.keys() | {i for i in dying if i is not None})
+            for index in with_progress(steps, "Compiling shaders"):
                 commands += map(self.gpu.bind, plan.launches.get(index, ()))
                 commands += self._poison(dying[index])
             plan.bound = buffers, commands
         return plan.bound[1]
+
+    def _timed(
+        self, plan: Plan, commands: list[Dispatch]
+    ) -> tuple[list[Dispatch], dict[int, list[Lap]]]:
+        """The commands with a lap for each of the plan's launches, and each step's laps."""
+        gpu, timed, position = self.gpu, list(commands), 0
+        laps = defaultdict(list)
+        for index in sorted(plan.launches):
+            for launch in plan.launches[index]:
+                while gpu.poison and commands[position] != gpu.bind(launch):
+                    position += 1
+                laps[index].append(lap := Lap())
+                timed[position] = gpu.timed(commands[position], lap)
+                position += 1
+        return timed, laps
 
     def _poison(self, slots: list[Slot]) -> list[Dispatch]:
         gpu = self.gpu

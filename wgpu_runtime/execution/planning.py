@@ -7,11 +7,12 @@ from wgpu_runtime.dtypes import UINT32, Array
 from wgpu_runtime.errors import UnsupportedError
 from wgpu_runtime.execution.frame import stand_in
 from wgpu_runtime.execution.inputs import stand_ins
+from wgpu_runtime.execution.lifetimes import layer_row, planned_lives, tensor_rows, title_of
 from wgpu_runtime.execution.machine import RunState
 from wgpu_runtime.execution.options import check_model, check_precision
 from wgpu_runtime.execution.program import Options, Program, Segment, compile_program
-from wgpu_runtime.execution.recording import Plan, Slot, record
-from wgpu_runtime.execution.trace import Trace, TracedLayer, TracedTensor
+from wgpu_runtime.execution.recording import Plan, record
+from wgpu_runtime.execution.trace import Trace
 from wgpu_runtime.execution.weights import Borrowed, Weights
 from wgpu_runtime.gpu.adapters import LARGEST_BINDING, is_baseline
 from wgpu_runtime.gpu.target import Target
@@ -59,7 +60,7 @@ def plan(
         values.update(made.host_exports)
         known.update(made.host_exports)
         values.update({name: stand_in(x.shape, x.slot.dtype) for name, x in made.exports.items()})
-    return trace_of(program, plans, weights.nbytes)
+    return trace_of(program, plans, weights.nbytes, title_of(model))
 
 
 def _inferred_results(
@@ -87,35 +88,13 @@ def _depends_on_data(name: str) -> UnsupportedError:
     )
 
 
-def trace_of(program: Program, plans: Iterable[Plan], weight_bytes: int) -> Trace:
+def trace_of(program: Program, plans: Iterable[Plan], weight_bytes: int, title: str = "") -> Trace:
     plans = list(plans)
     launches = {index: len(made) for each in plans for index, made in each.launches.items()}
-    layers = [
-        TracedLayer(x.name, x.op_type, x.inputs, x.outputs, x.sources, launches.get(index, 0))
-        for index, x in enumerate(program.layers)
-    ]
-    tensors = [_traced(program, slot) for each in plans for slot in each.slots]
-    sizes = itertools.zip_longest(*(each.buffer_sizes for each in plans), fillvalue=0)
-    return Trace(layers, tensors, [max(column) for column in sizes], weight_bytes)
-
-
-def _traced(program: Program, slot: Slot) -> TracedTensor:
-    names = [alias.name for alias in slot.aliases]
-    scope = "intermediate" if names else "scratch"
-    if names and names[0] in program.inputs:
-        scope = "input"
-    elif not set(names).isdisjoint(program.outputs):
-        scope = "output"
-    assert slot.last is not None
-    return TracedTensor(
-        name=names[0] if names else f"scratch of {program.layers[slot.first].name}",
-        shape=slot.aliases[0].shape if names else slot.shape,
-        dtype=slot.dtype.name,
-        nbytes=slot.nbytes,
-        scope=scope,
-        buffer=slot.placement.buffer,
-        offset=slot.placement.offset,
-        first=slot.first,
-        last=slot.last,
-        aliases=tuple(names[1:]),
-    )
+    layers = [layer_row(x, launches.get(index, 0)) for index, x in enumerate(program.layers)]
+    columns = itertools.zip_longest(*(each.buffer_sizes for each in plans), fillvalue=0)
+    sizes = [max(column) for column in columns]
+    buffers = range(len(sizes))
+    lives = [life for each in plans for life in planned_lives(program, each, buffers).values()]
+    tensors = tensor_rows(layers, lives, {buffer: buffer for buffer in buffers})
+    return Trace(layers, tensors, sizes, weight_bytes, title=title)

@@ -12,6 +12,7 @@ from wgpu_runtime.execution.frame import Frame, Value
 from wgpu_runtime.execution.inputs import check_input, check_together, declared_input, stand_ins
 from wgpu_runtime.execution.options import warn
 from wgpu_runtime.execution.program import Options, Program, compile_program
+from wgpu_runtime.gpu.observers import notify, observers
 from wgpu_runtime.graph.model import Model
 from wgpu_runtime.memory.allocator import TensorAllocator
 from wgpu_runtime.memory.buffer_data import BufferTensorData
@@ -20,13 +21,16 @@ from wgpu_runtime.passes.sites import summarize
 
 
 class Session:
-    def __init__(self, model: Model, allocator: TensorAllocator, options: Options) -> None:
+    def __init__(
+        self, model: Model, allocator: TensorAllocator, options: Options, warns: bool = True
+    ) -> None:
         self.model = model
         self.allocator = allocator
         self.options = options
         self.engine = Engine(allocator) if options.on_gpu else None
         #: Set by `set_input`, and kept from one execution to the next.
         self.inputs: dict[str, Any] = {}
+        self._warns = warns
         self._warned: set[str] = set()
         try:
             self.program = self.compile([output.name for output in model.outputs])
@@ -40,7 +44,7 @@ class Session:
     def compile(self, outputs: Sequence[str]) -> Program:
         program = compile_program(self.model, outputs, self.options)
         news = {x: why for x, why in program.host_reasons.items() if x.name not in self._warned}
-        if news and self.engine:
+        if news and self.engine and self._warns:
             self._warned.update(layer.name for layer in news)
             warn(
                 f"These layers run on the host, which is slow:{summarize(news)}\n"
@@ -104,6 +108,8 @@ class Session:
         self.allocator.post_layer_cleanup()
         if self.engine:
             self.engine.begin(reason)
+        if observers:
+            notify("began", program)
         self.frame = self._new_frame(program, inputs)
 
     def execute(self, program: Program, inputs: Mapping[str, Any]) -> None:

@@ -11,6 +11,8 @@ from wgpu_runtime.execution.inputs import check_together, named_inputs
 from wgpu_runtime.execution.program import HostLayer, suggest
 from wgpu_runtime.execution.results import Results
 from wgpu_runtime.execution.storage import ModelStorage
+from wgpu_runtime.execution.trace import Trace
+from wgpu_runtime.execution.tracing import trace_run
 from wgpu_runtime.gpu.native import Signal
 from wgpu_runtime.graph.layer import Layer
 from wgpu_runtime.graph.model import Model
@@ -144,6 +146,15 @@ class Worker:
                     raise InputError("The worker ran again during steps(). Start the steps anew.")
                 storage.dispose_after_layer(layer)
 
+    def trace(self, inputs: Any, values: Sequence[str] | None = None) -> Trace:
+        """Run once, and record each tensor's life and each layer's time.
+
+        `values` names tensors to keep bounded snapshots of, which a saved trace then shows.
+        """
+        with self._lock:
+            names = [] if values is None else _names(values, "values")
+            return trace_run(self._storage._session, self.run, inputs, names)
+
     @property
     def storage(self) -> ModelStorage:
         return self._storage
@@ -206,8 +217,8 @@ class Worker:
         return name
 
 
-def _names(outputs: Sequence[str]) -> list[str]:
+def _names(outputs: Sequence[str], argument: str = "outputs") -> list[str]:
     names = [outputs] if isinstance(outputs, str) else outputs
     if not isinstance(names, Iterable) or not all(isinstance(name, str) for name in names):
-        raise InputError(f"outputs is {outputs!r}, but it must be a list of tensor names.")
+        raise InputError(f"{argument} is {outputs!r}, but it must be a list of tensor names.")
     return list(dict.fromkeys(str(name) for name in names))

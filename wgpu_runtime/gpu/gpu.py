@@ -15,9 +15,11 @@ from wgpu_runtime.gpu.buffer import Buffer, Window
 from wgpu_runtime.gpu.kernel import Operand
 from wgpu_runtime.gpu.launch import Launch, Place, Span, make_launch
 from wgpu_runtime.gpu.lock import LOCK
+from wgpu_runtime.gpu.observers import notify, observers
 from wgpu_runtime.gpu.pipelines import MAX_PARAM_BYTES, Pipelines
-from wgpu_runtime.gpu.queue import UNIFORM_BYTES, Command, Dispatch, Queue
+from wgpu_runtime.gpu.queue import UNIFORM_BYTES, Command, Dispatch, Queue, Timed
 from wgpu_runtime.gpu.target import ALIGNMENT, MAX_GROUPS_PER_AXIS, MIB
+from wgpu_runtime.gpu.timing import Lap
 from wgpu_runtime.sizes import ceil_div, format_bytes, round_up
 
 _STORAGE = "STORAGE|COPY_SRC|COPY_DST"
@@ -73,6 +75,8 @@ class Gpu:
             handle, buffer.handle = buffer.handle, None
             handle.destroy()
             self.allocated_bytes -= buffer.nbytes
+            if observers:
+                notify("destroyed", buffer)
 
     def bind(self, launch: Launch) -> Dispatch:
         """Give a launch its pipeline and bind group. Its places must exist by now."""
@@ -103,7 +107,19 @@ class Gpu:
 
     def run(self, launch: Launch) -> None:
         with LOCK:
-            self.push([self.bind(launch)], dispatches=1)
+            dispatch = self.bind(launch)
+            if observers:
+                dispatch = self.timed(dispatch, lap := Lap())
+                notify("launched", self, lap)
+            self.push([dispatch], dispatches=1)
+
+    def timed(self, dispatch: Dispatch, lap: Lap) -> Dispatch:
+        """The same dispatch, which sets `lap` if the device has timestamps."""
+        if "timestamp-query" not in self.handle.features:
+            return dispatch
+        timed = Timed(*dispatch)
+        timed.lap = lap
+        return timed
 
     def push(self, commands: Iterable[Command], dispatches: int = 0) -> None:
         self.check()

@@ -87,6 +87,11 @@ def poll(device: Any) -> None:
     lib.wgpuDevicePoll(device._internal, False, ffi.NULL)
 
 
+def timestamp_period(device: Any) -> float:
+    """The seconds in one tick of a timestamp."""
+    return lib.wgpuQueueGetTimestampPeriod(device.queue._internal) * 1e-9
+
+
 def create_finite_shader(device: Any, source: str) -> Any:
     """Compile WGSL whose loops are known to end. Bounds checks stay on."""
     code = ffi.new("char[]", source.encode())

@@ -10,6 +10,7 @@ from wgpu_runtime.gpu import native
 from wgpu_runtime.gpu.buffer import Buffer
 from wgpu_runtime.gpu.pipelines import MAX_PARAM_BYTES
 from wgpu_runtime.gpu.target import ALIGNMENT
+from wgpu_runtime.gpu.timing import Lap, encode_timed
 
 #: A batch goes out when its uniforms fill this: 64 ordinary dispatches.
 _BATCH_BYTES = 64 * ALIGNMENT
@@ -25,6 +26,12 @@ class Dispatch(NamedTuple):
     x: int
     y: int
     buffers: tuple[Buffer, ...]
+
+
+class Timed(Dispatch):
+    """A dispatch of a traced run."""
+
+    lap: Lap
 
 
 class Copy(NamedTuple):
@@ -55,7 +62,7 @@ class Queue:
     def push(self, commands: Iterable[Command]) -> None:
         for command in commands:
             self._pending.append(command)
-            if type(command) is Dispatch:
+            if isinstance(command, Dispatch):
                 self._pending_bytes += len(command.uniforms)
             if self._pending_bytes >= _BATCH_BYTES or len(self._pending) >= _BATCH_COMMANDS:
                 self.flush()
@@ -94,11 +101,14 @@ class Queue:
         uniforms = bytearray()
         for kind, run in itertools.groupby(self._pending, type):
             commands: list[Any] = list(run)
-            if kind is Dispatch:
+            if kind is Dispatch or kind is Timed:
                 rows = []
                 for pipeline, bind_group, params, x, y, _ in commands:
                     rows.append((pipeline, bind_group, len(uniforms), x, y))
                     uniforms += params
+                if kind is Timed:
+                    encode_timed(self._device, encoder, rows, [timed.lap for timed in commands])
+                    continue
                 compute_pass = encoder.begin_compute_pass()
                 native.encode_dispatches(compute_pass, rows)
                 compute_pass.end()

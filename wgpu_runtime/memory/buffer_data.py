@@ -1,5 +1,6 @@
 """Tensor data in a range of a device buffer."""
 
+import functools
 import math
 from collections.abc import Iterable
 from typing import Self
@@ -10,6 +11,7 @@ import numpy.typing as npt
 from wgpu_runtime.dtypes import Array, DType, as_bytes, storable
 from wgpu_runtime.gpu.buffer import storage_ids
 from wgpu_runtime.gpu.lock import LOCK
+from wgpu_runtime.gpu.observers import notify, observers
 from wgpu_runtime.gpu.queue import Clear, Copy
 from wgpu_runtime.memory.arrays import as_shape
 from wgpu_runtime.memory.data import TensorData
@@ -71,6 +73,8 @@ class BufferTensorData(TensorData):
         self._scheduled: tuple[Readback, int] | None = None
         #: Set by the run that made these values if one of its kernels could report a fault.
         self._fault_word: BufferTensorData | None = None
+        if observers:
+            notify("allocated", self)
 
     @property
     def on_gpu(self) -> bool:
@@ -108,6 +112,8 @@ class BufferTensorData(TensorData):
 
     def _move_to(self, lease: Lease) -> None:
         old, self._claim = self._place, lease
+        if observers:
+            notify("moved", self, old)
         old.give_back()
 
     def _write(self, values: Array) -> None:
@@ -154,8 +160,13 @@ class BufferTensorData(TensorData):
         claim, self._claim = self._claim, None
         self._scheduled = self._fault_word = None
         if claim is not None:
+            if observers:
+                notify("released", claim, self._released_by)
             claim.give_back(keep)
 
     def __del__(self) -> None:
         if self._claim is not None:
+            if observers:
+                reason = "the end of its last reference"
+                LOCK.defer(functools.partial(notify, "released", self._claim, reason))
             LOCK.defer(self._claim.give_back)

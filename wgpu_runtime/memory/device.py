@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Hashable
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from wgpu_runtime.errors import InputError
@@ -79,6 +80,9 @@ class Device:
 
     def __repr__(self) -> str:
         return f"Device({self.summary!r}{', limits=' + repr('baseline') if self._baseline else ''})"
+
+    def _repr_html_(self) -> str:
+        return import_module("wgpu_runtime.widgets.reprs").device_html(self)
 
 
 _default: Device | None = None

@@ -9,6 +9,7 @@ from wgpu_runtime.dtypes import Array
 from wgpu_runtime.gpu import native
 from wgpu_runtime.gpu.launch import Place
 from wgpu_runtime.gpu.lock import LOCK
+from wgpu_runtime.gpu.observers import notify, observers
 from wgpu_runtime.gpu.queue import Copy
 from wgpu_runtime.memory.faults import raise_fault
 from wgpu_runtime.memory.pool import Lease, Pool
@@ -34,6 +35,8 @@ class Readback:
         with LOCK:
             try:
                 for place, nbytes in sources:
+                    if observers:
+                        notify("read_back", place)
                     if size := round_up(nbytes, 4):
                         lease = pool.lease(size, "staging", "A readback", mappable=True)
                         copy = Copy(place.buffer, place.offset, lease.buffer, 0, size)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Coroutine, Iterable, Iterator
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from wgpu_runtime.dtypes import FLOAT32, INT32, Array, DType, Shape, storable
 from wgpu_runtime.errors import BadIndexError, InputError, TensorDisposedError
 from wgpu_runtime.gpu.lock import LOCK
+from wgpu_runtime.gpu.observers import notify, observers
 from wgpu_runtime.memory.array_data import ArrayTensorData
 from wgpu_runtime.memory.arrays import as_array, as_shape, convert, flat_range, with_default_type
 from wgpu_runtime.memory.buffer_data import BufferTensorData
@@ -55,6 +57,8 @@ class Tensor:
         self._owner: TensorAllocator | None = None
         self._made_at: tuple[str, int] | None = None
         data._tensors[id(self)] = self
+        if observers:
+            notify("wrapped", data, shape, name)
 
     def _expose(self) -> Self:
         """Note that user code now holds this tensor."""
@@ -218,6 +222,9 @@ class Tensor:
         data = self._data
         state = "disposed" if not self._is_valid else "gpu" if data and data.on_gpu else "cpu"
         return f"{type(self).__name__}({self._title()}, {state})"
+
+    def _repr_html_(self) -> str:
+        return import_module("wgpu_runtime.widgets.reprs").tensor_html(self)
 
     @property
     def _is_valid(self) -> bool:

@@ -1,0 +1,88 @@
+"""`Worker.trace` and `record`: run code under a journal."""
+
+import contextlib
+import copy
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from wgpu_runtime.errors import UnsupportedError
+from wgpu_runtime.execution.inputs import check_input, declared_input, named_inputs
+from wgpu_runtime.execution.journal import Journal
+from wgpu_runtime.execution.lifetimes import title_of
+from wgpu_runtime.execution.program import Options
+from wgpu_runtime.execution.results import Results
+from wgpu_runtime.execution.session import Session
+from wgpu_runtime.execution.trace import Trace
+from wgpu_runtime.execution.values import digest
+from wgpu_runtime.graph.model import Model
+from wgpu_runtime.memory.allocator import TensorAllocator
+from wgpu_runtime.memory.device import Device
+from wgpu_runtime.memory.tensor import Tensor
+
+#: A trace's snapshots share this many cells, of four bytes each.
+_SNAPSHOT_CELLS = 1 << 21
+_MOST_CELLS_EACH = 1 << 18
+
+
+@contextlib.contextmanager
+def record() -> Iterator[Trace]:
+    """Trace the device tensors that any thread allocates in the block, those of workers too.
+
+    The trace is empty until the block ends.
+    """
+    trace, journal = Trace(), Journal(one_run=False)
+    try:
+        with journal:
+            yield trace
+    finally:
+        journal.fill(trace, 0, "Recorded code")
+
+
+def trace_run(
+    session: Session, run: Callable[..., dict[str, Any]], inputs: Any, names: Sequence[str]
+) -> Trace:
+    """`run` is that of the session's worker."""
+    engine, model = session.engine, session.model
+    if engine is None:
+        raise UnsupportedError(
+            "A worker on the CPU has no device memory to trace. wgpu_runtime.plan(model, shapes) "
+            "shows the memory plan without an adapter."
+        )
+    given = dict(named_inputs(model, inputs))
+    kept = {n: _host_copy(check_input(declared_input(model, n), x)) for n, x in given.items()}
+    # A run of their own, since keeping them in the traced one would change their lifetimes.
+    cells = min(max(_SNAPSHOT_CELLS // max(len(names), 1), 1), _MOST_CELLS_EACH)
+    arrays = run(kept, names) if names else {}
+    snapshots = {name: digest(name, arrays.pop(name), cells) for name in names}
+    # Now, so that the copy of an input that is this worker's output stays out of the trace.
+    accepted = {name: session.accept(name, value, snapshot=False) for name, value in given.items()}
+    with Journal(one_run=True) as journal:
+        run(accepted)
+    trace = journal.fill(Trace(), engine.weights.nbytes, title_of(model), engine.device.summary)
+    trace._snapshots = snapshots
+    device = weakref.ref(engine.device)
+    trace._recipe = functools.partial(_recompute, model, session.options, device, kept)
+    return trace
+
+
+def _host_copy(value: Any) -> Any:
+    return value.numpy() if isinstance(value, Tensor) else copy.deepcopy(value)
+
+
+def _recompute(
+    model: Model,
+    options: Options,
+    device: Callable[[], Device | None],
+    inputs: Mapping[str, Any],
+    names: list[str],
+) -> dict[str, Any]:
+    """In a session of its own, which disturbs no worker and frees all that it took."""
+    with TensorAllocator(device()) as allocator:
+        session = Session(model, allocator, options, warns=False)
+        try:
+            session.execute(session.compile(names), inputs)
+            return Results(session.frame, session.engine).wait()
+        finally:
+            session.dispose("the end of a recomputation")

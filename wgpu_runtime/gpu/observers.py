@@ -1,0 +1,14 @@
+"""Whoever is recording a trace. Hooks test `if observers:` first, and so cost nothing when off."""
+
+from typing import Any
+
+from wgpu_runtime.gpu.lock import LOCK
+
+#: Each has a method for every event. See execution/journal.py.
+observers: list[Any] = []
+
+
+def notify(event: str, *details: object) -> None:
+    with LOCK:
+        for observer in observers:
+            getattr(observer, event)(*details)

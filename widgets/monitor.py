@@ -1,0 +1,87 @@
+"""`PoolMonitor`: a device's memory, as it changes."""
+
+import threading
+import time
+from typing import ClassVar
+
+import ipywidgets
+
+from wgpu_runtime.gpu.lock import LOCK
+from wgpu_runtime.memory.device import Device, device_or_default
+from wgpu_runtime.sizes import format_bytes
+
+from .markup import card, note, table
+from .reprs import memory_bar
+
+_REFRESH_SECONDS = 0.5
+_LISTED_TENSORS = 10
+
+
+class PoolMonitor(ipywidgets.VBox):  # type: ignore[misc]
+    """Follows a device, also while a cell runs, until `close()`."""
+
+    #: One thread refreshes them all, and ends with the last.
+    _open: ClassVar[list["PoolMonitor"]] = []
+    _thread: ClassVar[threading.Thread | None] = None
+    _guard = threading.RLock()
+
+    def __init__(self, device: Device | None = None) -> None:
+        self._device = device_or_default(device)
+        self._report = ipywidgets.HTML()
+        trim = ipywidgets.Button(description="Trim", tooltip="Free the cached buffers")
+        trim.on_click(self._trim)
+        super().__init__([self._report, trim])
+        self._refresh()
+        with self._guard:
+            self._open.append(self)
+            if PoolMonitor._thread is None:
+                PoolMonitor._thread = threading.Thread(target=self._follow, daemon=True)
+                PoolMonitor._thread.start()
+
+    def close(self) -> None:
+        with self._guard:
+            if self in self._open:
+                self._open.remove(self)
+        super().close()
+
+    def __repr__(self) -> str:
+        return f"PoolMonitor({self._device!r})"
+
+    @classmethod
+    def _follow(cls) -> None:
+        while True:
+            time.sleep(_REFRESH_SECONDS)
+            with cls._guard:
+                monitors = list(cls._open)
+                if not monitors:
+                    PoolMonitor._thread = None
+                    return
+            for monitor in monitors:
+                monitor._refresh()
+
+    def _trim(self, _: object) -> None:
+        self._device.trim()
+        self._refresh()
+
+    def _refresh(self) -> None:
+        device = self._device
+        with LOCK:
+            stats, tensors = device.stats, device.live_tensors()
+            pending = sum(lease.buffer.mappable for pool in device._pools for lease in pool.leases)
+        requests = stats.pool_hits + stats.buffers_created
+        rows = [
+            (x.name, f"{x.dtype}{list(x.shape)}", format_bytes(x.nbytes), f"{x.filename}:{x.line}")
+            for x in tensors[:_LISTED_TENSORS]
+        ]
+        held = format_bytes(sum(x.nbytes for x in tensors))
+        largest = f". The {_LISTED_TENSORS} largest:" * (len(tensors) > _LISTED_TENSORS)
+        self._report.value = card(
+            device.summary,
+            memory_bar(stats),
+            note(
+                f"Hit rate: {stats.pool_hits / requests:.0%} of {requests:,} requests · "
+                f"pending readbacks: {pending} · dispatches: {stats.dispatches:,}"
+            ),
+            note(f"Tensors that your code holds: {len(tensors):,}, of {held}{largest}"),
+            table(("Name", "Type", "Size", "Made at"), rows) if rows else "",
+        )

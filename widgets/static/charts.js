@@ -1,0 +1,321 @@
+// The memory map, the live bytes and the time of each layer, over one axis of layers.
+import { bytes, count, duration, fill, h, largest, line, surface, typeText } from "./dom.js";
+
+const LEFT = 62;
+const RIGHT = 6;
+const TOP = 7;
+const DRAG_PIXELS = 4;
+
+/** A canvas that is drawn seldom, under one for the cursor and the selection. */
+class Chart {
+  constructor(store, name, label, bottom) {
+    Object.assign(this, { store, bottom, base: h("canvas"), overlay: h("canvas") });
+    this.tip = h("div.tip", { hidden: "" });
+    const attributes = { role: "img", "aria-label": label };
+    this.element = h(`div.chart.${name}`, attributes, this.base, this.overlay, this.tip);
+    this.element.addEventListener("pointerleave", () => this.showTip(null));
+  }
+
+  /** Start drawing, with values from `low` up over `span`. */
+  begin(canvas, low, span) {
+    const { view } = this.store;
+    const { g, width, height, ink } = surface(canvas);
+    const [across, up] = [width - LEFT - RIGHT, height - TOP - this.bottom];
+    const x = (layer) => LEFT + ((layer - view.x) / view.width) * across;
+    const y = (value) => TOP + up - ((value - low) / (span || 1)) * up;
+    const clipped = (draw) => {
+      g.save();
+      g.beginPath();
+      g.rect(LEFT, TOP - 1, across, up + 2);
+      g.clip();
+      draw();
+      g.restore();
+    };
+    return { g, ink, x, y, clipped, across, right: LEFT + across, floor: TOP + up };
+  }
+
+  /** Where a pointer is, in layers and as a fraction of the height. */
+  locate(event) {
+    const box = this.base.getBoundingClientRect();
+    const { view } = this.store;
+    const perPixel = view.width / (box.width - LEFT - RIGHT);
+    const pixels = box.height - TOP - this.bottom;
+    const layer = view.x + (event.clientX - box.left - LEFT) * perPixel;
+    return { layer, up: 1 - (event.clientY - box.top - TOP) / pixels, perPixel, pixels };
+  }
+
+  showTip(event, ...lines) {
+    this.tip.hidden = !event;
+    if (!event) return;
+    fill(this.tip, lines.map((text, index) => text && h(index ? "div" : "b", {}, text)));
+    const box = this.element.getBoundingClientRect();
+    const [x, y] = [event.clientX - box.left, event.clientY - box.top];
+    const { offsetWidth: width, offsetHeight: height } = this.tip;
+    this.tip.style.left = `${Math.max(x + 14 + width > box.width ? x - 14 - width : x + 14, 0)}px`;
+    this.tip.style.top = `${y + 14 + height > box.height ? y - 8 - height : y + 14}px`;
+  }
+
+  drawCursor({ g, x, clipped, floor }) {
+    const [left, right] = [x(this.store.layer), x(this.store.layer + 1)];
+    clipped(() => {
+      g.globalAlpha = 0.12;
+      g.fillRect(left, TOP, right - left, floor - TOP);
+      g.globalAlpha = 0.85;
+      line(g, (left + right) / 2, TOP, (left + right) / 2, floor);
+    });
+  }
+
+  /** Pressing or dragging picks the layer. */
+  scrubs(describe) {
+    const point = (event) => {
+      const index = Math.floor(this.locate(event).layer);
+      const layer = this.store.layers[index];
+      if (!layer) return this.showTip(null);
+      if (event.buttons === 1) this.store.goTo(index);
+      this.showTip(event, `${index} · ${layer.op_type}`, layer.name, describe(index));
+    };
+    this.element.addEventListener("pointermove", point);
+    this.element.addEventListener("pointerdown", point);
+    this.store.watch(["layer", "view", "size"], () => {
+      this.drawCursor(this.begin(this.overlay, 0, 1));
+    });
+  }
+}
+
+function gridLine({ g, right }, y, label) {
+  g.globalAlpha = 0.12;
+  line(g, LEFT, Math.round(y) + 0.5, right, Math.round(y) + 0.5);
+  g.globalAlpha = 0.75;
+  g.textAlign = "right";
+  g.fillText(label, LEFT - 6, y);
+  g.globalAlpha = 1;
+}
+
+function byteAxis(pen, low, span, ticks) {
+  const step = 2 ** Math.max(Math.ceil(Math.log2(span / ticks)), 0);
+  for (let value = Math.ceil(low / step) * step; value <= low + span; value += step) {
+    gridLine(pen, pen.y(value), bytes(value));
+  }
+}
+
+function layerAxis({ g, x, across, floor }, view) {
+  const least = (view.width * 56) / across;
+  const decade = 10 ** Math.max(Math.floor(Math.log10(least)), 0);
+  const step = decade * [1, 2, 5, 10].find((multiple) => decade * multiple >= least);
+  Object.assign(g, { globalAlpha: 0.75, textAlign: "right" });
+  g.fillText("layer", LEFT - 12, floor + 11);
+  g.textAlign = "center";
+  for (let at = Math.ceil(view.x / step) * step; at + 0.5 < view.x + view.width; at += step) {
+    if (x(at + 0.5) < LEFT + across - 10) g.fillText(at, x(at + 0.5), floor + 11);
+  }
+}
+
+function visibleLayers({ view, layers }) {
+  return [Math.floor(view.x), Math.min(Math.ceil(view.x + view.width), layers.length)];
+}
+
+export function memoryMap(store) {
+  const chart = new Chart(store, "map", "Memory map: layers across, buffer offsets up", 4);
+  const { element } = chart;
+  const begin = (canvas) => chart.begin(canvas, store.view.y, store.view.height);
+  const box = ({ x, y }, tensor) => {
+    const [left, floor] = [x(tensor.first), y(tensor.bottom)];
+    const height = Math.max(floor - y(tensor.bottom + tensor.nbytes), 1.5);
+    return [left, floor - height, Math.max(x(tensor.last + 1) - left, 1), height];
+  };
+
+  function drawTensor(pen, tensor) {
+    const { g } = pen;
+    const [left, top, width, height] = box(pen, tensor);
+    if (left > pen.right || left + width < LEFT || top > pen.floor || top + height < 0) return;
+    const isDimmed = store.matches && !store.matches.has(tensor);
+    g.globalAlpha = isDimmed ? 0.15 : 1;
+    g.fillStyle = store.colour(tensor);
+    g.fillRect(left, top, width - (width > 3), height - (height > 3));
+    if (width < 8 || isDimmed) return;
+    g.fillStyle = g.fillStyle === store.palette[0] ? "#fff" : "#000";
+    // A notch where the bytes take another name.
+    g.globalAlpha = 0.4;
+    for (const layer of tensor.alias_layers) g.fillRect(pen.x(layer), top, 1, Math.min(height, 4));
+    const start = Math.max(left, LEFT) + 4;
+    const room = Math.floor((Math.min(left + width, pen.right) - start - 4) / 6.2);
+    if (room >= Math.min(tensor.name.length, 7) && height > 15) {
+      g.globalAlpha = 1;
+      const text = tensor.name.length > room ? `…${tensor.name.slice(1 - room)}` : tensor.name;
+      g.fillText(text, start, (Math.max(top, TOP) + Math.min(top + height, pen.floor)) / 2);
+    }
+  }
+
+  store.watch(["view", "size", "colourBy", "matches"], () => {
+    const pen = begin(chart.base);
+    byteAxis(pen, store.view.y, store.view.height, 6);
+    pen.clipped(() => {
+      pen.g.textAlign = "left";
+      for (const tensor of store.tensors) drawTensor(pen, tensor);
+      pen.g.setLineDash([2, 3]);
+      pen.g.globalAlpha = 0.6;
+      store.bases.forEach((base, index) => {
+        const isTall = index && pen.y(store.bases[index - 1]) - pen.y(base) > 5;
+        if (isTall) line(pen.g, LEFT, pen.y(base), pen.right, pen.y(base));
+      });
+    });
+  });
+
+  store.watch(["view", "size", "layer", "selected", "hovered"], () => {
+    const pen = begin(chart.overlay);
+    chart.drawCursor(pen);
+    pen.clipped(() => {
+      if (store.hovered) pen.g.strokeRect(...box(pen, store.hovered));
+      pen.g.lineWidth = 2.5;
+      if (store.selected) pen.g.strokeRect(...box(pen, store.selected));
+    });
+  });
+
+  /** The tensor under the pointer, or one within two pixels, so that slivers can be hit. */
+  function tensorAt({ layer, up, perPixel, pixels }) {
+    const perByte = pixels / store.view.height;
+    const offset = store.view.y + up * store.view.height;
+    let [nearest, least] = [null, 2];
+    for (const tensor of store.tensors) {
+      const distance = Math.max(
+        Math.max(tensor.first - layer, layer - tensor.last - 1) / perPixel,
+        Math.max(tensor.bottom - offset, offset - tensor.bottom - tensor.nbytes) * perByte,
+      );
+      if (distance < least) [nearest, least] = [tensor, distance];
+    }
+    return nearest;
+  }
+
+  let drag = null;
+  element.tabIndex = 0;
+  element.addEventListener("pointerdown", (event) => {
+    if (event.button !== 0) return;
+    drag = { x: event.clientX, y: event.clientY, view: store.view, moved: false };
+    element.setPointerCapture(event.pointerId);
+  });
+  element.addEventListener("pointermove", (event) => {
+    const at = chart.locate(event);
+    if (drag) {
+      const [dx, dy] = [event.clientX - drag.x, event.clientY - drag.y];
+      drag.moved ||= Math.hypot(dx, dy) > DRAG_PIXELS;
+      if (!drag.moved) return;
+      const y = drag.view.y + (dy / at.pixels) * drag.view.height;
+      store.setView({ x: drag.view.x - dx * at.perPixel, y });
+      return chart.showTip(null);
+    }
+    const tensor = tensorAt(at);
+    store.set({ hovered: tensor });
+    if (!tensor) return chart.showTip(null);
+    const name = store.nameAt(tensor, at.layer);
+    chart.showTip(
+      event,
+      name,
+      `${typeText(tensor.dtype, store.shapeOf(tensor, name))} · ${bytes(tensor.nbytes)}`,
+      `${tensor.operator} · ${tensor.scope} · layers ${tensor.first}–${tensor.last}`,
+      `buffer ${tensor.buffer}, offset ${count(tensor.offset)}`,
+      name !== tensor.name && `in the bytes of ${tensor.name}`,
+    );
+  });
+  element.addEventListener("pointerup", (event) => {
+    if (drag && !drag.moved) {
+      const at = chart.locate(event);
+      const tensor = tensorAt(at);
+      store.select(tensor, tensor && store.nameAt(tensor, at.layer));
+      store.goTo(at.layer);
+    }
+    drag = null;
+  });
+  element.addEventListener("pointercancel", () => (drag = null));
+  element.addEventListener("pointerleave", () => store.set({ hovered: null }));
+  element.addEventListener("dblclick", () => store.setView(store.wholeView()));
+  element.addEventListener(
+    "wheel",
+    (event) => {
+      // A plain wheel scrolls the notebook, until the map is clicked.
+      if (!(event.ctrlKey || event.metaKey || document.activeElement === element)) return;
+      event.preventDefault();
+      const { layer, up } = chart.locate(event);
+      const factor = Math.exp(-(event.deltaY || event.deltaX) * (event.deltaMode ? 0.06 : 0.003));
+      if (event.shiftKey) store.zoom("y", factor, store.view.y + up * store.view.height);
+      else store.zoom("x", factor, layer);
+    },
+    { passive: false },
+  );
+  return element;
+}
+
+export function liveChart(store) {
+  const chart = new Chart(store, "live", "Live bytes against reserved bytes, by layer", 4);
+  const reserved = store.trace.reserved_bytes;
+  const top = Math.max(largest(reserved), largest(store.live), 1) * 1.2;
+  store.watch(["view", "size"], () => {
+    const pen = chart.begin(chart.base, 0, top);
+    const { g, x, y } = pen;
+    const [from, to] = visibleLayers(store);
+    // One step for each pixel at most, at its highest value: a long jagged path is slow to fill.
+    const stride = Math.max(Math.floor((to - from) / pen.across), 1);
+    const steps = (values) => {
+      g.beginPath();
+      for (let index = from; index < to; index += stride) {
+        const level = y(largest(values.slice(index, index + stride)));
+        g.lineTo(x(index), level);
+        g.lineTo(x(index + stride), level);
+      }
+    };
+    byteAxis(pen, 0, top, 3.5);
+    pen.clipped(() => {
+      g.strokeStyle = g.fillStyle = getComputedStyle(chart.base).getPropertyValue("--wr-accent");
+      steps(store.live);
+      g.stroke();
+      g.lineTo(x(to), y(0));
+      g.lineTo(x(from), y(0));
+      g.globalAlpha = 0.3;
+      g.fill();
+      Object.assign(g, { strokeStyle: pen.ink, fillStyle: pen.ink, globalAlpha: 0.8 });
+      g.setLineDash([5, 3]);
+      steps(reserved);
+      g.stroke();
+      if (store.peakLayer < from || store.peakLayer >= to) return;
+      const peak = store.live[store.peakLayer];
+      const at = x(store.peakLayer + 0.5);
+      const isLeft = at < LEFT + pen.across / 2;
+      Object.assign(g, { globalAlpha: 1, textAlign: isLeft ? "left" : "right" });
+      g.beginPath();
+      g.arc(at, y(peak), 3.5, 0, 2 * Math.PI);
+      g.fill();
+      g.fillText(`peak ${bytes(peak)}`, at + (isLeft ? 7 : -7), y(peak) - 7);
+    });
+  });
+  chart.scrubs((index) => `${bytes(store.live[index])} live of ${bytes(reserved[index])} reserved`);
+  return chart.element;
+}
+
+export function costText(store, cost) {
+  return store.timed ? duration(cost) : count(cost);
+}
+
+export function timeChart(store) {
+  const chart = new Chart(store, "time", store.timed ? "GPU time by layer" : "Dispatches", 20);
+  const top = largest(store.costs);
+  store.watch(["view", "size"], () => {
+    const pen = chart.begin(chart.base, 0, top);
+    const { g, x, y } = pen;
+    gridLine(pen, y(0), "0");
+    if (top) gridLine(pen, y(top), costText(store, top));
+    pen.clipped(() => {
+      const [from, to] = visibleLayers(store);
+      const width = x(1) - x(0);
+      for (let index = from; index < to; index++) {
+        g.fillStyle = store.operatorColour(store.layers[index].op_type);
+        const level = y(store.costs[index]);
+        g.fillRect(x(index), level, Math.max(width - (width > 3), 1), pen.floor - level);
+      }
+    });
+    layerAxis(pen, store.view);
+  });
+  chart.scrubs((index) => {
+    const { seconds, dispatches } = store.layers[index];
+    return `${seconds === null ? "" : `${duration(seconds)}, `}dispatches: ${dispatches}`;
+  });
+  return chart.element;
+}
