@@ -187,7 +187,8 @@ def test_values_outlive_the_worker_and_the_inputs(fresh_device):
     model, inputs = layered()
     expected = hidden(inputs, 1)
     worker = wr.Worker(model, device=fresh_device)
-    trace = worker.trace({"x": wr.tensor(inputs["x"], fresh_device)}, values=["h1"])
+    trace = worker.trace({"x": wr.tensor(inputs["x"], fresh_device)}, values=["h1", "h2"])
+    assert trace.peak_bytes == wr.Worker(model, device=fresh_device).trace(inputs).peak_bytes
     alive = weakref.ref(worker)
     del worker
     gc.collect()

@@ -21,7 +21,7 @@ _MOST_CELLS = 1 << 20
 _RECOMPUTING = ThreadPoolExecutor(1, "wgpu-runtime-values")
 
 
-class LifetimeExplorer(anywidget.AnyWidget):  # type: ignore[misc]
+class LifetimeExplorer(anywidget.AnyWidget):
     """`layer` and `tensor` are traits: observe them, or set them to move the page."""
 
     _esm = bundle("widget.js")
@@ -88,6 +88,6 @@ class LifetimeExplorer(anywidget.AnyWidget):  # type: ignore[misc]
         return f"LifetimeExplorer({self._shown!r})"
 
     def _repr_mimebundle_(self, **options: Any) -> Any:
-        data, metadata = super()._repr_mimebundle_(**options)
+        data, metadata = super()._repr_mimebundle_(**options) or ({}, {})
         still = {"text/plain": repr(self._shown), "image/svg+xml": str(picture(self._shown))}
         return {**data, **still}, metadata

@@ -7,6 +7,7 @@ import numpy as np
 
 from wgpu_runtime.errors import Error
 from wgpu_runtime.execution.comparison import Comparison, Difference
+from wgpu_runtime.execution.lifetimes import title_of
 from wgpu_runtime.graph.model import Model
 from wgpu_runtime.memory.device import Device
 from wgpu_runtime.memory.stats import MemoryStats
@@ -51,7 +52,7 @@ def model_html(model: Model) -> str:
     ]
     counts = Counter(layer.op_type for layer in model.layers).most_common()
     return card(
-        model._name,
+        title_of(model),
         note(f"{len(model.layers):,} layers · {format_bytes(weight_bytes)} of weights · {opsets}"),
         table(("", "Name", "Type", "Shape"), ports),
         note(", ".join(f"{op_type} ×{count}" for op_type, count in counts)),

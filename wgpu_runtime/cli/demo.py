@@ -2,12 +2,17 @@
 
 import statistics
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
+import typer
 
 from wgpu_runtime.cli import arguments
 from wgpu_runtime.cli.bench import memory_summary, milliseconds
 from wgpu_runtime.cli.output import print_table
+from wgpu_runtime.cli.trace import trace_with_values
+from wgpu_runtime.errors import InputError
+from wgpu_runtime.execution.planning import plan
 from wgpu_runtime.execution.worker import Worker
 from wgpu_runtime.graph.loader import load
 
@@ -19,7 +24,13 @@ _SHOWN = 6
 _SHADES = np.array([" " * 2, "." * 2, "+" * 2, "#" * 2])
 
 
-def demo(adapter: arguments.AdapterOption = None, limits: arguments.LimitsOption = None) -> None:
+def demo(
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="Where to write the page of the run's memory.")
+    ] = Path("wgpu-runtime-demo.html"),
+    adapter: arguments.AdapterOption = None,
+    limits: arguments.LimitsOption = None,
+) -> None:
     """Classify handwritten digits with a small CNN. Needs no network and no GPU."""
     with np.load(SAMPLES) as samples:
         pixels, labels = samples["pixels"], samples["labels"]
@@ -37,7 +48,21 @@ def demo(adapter: arguments.AdapterOption = None, limits: arguments.LimitsOption
             ("Memory", memory_summary(worker.stats)),
             ("Data", "UCI handwritten digits (Alpaydin and Kaynak, CC BY 4.0), from scikit-learn"),
         ]
+        rows.append(("Explorer", _write_page(worker, images, output)))
         print_table(("", ""), rows)
+
+
+def _write_page(worker: Worker, images: dict[str, np.ndarray], output: Path) -> str:
+    session = worker.storage._session
+    if session.engine:
+        trace = trace_with_values(worker, images)
+    else:
+        trace = plan(session.model, {name: array.shape for name, array in images.items()})
+    try:
+        trace.save(output)
+    except InputError as error:  # A folder that is read-only should not fail the demo.
+        return str(error)
+    return f"open {output} in a browser to see where that memory went"
 
 
 def _draw(pixels: np.ndarray, guesses: np.ndarray) -> None:

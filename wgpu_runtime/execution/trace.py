@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from wgpu_runtime.dtypes import Shape
@@ -12,6 +11,7 @@ from wgpu_runtime.errors import InputError
 from wgpu_runtime.execution import trace_json
 from wgpu_runtime.execution.perfetto import perfetto_text
 from wgpu_runtime.execution.values import Digest, Recipe
+from wgpu_runtime.files import replacing
 from wgpu_runtime.memory.planner import Request, live_bytes
 from wgpu_runtime.sizes import format_bytes
 
@@ -148,12 +148,8 @@ class Trace:
                 f"{os.fspath(path)} names no format of a trace. End it in .html (the explorer), "
                 ".json (for Trace.load), .svg (a picture) or .perfetto.json."
             )
-        try:
-            Path(path).expanduser().write_text(text, encoding="utf-8")
-        except OSError as error:
-            raise InputError(
-                f"{os.fspath(path)} cannot be written: {error.strerror}. Choose another path."
-            ) from error
+        with replacing(path) as file:
+            file.write(text.encode())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:

@@ -52,18 +52,17 @@ def trace_run(
         )
     given = dict(named_inputs(model, inputs))
     kept = {n: _host_copy(check_input(declared_input(model, n), x)) for n, x in given.items()}
-    # A run of their own, since keeping them in the traced one would change their lifetimes.
+    recipe = functools.partial(_recompute, model, session.options, weakref.ref(engine.device), kept)
+    # Keeping them in the traced run would change their lifetimes, and grow the worker's buffers.
     cells = min(max(_SNAPSHOT_CELLS // max(len(names), 1), 1), _MOST_CELLS_EACH)
-    arrays = run(kept, names) if names else {}
+    arrays = recipe(list(names)) if names else {}
     snapshots = {name: digest(name, arrays.pop(name), cells) for name in names}
     # Now, so that the copy of an input that is this worker's output stays out of the trace.
     accepted = {name: session.accept(name, value, snapshot=False) for name, value in given.items()}
     with Journal(one_run=True) as journal:
         run(accepted)
     trace = journal.fill(Trace(), engine.weights.nbytes, title_of(model), engine.device.summary)
-    trace._snapshots = snapshots
-    device = weakref.ref(engine.device)
-    trace._recipe = functools.partial(_recompute, model, session.options, device, kept)
+    trace._snapshots, trace._recipe = snapshots, recipe
     return trace
 
 

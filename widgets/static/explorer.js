@@ -26,7 +26,7 @@ function summary(store) {
     {},
     tile("Reserved", bytes(trace.peak_bytes), `in ${buffers} buffer${buffers === 1 ? "" : "s"}`),
     tile("Live peak", peak, `go to layer ${store.peakLayer} →`, "button.tile.peak", toPeak),
-    tile("Without reuse", bytes(store.withoutReuse), `${saving}× the reserved`),
+    tile("Without reuse", bytes(store.withoutReuse), `${saving}× as much`),
     trace.weight_bytes > 0 && tile("Weights", bytes(trace.weight_bytes), "not in the map"),
     store.timed
       ? tile("GPU time", duration(sum(store.costs)), `dispatches: ${dispatches}`)

@@ -53,7 +53,8 @@ export function alivePanel(store) {
     const key = columns[sortBy];
     const alive = store.alive().map((tensor) => [key(tensor), tensor]);
     alive.sort(([a], [b]) => direction * (a < b ? -1 : a > b ? 1 : 0));
-    const total = h("small", {}, `${count(alive.length)} · ${bytes(store.live[store.layer] ?? 0)}`);
+    const tensors = `${count(alive.length)} tensor${alive.length === 1 ? "" : "s"}`;
+    const total = h("small", {}, `${bytes(store.live[store.layer] ?? 0)} in ${tensors}`);
     fill(heading, `Alive at layer ${store.layer} `, total);
     fill(head, Object.keys(columns).map(header));
     fill(body, alive.slice(0, limit).map(([, tensor]) => row(tensor)));

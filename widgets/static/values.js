@@ -100,7 +100,10 @@ function heatMap(digest) {
       image.data.set(Number.isFinite(value) ? shades[level] : odd, 4 * index);
     });
     Object.assign(canvas, { width, height });
-    canvas.style.height = `${clamp(height * 24, 24, 150)}px`;
+    // Square cells, as far as the panel has room for them.
+    const tall = clamp(height * 24, 24, 168);
+    const wide = Math.max((tall * (shape[columns] ?? 1)) / (shape[rows] ?? 1), 168);
+    Object.assign(canvas.style, { height: `${tall}px`, maxWidth: `${wide}px` });
     canvas.getContext("2d").putImageData(image, 0, 0);
     const background = `linear-gradient(to right, ${stops.map((rgb) => `rgb(${rgb})`)})`;
     const key = (rgb, text) =>
