@@ -5,9 +5,10 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from graphs import assert_same, build, check, ints, node, noise, oracle
+from graphs import assert_same, build, check, declare, floats, ints, node, noise, oracle
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from layouts import small_device
 
 import wgpu_runtime as wr
 from wgpu_runtime.quantization import quantize
@@ -126,6 +127,45 @@ def test_a_weight_with_other_readers_survives(software_device, tmp_path):
     model = quantize(wr.load(build(nodes, inputs, "y z", {"w": w})), "int4")
     y, z = check(saved(model, tmp_path), inputs, software_device)
     assert z == w.max() and not y[:, 3].any()
+
+
+def test_weights_inside_branches(tmp_path):
+    def branch(name, op_type):
+        nodes = [node("MatMul", "x w", f"{name}_product"), node(op_type, f"{name}_product", name)]
+        return onnx.helper.make_graph(nodes, name, [], [declare(name, (np.float32, None))])
+
+    choice = node(
+        "If", "flag", "y", then_branch=branch("a", "Relu"), else_branch=branch("b", "Neg")
+    )
+    inputs = {"x": noise(1, 64), "flag": np.array(False)}
+    original = build([choice], inputs, "y", {"w": noise(64, 256)}, 14)
+    proto = saved(quantize(wr.load(original), "int4"), tmp_path)
+    assert proto.ByteSize() < 64 * 256
+    assert_same(oracle(proto, inputs)[0], oracle(original, inputs)[0], 0.15)
+
+
+def test_weights_larger_than_a_binding(tmp_path):
+    proto = saved(quantize(wr.load(language_model()), "int4"), tmp_path)
+    device = small_device()
+    for ids in (ints(300), np.arange(0, 300, 15)):
+        check(proto, {"ids": ids}, device)
+
+
+@pytest.mark.parametrize(
+    ("opset", "op_type", "constants", "attributes"),
+    [
+        (10, "Resize", {"scales": floats(1, 1, 0.6)}, {}),
+        (18, "GroupNormalization", {"scale": floats(1), "shift": floats(0)}, {"num_groups": 1}),
+    ],
+)
+def test_an_opset_is_not_raised_wrongly(opset, op_type, constants, attributes):
+    nodes = [
+        node("MatMul", "x w", "a"),
+        node(op_type, f"a {' '.join(constants)}", "y", **attributes),
+    ]
+    proto = build(nodes, {"x": noise(1, 2, 32)}, "y", {"w": noise(32, 32), **constants}, opset)
+    with pytest.raises(wr.UnsupportedError, match=f"{op_type} would change its meaning"):
+        quantize(wr.load(proto), "int4")
 
 
 def test_wrong_arguments():

@@ -19,10 +19,12 @@ from graphs import (
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from layouts import small_device
 from onnx.reference import ReferenceEvaluator
 from onnxruntime import quantization
 
 import wgpu_runtime as wr
+from wgpu_runtime.ops.gguf import BLOCKS
 
 MICROSOFT = "com.microsoft"
 few = settings(max_examples=8)
@@ -75,6 +77,10 @@ def test_quantize_saturates(device):
 @pytest.mark.parametrize("x", [noise(3, 7), noise(300, 400) - 9, np.zeros(4, np.float32)])
 def test_dynamic_quantize(device, x):
     check_op(device, "DynamicQuantizeLinear", x, outputs=3, tolerance=0)
+
+
+def test_dynamic_quantize_beyond_a_binding():
+    check_op(small_device(), "DynamicQuantizeLinear", noise(150, 130), outputs=3, tolerance=0)
 
 
 def test_mismatched_parameters_are_refused(software_device):
@@ -177,6 +183,48 @@ def test_matmul_n_bits_in_its_rarer_forms(software_device):
     check_op(software_device, "MatMulNBits", *inputs, None, shuffled, **attributes)
     with pytest.raises(wr.InputError, match="does not suit its K, N and block_size"):
         run_op(software_device, "MatMulNBits", *inputs, **{**attributes, "N": 7})
+
+
+def test_fusion_goes_on_after_matmul_n_bits(software_device):
+    attributes = {"K": 32, "N": 32, "block_size": 32, "domain": MICROSOFT}
+    nodes = [
+        node("MatMulNBits", "x q s _ _ bias", "a", **attributes),
+        node("Add", "a x", "b"),
+        node("Relu", "b", "y"),
+    ]
+    constants = {"q": noise(32, 1, 16, dtype=np.uint8), "s": scale(32), "bias": noise(32)}
+    inputs = {"x": noise(1, 32)}
+    proto = build(nodes, inputs, "y", constants)
+    with wr.Worker(wr.load(proto), device=software_device) as worker:
+        assert_same(worker.run(inputs)["y"], oracle(proto, inputs)[0])
+        assert len(worker.storage.layers) == 1
+
+
+@pytest.mark.parametrize("has_zeros", [False, True])
+@pytest.mark.parametrize("dtype", [np.uint8, ml_dtypes.int4])
+def test_gather_block_quantized(software_device, dtype, has_zeros):
+    per_item = 2 if dtype == np.uint8 else 1
+    table, zeros = (noise(9, -(-n // per_item), dtype=np.uint8) for n in (48, 3))
+    table, zeros = (x if per_item == 2 else (x % 8).astype(dtype) for x in (table, zeros))
+    inputs = table, np.array([[8, 0, -2]]), scale(9, 3), zeros if has_zeros else None
+    options = {"block_size": 16, "constant": (0, 2, 3), "domain": MICROSOFT}
+    check_op(software_device, "GatherBlockQuantized", *inputs, **options)
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_gguf_blocks(software_device, name):
+    size, nbytes = BLOCKS[name]
+    blocks = noise(40, nbytes, dtype=np.uint8)
+    proto, inputs = single(
+        "DequantizePacked", blocks.ravel(), format=name, shape=[40, size], opset=29
+    )
+    with np.errstate(all="ignore"):
+        (expected,) = ReferenceEvaluator(proto).run(None, inputs)
+    (y,) = run(proto, inputs, software_device)
+    # Random bytes make some scales infinite.
+    kept = np.isfinite(expected).all(1)
+    assert kept.sum() > 20
+    np.testing.assert_allclose(y[kept], expected[kept], rtol=1e-6, atol=1e-35)
 
 
 X = noise(2, 4, 6, 6, dtype=np.int8), scale(), np.int8(-3)

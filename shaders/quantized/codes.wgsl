@@ -2,11 +2,7 @@
    they start, `p.b_width` leads to their next words, and they have `p.k` codes. #}
 # set per_word = 32 // coding.bits
 
-// A small integer in the mantissa of 2^23. Subtracting two of these is exact, and cheaper than
-// converting integers.
-fn biased(codes: vec4u) -> vec4f { return bitcast<vec4f>(codes | vec4u(0x4b000000u)); }
-
-struct Block { scale: vec4f, zero: vec4f }
+struct Block { scale: vec4f, zero: vec4i }
 
 fn block_at(at: u32, block: u32) -> Block {
     let scales = (p.k + {{ per_word - 1 }}u) / {{ per_word }}u;
@@ -14,17 +10,17 @@ fn block_at(at: u32, block: u32) -> Block {
 # if coding.has_zeros
     let zeros = scales + {{ "(p.k + %du) / %du" % (coding.block - 1, coding.block) if coding.block else "1u" }};
     let word = load_b(at + (zeros + block / 4u) * p.b_width);
-    return Block(scale, biased((word >> vec4u(block % 4u * 8u)) & vec4u(255u)));
+    return Block(scale, vec4i((word >> vec4u(block % 4u * 8u)) & vec4u(255u)));
 # else
-    return Block(scale, biased(vec4u({{ 2 ** (coding.bits - 1) }}u)));
+    return Block(scale, vec4i({{ 2 ** (coding.bits - 1) }}));
 # endif
 }
 
 // The lowest four codes of each word, less the zero point.
-fn centered(words: vec4u, zero: vec4f) -> mat4x4f {
+fn centered(words: vec4u, zero: vec4i) -> mat4x4f {
     return mat4x4f(
 # for k in range(4)
-        biased((words >> vec4u({{ k * coding.bits }}u)) & vec4u({{ 2 ** coding.bits - 1 }}u)) - zero,
+        vec4f(vec4i((words >> vec4u({{ k * coding.bits }}u)) & vec4u({{ 2 ** coding.bits - 1 }}u)) - zero),
 # endfor
     );
 }

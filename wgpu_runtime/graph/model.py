@@ -11,7 +11,7 @@ import onnx
 from wgpu_runtime.graph.constant import Constant
 from wgpu_runtime.graph.layer import Layer, TensorInfo
 from wgpu_runtime.graph.weights import HostWeights
-from wgpu_runtime.graph.writing import without_weights, write_model
+from wgpu_runtime.graph.writing import write_model
 
 
 class Model:
@@ -61,11 +61,24 @@ class Model:
 
         If this fails, what was at `path` stays whole.
         """
-        nodes = (layer._node for layer in self._layers if layer._operator_name != "Constant")
-        proto = without_weights(self._skeleton, filter(None, nodes), self._inputs)
-        write_model(
-            proto, {name: self._weights.array(name) for name in self._weights.layouts}, path
+        weights = {name: self._weights.array(name) for name in self._weights.layouts}
+        write_model(self._without_weights(), weights, path)
+
+    def _without_weights(self) -> onnx.ModelProto:
+        """A copy, its nodes in order, that is valid once the weights are its initializers."""
+        proto = onnx.ModelProto()
+        proto.CopyFrom(self._skeleton)
+        proto.producer_name = "wgpu-runtime"
+        # Before version 4, each initializer had to be an input too.
+        proto.ir_version = max(proto.ir_version, 4)
+        graph = proto.graph
+        graph.name = graph.name or "graph"
+        del graph.node[:], graph.input[:]
+        graph.node.extend(
+            x._node for x in self._layers if x._node and x._operator_name != "Constant"
         )
+        graph.input.extend(x for x in self._skeleton.graph.input if x.name in self._inputs)
+        return proto
 
     def _constants(self) -> dict[str, Constant]:
         read = self._weights.array

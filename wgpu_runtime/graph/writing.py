@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import secrets
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import IO
 
@@ -26,21 +26,9 @@ _PAGE_BYTES = 4096
 _HIDDEN_DOMAIN = "wgpu_runtime.unconverted"
 
 
-def without_weights(
-    skeleton: onnx.ModelProto, nodes: Iterable[onnx.NodeProto], inputs: Collection[str]
-) -> onnx.ModelProto:
-    """A copy with these nodes and inputs. It is valid once the weights are its initializers."""
-    proto = onnx.ModelProto()
-    proto.CopyFrom(skeleton)
-    proto.producer_name = "wgpu-runtime"
-    graph = proto.graph
-    graph.name = graph.name or "graph"
-    del graph.node[:], graph.input[:]
-    graph.node.extend(nodes)
-    graph.input.extend(value for value in skeleton.graph.input if value.name in inputs)
-    # Before version 4, each initializer had to be an input too.
-    proto.ir_version = max(proto.ir_version, 4)
-    return proto
+def embed_weights(proto: onnx.ModelProto, weights: Mapping[str, Array]) -> None:
+    for name, array in weights.items():
+        proto.graph.initializer.add().CopyFrom(numpy_helper.from_array(array, name))
 
 
 def raise_opset(
@@ -51,6 +39,9 @@ def raise_opset(
     if present >= opset:
         return proto
     graph = proto.graph
+    for node in (inner for outer in graph.node for inner in nested_nodes(outer)):
+        if _changes_meaning(node, weights, present, opset):
+            raise _unconvertible(present, opset, f"its {node.op_type} would change its meaning.")
     inputs, outputs = (
         onnx.GraphProto(input=values).input for values in (graph.input, graph.output)
     )
@@ -74,10 +65,7 @@ def raise_opset(
     try:
         result = onnx.version_converter.convert_version(proto, opset)
     except Exception as error:
-        raise UnsupportedError(
-            f"These weights need opset {opset}, and onnx cannot convert the model from opset "
-            f'{present}: {error}\nExport it with opset {opset} or newer, or use "float16".'
-        ) from error
+        raise _unconvertible(present, opset, str(error)) from error
     graph = result.graph
     for node in (inner for outer in graph.node for inner in nested_nodes(outer)):
         node.domain = "" if node.domain == _HIDDEN_DOMAIN else node.domain
@@ -92,6 +80,23 @@ def raise_opset(
         graph=onnx.GraphProto(
             name=graph.name, input=inputs, output=outputs, node=graph.node, initializer=added
         ),
+    )
+
+
+def _changes_meaning(
+    node: onnx.NodeProto, weights: Mapping[str, Array], present: int, opset: int
+) -> bool:
+    """The converter lets these through, and their results differ."""
+    if node.op_type == "Resize" and present == 10 and node.input[-1] in weights:
+        is_linear = any(attribute.s == b"linear" for attribute in node.attribute)
+        return not is_linear and bool((weights[node.input[-1]] < 1).any())
+    return node.op_type == "GroupNormalization" and present < 21 <= opset
+
+
+def _unconvertible(present: int, opset: int, cause: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"These weights need opset {opset}, and onnx cannot convert the model from opset "
+        f'{present}: {cause}\nExport it with opset {opset} or newer, or use "float16".'
     )
 
 
@@ -111,8 +116,7 @@ def write_model(
                 for name, array in weights.items():
                     proto.graph.initializer.append(_write_external(name, array, file, data.name))
         else:
-            for name, array in weights.items():
-                proto.graph.initializer.add().CopyFrom(numpy_helper.from_array(array, name))
+            embed_weights(proto, weights)
         with replacing(target) as file:
             file.write(proto.SerializeToString())
     except BaseException:

@@ -1,4 +1,4 @@
-"""The com.microsoft operators that ONNX Runtime's quantisers write, apart from integer products."""
+"""The com.microsoft operators that ONNX Runtime's quantisers write, apart from products."""
 
 import functools
 import math
@@ -7,20 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from wgpu_runtime.dtypes import BOOL, FLOAT32, FLOATS, INT8, INT32, UINT8, Array, DType
+from wgpu_runtime.dtypes import BOOL, FLOAT32, INT8, UINT8, Array
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.graph.layer import Layer
-from wgpu_runtime.ops.bit_packing import unpack
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.formula import Argument, Formula, Input, Result, Scalar, Step
-from wgpu_runtime.ops.mapping import apply, evaluate, reshape
-from wgpu_runtime.ops.matmul import matmul
+from wgpu_runtime.ops.mapping import evaluate, reshape
 from wgpu_runtime.ops.microsoft import MICROSOFT
 from wgpu_runtime.ops.quantization import dequantize_linear, quantize_linear
 from wgpu_runtime.ops.registry import OPERATORS, operator
 from wgpu_runtime.ops.view import View, normalize_axis
 from wgpu_runtime.ops.windows import channels_last as last_order
-from wgpu_runtime.sizes import ceil_div
 
 _TYPES = {INT8, UINT8, FLOAT32}
 
@@ -28,7 +24,7 @@ _TYPES = {INT8, UINT8, FLOAT32}
 _Operand = tuple[View, Array, Array | None]
 
 
-def _standard(ctx: Context, op_type: str, *inputs: View, **attributes: Any) -> View:
+def standard(ctx: Context, op_type: str, *inputs: View, **attributes: Any) -> View:
     result = OPERATORS["", op_type].run(ctx, *inputs, **attributes)
     return result if isinstance(result, View) else result[0]
 
@@ -131,7 +127,7 @@ def _pool(
 ) -> View:
     order = last_order(x.ndim) if channels_last else range(x.ndim)
     values = dequantize_linear(ctx, x, x_scale, x_zero).permuted(np.argsort(order).tolist())
-    pooled = _standard(ctx, op_type, values, **attributes).permuted(order)
+    pooled = standard(ctx, op_type, values, **attributes).permuted(order)
     return _like(ctx, x, pooled, y_scale, y_zero)
 
 
@@ -161,7 +157,7 @@ def qlinear_softmax(
     end = axis + 1 if opset >= 13 else x.ndim
     shape = math.prod(x.shape[:axis]), math.prod(x.shape[axis:end]), math.prod(x.shape[end:])
     rows = reshape(ctx, dequantize_linear(ctx, x, x_scale, x_zero), shape).permuted((0, 2, 1))
-    shares = _standard(ctx, "Softmax", rows, axis=-1).permuted((0, 2, 1))
+    shares = standard(ctx, "Softmax", rows, axis=-1).permuted((0, 2, 1))
     return _like(ctx, x, reshape(ctx, shares, x.shape), y_scale, y_zero)
 
 
@@ -170,53 +166,4 @@ def qlinear_concat(ctx: Context, y_scale: View, y_zero: View, *triples: View, ax
     if not triples or len(triples) % 3:
         raise InputError("each of its tensors needs a scale and a zero point")
     parts = (dequantize_linear(ctx, *triples[at : at + 3]) for at in range(0, len(triples), 3))
-    return quantize_linear(ctx, _standard(ctx, "Concat", *parts, axis=axis), y_scale, y_zero)
-
-
-def _unknown_layout(layer: Layer, types: Sequence[DType | None]) -> str | None:
-    if layer.attributes.get("weight_prepacked"):
-        return "its weight is packed for another runtime's kernels"
-    return None if layer.attributes.get("bits", 4) in (2, 4, 8) else "its bits must be 2, 4 or 8"
-
-
-@operator("MatMulNBits", domain=MICROSOFT, types=FLOATS | {UINT8, INT32}, check=_unknown_layout)
-def matmul_nbits(
-    ctx: Context,
-    a: View,
-    b: View,
-    scales: View,
-    zeros: View | None = None,
-    block_of_row: View | None = None,
-    bias: View | None = None,
-    *,
-    K: int,
-    N: int,
-    block_size: int,
-    bits: int = 4,
-    accuracy_level: int = 0,
-    weight_prepacked: int = 0,
-) -> View:
-    """The general case, through a float copy. passes/quantized.py replaces the usual one."""
-    blocks = ceil_div(K, max(block_size, 1))
-
-    def by_column(view: View, count: int) -> View:
-        is_packed = view.dtype == UINT8
-        shape = N, ceil_div(count * bits, 8) if is_packed else count
-        if view.size != math.prod(shape) or block_size < 1:
-            raise InputError(
-                f"an input of shape {view.shape} does not suit its K, N and block_size"
-            )
-        rows = reshape(ctx, view, shape)
-        return unpack(ctx, rows, count, bits=bits) if is_packed else rows
-
-    codes = by_column(b, blocks * block_size).sliced(1, 0, K)
-    middle = np.array(1 << (bits - 1), UINT8)
-    zeros = by_column(zeros, blocks) if zeros else ctx.upload(middle).broadcast((N, blocks))
-    parameters = [by_column(scales, blocks), zeros]
-    if block_of_row:
-        parameters = [_standard(ctx, "Gather", x, block_of_row, axis=1) for x in parameters]
-    weight = dequantize_linear(
-        ctx, codes, *parameters, block_size=1 if block_of_row else block_size
-    )
-    y = matmul(ctx, a, weight.permuted((1, 0)))
-    return apply(ctx, "Add", y, bias) if bias else y
+    return quantize_linear(ctx, standard(ctx, "Concat", *parts, axis=axis), y_scale, y_zero)

@@ -8,10 +8,12 @@ from wgpu_runtime.passes.lowering import Lowering
 from wgpu_runtime.passes.normalization import fold_batch_norm, fuse_normalization
 from wgpu_runtime.passes.order import order_for_memory
 from wgpu_runtime.passes.quantized import keep_weights_narrow
+from wgpu_runtime.passes.quantized_types import infer_past_quantized_layers
 from wgpu_runtime.passes.requantization import fuse_requantization
 from wgpu_runtime.passes.sites import choose_sites
 
 _FUSIONS = (
+    infer_past_quantized_layers,
     fold_batch_norm,
     fuse_normalization,
     fuse_attention,

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from wgpu_runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, UINT8
+from wgpu_runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS, INT8, SMALL_INTEGERS, UINT8
 from wgpu_runtime.graph.constant import Constant
 from wgpu_runtime.graph.layer import Layer
 from wgpu_runtime.ops.coded import Weight
@@ -48,6 +48,8 @@ def keep_weights_narrow(graph: Graph) -> None:
             new = _embedding(graph, links, layer)
         elif layer._operator_name == "com.microsoft.MatMulNBits":
             new = _n_bits(graph, layer)
+        elif layer._operator_name == "com.microsoft.GatherBlockQuantized":
+            new = _blocked_embedding(graph, layer)
         elif layer._operator_name in _INTEGER_FACTORS:
             new = _integer_product(graph, layer, *_INTEGER_FACTORS[layer._operator_name])
         replacements[layer] = [new or layer]
@@ -146,6 +148,24 @@ def _embedding(graph: Graph, links: Links, layer: Layer) -> Layer | None:
     inputs = graph.add_constant(parts[0].inputs[0], panels[1]), layer.inputs[1]
     table = Weight(panels[0], weight.codes.shape[:: -1 if n_axis else 1], weight.dtype)
     return fused_layer("QuantizedGather", [*parts, layer], inputs, weight=table)
+
+
+def _blocked_embedding(graph: Graph, layer: Layer) -> Layer | None:
+    """Codes of a 4-bit type would take a byte each. Those in uint8 are packed as they are."""
+    parts = [graph.constants.get(name) for name in (layer.inputs[0], *layer.inputs[2:])]
+    codes, scales, zeros = (*parts, None, None)[:3]
+    axes = layer.attributes.get("gather_axis", 0), layer.attributes.get("quantize_axis", 1)
+    if not codes or not scales or None in parts or codes.dtype not in SMALL_INTEGERS:
+        return None
+    weight = Quantized(
+        codes, scales, zeros, 1, layer.attributes.get("block_size", 128), scales.dtype
+    )
+    is_table = len(codes.shape) == 2 and axes in ((0, 1), (0, -1)) and scales.dtype in FLOATS
+    if not is_table or not (panels := coded(weight, 0)):
+        return None
+    inputs = graph.add_constant(layer.inputs[0], panels[1]), layer.inputs[1]
+    table = Weight(panels[0], codes.shape, weight.dtype)
+    return fused_layer("QuantizedGather", [layer], inputs, weight=table)
 
 
 def _n_bits(graph: Graph, layer: Layer) -> Layer | None:

@@ -139,7 +139,7 @@ def coded(weight: Quantized, n_axis: int, groups: int = 0) -> tuple[Coding, Cons
         return None
     n, k, k_axis = shape[n_axis], math.prod(shape) // shape[n_axis], 1 - n_axis
     block = 0
-    if math.prod(grid) > grid[n_axis]:
+    if math.prod(grid) > grid[n_axis] or grid[n_axis] not in (1, n):
         block = min(weight.block, shape[k_axis])
         # K runs over a filter's taps, then its channels. Each tap must start a block.
         is_aligned = block and block % 4 == 0 and (k == shape[k_axis] or shape[k_axis] % block == 0)
