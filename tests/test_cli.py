@@ -11,7 +11,7 @@ from samples import WIDTH, mlp_output, mlp_proto
 
 import wgpu_runtime as wr
 from wgpu_runtime import cli
-from wgpu_runtime.cli import demo
+from wgpu_runtime.cli.demo import MODEL, SAMPLES
 
 X = noise(5, WIDTH)
 
@@ -116,4 +116,4 @@ def test_the_demo_classifies_on_the_adapter(command):
     status, text = command("demo")
     assert status == 0 and wr.default_device().summary in text and "Latency" in text
     assert int(re.search(r"\((\d+) of 360", text)[1]) >= 350 and "of weights" in text
-    assert demo.MODEL.stat().st_size + demo.SAMPLES.stat().st_size < 200_000
+    assert MODEL.stat().st_size + SAMPLES.stat().st_size < 200_000

@@ -9,7 +9,7 @@ from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.epilogue import ADD_BIAS, Epilogue
 from wgpu_runtime.ops.formula import IDENTITY, Formula, Input, Result, Scalar, Step
 from wgpu_runtime.ops.gemm import Form, MatrixPanels, multiply_matrices
-from wgpu_runtime.ops.mapping import reshape
+from wgpu_runtime.ops.mapping import copy, reshape
 from wgpu_runtime.ops.registry import Packing, operator
 from wgpu_runtime.ops.view import Packed, View, broadcast_shapes, coalesce
 from wgpu_runtime.ops.wide_integers import WIDE_INTEGERS, fractional_factor, multiply_integers
@@ -42,6 +42,10 @@ def product(ctx: Context, a: View, b: View, b_shape: Shape, own: Epilogue, fused
     if not n:
         b, results = b.unsqueezed(1), [view.unsqueezed(view.ndim) for view in results]
     form = Form.of(b)
+    if not form.packed and b.restrided(b.shape[-2:], b.strides[-2:]).span_bytes > ctx.target.max_span:
+        # A matrix is cut by columns, so they must lie one after another.
+        by_columns = (*range(b.ndim - 2), b.ndim - 1, b.ndim - 2)
+        b = b if b.has_order(by_columns) else copy(ctx, b, by_columns)
     matrix = b.shape[-3:] if form.packed else b.shape[-2:]
     # To B, the rows of A are one more batch axis. Where B is the same for all, they merge.
     leading = results[0].shape[:-1]

@@ -7,6 +7,7 @@ from wgpu_runtime.passes.graph import Graph
 from wgpu_runtime.passes.lowering import Lowering
 from wgpu_runtime.passes.normalization import fold_batch_norm, fuse_normalization
 from wgpu_runtime.passes.order import order_for_memory
+from wgpu_runtime.passes.products import merge_projections, reshape_before_gemm
 from wgpu_runtime.passes.quantized import keep_weights_narrow
 from wgpu_runtime.passes.quantized_types import infer_past_quantized_layers
 from wgpu_runtime.passes.requantization import fuse_requantization
@@ -18,6 +19,8 @@ _FUSIONS = (
     fuse_normalization,
     fuse_attention,
     keep_weights_narrow,
+    reshape_before_gemm,
+    merge_projections,
     fuse_elementwise,
     fuse_requantization,
 )

@@ -32,6 +32,10 @@ class _Group:
         self.inputs = self.inputs_with(graph, layer)
         self.layers.insert(0, layer)
 
+    def as_layer(self, graph: Graph) -> Layer:
+        formula = _formula(graph, self.layers, self.inputs)
+        return fused_layer("Elementwise", self.layers, self.inputs, formula=formula)
+
 
 def fuse_elementwise(graph: Graph) -> None:
     links = Links(graph)
@@ -43,10 +47,15 @@ def fuse_elementwise(graph: Graph) -> None:
             producer = max(producers, key=positions.__getitem__)
             replacements[group.layers[-1]] = [_with_epilogue(graph, producer, group)]
         elif len(group.layers) > 1 or len(group.inputs) < len(group.layers[0]._reads):
-            formula = _formula(graph, group.layers, group.inputs)
-            layer = fused_layer("Elementwise", group.layers, group.inputs, formula=formula)
-            replacements[group.layers[-1]] = [layer]
+            replacements[group.layers[-1]] = [group.as_layer(graph)]
     graph.replace(replacements)
+
+
+def as_formula(graph: Graph, layer: Layer) -> Layer | None:
+    """One elementwise layer as a fused one, to which steps can be added."""
+    group = _Group()
+    group.add(graph, layer)
+    return group.as_layer(graph) if len(group.inputs) <= MAX_FORMULA_INPUTS else None
 
 
 def _find_groups(graph: Graph, links: Links) -> list[_Group]:

@@ -104,10 +104,7 @@ def _normalization_at(graph: Graph, links: Links, root: Layer) -> tuple[Layer, L
     for op_type in ("Mul", "Add"):
         result = parts[-1].outputs[0]
         reader = links.read_by(result, op_type)
-        factor = reader and graph.constants.get(other_input(reader, result))
-        # With a vector of one element along the last axis, the factor could enlarge the result.
-        length = (graph.types[x].shape or (None,))[-1] if x in graph.types else None
-        if reader and factor and factor.shape in ((), (1,), (length,)):
+        if reader and other_input(reader, result) in graph.constants:
             parts.append(reader)
             factors.append(other_input(reader, result))
         else:
