@@ -17,6 +17,13 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_tuning_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("WGPU_RUNTIME_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 def open_device(adapter=None, limits=None, kernels=None, poison=None):
     """A device like the default one, but for what is given."""
     with pytest.MonkeyPatch.context() as patch:

@@ -153,3 +153,27 @@ def test_random_graphs_agree_with_and_without_optimisation(software_device, case
             run(*case, software_device, optimize=optimize), expected, strict=True
         ):
             assert_same(actual, wanted, 1e-4)
+
+
+def test_sibling_products_become_one(device):
+    nodes = [node("MatMul", f"x w{i}", f"p{i}") for i in range(4)]
+    nodes += [node("Add", "b0 p0", "q"), node("Add", "p2 b2", "v"), node("Tanh", "p3", "gate")]
+    nodes += [node("Concat", "v p1 q gate", "y", axis=-1)]
+    constants = {f"w{i}": noise(8, 4 * i + 4) for i in range(4)} | {"b0": noise(4), "b2": noise(12)}
+    proto = build(nodes, {"x": X}, constants=constants)
+    assert sorted(compiled(proto)) == ["Concat", "MatMul", "MatMul", "Split"]
+    check(proto, {"x": X}, device)
+
+
+@pytest.mark.parametrize(
+    ("shape", "fused"), [((2, -1, 4), True), ((2, 12, 2), False), ((0, 1, 4), False)]
+)
+def test_an_epilogue_reaches_a_gemm_through_its_reshape(shape, fused):
+    nodes = [node("Gemm", "x w b", "p"), node("Reshape", "p shape", "r"), node("Tanh", "r", "y")]
+    inputs, constants = (
+        {"x": noise(12, 8)},
+        {"w": noise(8, 4), "b": noise(4), "shape": ints(*shape)},
+    )
+    proto = build(nodes, inputs, constants=constants)
+    assert (compiled(proto) == ["Reshape", "MatMul"]) == fused
+    check(proto, inputs)

@@ -192,7 +192,7 @@ def test_attention(device, queries, keys, heads, mask):
     check(attention(inputs), inputs, device)
 
 
-@pytest.mark.parametrize("tile", tiles.ATTENTION_TILES, ids=str)
+@pytest.mark.parametrize("tile", [*tiles.SOFTWARE_ATTENTION, *tiles.HARDWARE_ATTENTION], ids=str)
 @pytest.mark.parametrize("guard", [False, True])
 def test_attention_with_extreme_masks_on_every_tile(fresh_device, monkeypatch, tile, guard):
     monkeypatch.setattr("wgpu_runtime.ops.attention.choose_attention_tile", lambda *problem: tile)

@@ -12,6 +12,7 @@ from wgpu_runtime.cli.inspect import inspect
 from wgpu_runtime.cli.output import printable
 from wgpu_runtime.cli.run import run
 from wgpu_runtime.cli.trace import trace
+from wgpu_runtime.cli.tune import tune
 from wgpu_runtime.errors import Error
 
 app = typer.Typer(
@@ -21,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _command in (devices, run, inspect, bench, trace, demo):
+for _command in (devices, run, inspect, bench, tune, trace, demo):
     app.command()(_command)
 
 

@@ -9,11 +9,14 @@ import typer
 
 from wgpu_runtime.cli import arguments
 from wgpu_runtime.cli.output import print_table
+from wgpu_runtime.execution.tuner import planned_launches, seconds_of
 from wgpu_runtime.execution.worker import Worker
 from wgpu_runtime.graph.loader import load
 from wgpu_runtime.memory.device import device_or_default
 from wgpu_runtime.memory.stats import MemoryStats
 from wgpu_runtime.sizes import format_bytes
+
+_LISTED_LAYERS = 10
 
 
 def milliseconds(work: Callable[[], object]) -> float:
@@ -34,6 +37,7 @@ def bench(
     inputs: arguments.InputOption = None,
     shape: arguments.ShapeOption = None,
     runs: Annotated[int, typer.Option(min=1, help="How many runs to time.")] = 10,
+    precision: Annotated[str, typer.Option(help="float32 or float16.")] = "float32",
     adapter: arguments.AdapterOption = None,
     limits: arguments.LimitsOption = None,
 ) -> None:
@@ -41,7 +45,7 @@ def bench(
     loaded = load(model)
     device = device_or_default(arguments.chosen_device(adapter, limits))
     feeds = arguments.read_inputs(loaded, inputs, True, shape)
-    with Worker(loaded, device=device) as worker:
+    with Worker(loaded, device=device, precision=precision) as worker:
         first = milliseconds(lambda: worker.run(feeds))
         times = [milliseconds(lambda: worker.run(feeds)) for _ in range(runs)]
         spread = f"{min(times):.2f} to {max(times):.2f} over {runs} runs"
@@ -54,3 +58,14 @@ def bench(
             ("Memory", memory_summary(worker.stats)),
         ]
         print_table(("", ""), rows)
+        layers = worker.storage.layers
+        costs = {i: seconds_of(device._gpu, each) for i, each in planned_launches(worker)}
+        total = sum(costs.values())
+        print()
+        print_table(
+            ("Slowest layers, each timed alone", "Operator", "ms", "Share"),
+            (
+                (layers[i].name, layers[i].op_type, f"{cost * 1000:.3f}", f"{cost / total:.0%}")
+                for i, cost in sorted(costs.items(), key=lambda item: -item[1])[:_LISTED_LAYERS]
+            ),
+        )

@@ -3,7 +3,7 @@
 import functools
 import warnings
 
-from wgpu_runtime.errors import InputError, UnsupportedError
+from wgpu_runtime.errors import InputError
 from wgpu_runtime.gpu.adapters import INSTALL_HINT, NoAdapterError
 from wgpu_runtime.graph.model import Model
 from wgpu_runtime.memory.allocator import TensorAllocator
@@ -24,13 +24,8 @@ def check_model(model: Model) -> None:
 
 
 def check_precision(precision: str) -> None:
-    if precision == "float16":
-        raise UnsupportedError(
-            'precision="float16" is not available. Use "float32"; models that are stored in '
-            "float16 run as they are."
-        )
-    if precision != "float32":
-        raise InputError(f'precision is {precision!r}, but it must be "float32".')
+    if precision not in ("float32", "float16"):
+        raise InputError(f'precision is {precision!r}, but it must be "float32" or "float16".')
 
 
 def runs_on_gpu(backend: str, device: Device | None, allocator: TensorAllocator) -> bool:

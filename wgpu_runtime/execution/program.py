@@ -150,6 +150,7 @@ def compile_program(model: Model, outputs: Sequence[str], options: Options) -> P
             on_gpu=options.on_gpu,
             host_fallback=options.host_fallback,
             optimize=options.optimize,
+            precision=options.precision,
         )
         program = Program(graph, options.on_gpu)
     with LOCK:

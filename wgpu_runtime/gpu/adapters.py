@@ -13,6 +13,7 @@ from typing import Any
 from wgpu_runtime.errors import DeviceError, InputError
 from wgpu_runtime.gpu.lock import LOCK
 from wgpu_runtime.gpu.target import ALIGNMENT, BASELINE_LIMITS, Target
+from wgpu_runtime.gpu.tuning import Tuning
 
 INSTALL_HINT = (
     "Install your GPU's Vulkan, Metal or D3D12 driver, or a software adapter: on Debian and "
@@ -145,7 +146,9 @@ def describe_target(adapter: Adapter, device: Any) -> Target:
     lanes = int(llvmpipe[1]) // 32 if llvmpipe and "subgroup" in device.features else 0
     max_buffer = min(device.limits["max-buffer-size"], 2 * LARGEST_BINDING)
     max_binding = min(device.limits["max-storage-buffer-binding-size"], LARGEST_BINDING)
+    options = ["software" if software else "hardware", *sorted(device.features)]
     return Target(
+        tuning=Tuning.load(f"{adapter.summary}; {adapter.driver}; {' '.join(options)}"),
         max_buffer=max_buffer // ALIGNMENT * ALIGNMENT,
         max_binding=min(max_binding, max_buffer) // ALIGNMENT * ALIGNMENT,
         software=software,

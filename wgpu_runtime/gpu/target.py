@@ -1,6 +1,8 @@
 """What kernels and the planner need to know of a device. It exists without an adapter too."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from wgpu_runtime.gpu.tuning import Tuning
 
 MIB = 1 << 20
 
@@ -48,6 +50,7 @@ class Target:
     float64: bool = False
     #: The driver ends a thread's loops in silence after this many rounds in all.
     max_loop_rounds: int | None = None
+    tuning: Tuning = field(default_factory=Tuning, compare=False)
 
     @property
     def max_span(self) -> int:

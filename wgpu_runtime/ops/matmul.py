@@ -42,7 +42,10 @@ def product(ctx: Context, a: View, b: View, b_shape: Shape, own: Epilogue, fused
     if not n:
         b, results = b.unsqueezed(1), [view.unsqueezed(view.ndim) for view in results]
     form = Form.of(b)
-    if not form.packed and b.restrided(b.shape[-2:], b.strides[-2:]).span_bytes > ctx.target.max_span:
+    if (
+        not form.packed
+        and b.restrided(b.shape[-2:], b.strides[-2:]).span_bytes > ctx.target.max_span
+    ):
         # A matrix is cut by columns, so they must lie one after another.
         by_columns = (*range(b.ndim - 2), b.ndim - 1, b.ndim - 2)
         b = b if b.has_order(by_columns) else copy(ctx, b, by_columns)

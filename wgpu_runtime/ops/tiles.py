@@ -1,9 +1,9 @@
-"""The tile parameters of the matrix product, for software adapters and for hardware."""
+"""The tile parameters of the product and attention kernels: candidates, and which to take."""
 
 from typing import Literal, NamedTuple
 
 from wgpu_runtime.gpu.target import Target
-from wgpu_runtime.sizes import ceil_div
+from wgpu_runtime.sizes import ceil_div, next_power_of_two
 
 
 class Tile(NamedTuple):
@@ -36,30 +36,48 @@ class Tile(NamedTuple):
         return self.sharing != "subgroup" or target.subgroup_size == self.across
 
 
-SOFTWARE_TILES = (Tile(16, 1, 8, 1, sharing="subgroup"), Tile(4, 1, 8, 1))
-HARDWARE_TILES = (Tile(4, 1, 16, 16, sharing="workgroup", depth=4), Tile(4, 1, 8, 4, 8, depth=2))
+# On a software adapter every load and barrier is dear, so tiles are tall and share no memory.
+_VECTOR = Tile(1, 1, 8, 1)
+_FEW_ROWS = Tile(4, 1, 8, 1)
+_TALL = Tile(16, 1, 8, 1)
+_TALL_BY_SUBGROUP = Tile(16, 1, 8, 1, sharing="subgroup")
+#: For a K so long that one thread's loop could be cut short.
+_DEEP = Tile(4, 1, 1, 1, slices=256)
+SOFTWARE_TILES = (
+    *(_VECTOR, _FEW_ROWS, Tile(8, 1, 8, 1), _TALL, _TALL_BY_SUBGROUP),
+    *(Tile(32, 1, 8, 1, sharing="subgroup"), Tile(16, 2, 8, 1, sharing="subgroup")),
+)
+
+# On hardware, small products need their threads spread along K to fill the chip.
+_SPLIT_VECTOR = Tile(1, 1, 8, 1, slices=32)
+_SPLIT = Tile(4, 1, 8, 4, slices=8)
+_SHARED = Tile(4, 1, 16, 16, sharing="workgroup", depth=4)
+HARDWARE_TILES = (
+    *(_SPLIT_VECTOR, Tile(4, 1, 8, 1, slices=32), Tile(4, 1, 8, 2, slices=16), _SPLIT),
+    *(Tile(4, 1, 8, 8, slices=2), _SHARED, Tile(8, 1, 16, 8, sharing="workgroup", depth=4)),
+    Tile(8, 2, 16, 16, sharing="workgroup", depth=2),
+)
 
 
 def choose_tile(target: Target, batch: int, m: int, n: int, k: int) -> Tile:
-    return _software_tile(target, m, k) if target.software else _hardware_tile(batch, m, n, k)
-
-
-def _software_tile(target: Target, m: int, k: int) -> Tile:
-    """Every load and barrier is dear, so a tall tile takes all it can from each load of B."""
     if k > 65536:
-        return Tile(4, 1, 1, 1, slices=256)
+        return _DEEP
+    default = _software_tile(target, m) if target.software else _hardware_tile(batch, m, n, k)
+    candidates = SOFTWARE_TILES if target.software else HARDWARE_TILES
+    problem = f"product {next_power_of_two(batch)}x{next_power_of_two(m)}x{n}x{k}"
+    return target.tuning.choose(problem, default, [x for x in candidates if x.suits(target)])
+
+
+def _software_tile(target: Target, m: int) -> Tile:
     if m <= 4:
-        return Tile(4 if m > 1 else 1, 1, 8, 1)
-    return Tile(16, 1, 8, 1, sharing="subgroup" if target.subgroup_size == 8 else "none")
+        return _VECTOR if m == 1 else _FEW_ROWS
+    return _TALL_BY_SUBGROUP if _TALL_BY_SUBGROUP.suits(target) else _TALL
 
 
 def _hardware_tile(batch: int, m: int, n: int, k: int) -> Tile:
     if m == 1:
-        return Tile(1, 1, 8, 1, slices=32)
-    large = Tile(4, 1, 16, 16, sharing="workgroup", depth=4)
-    if batch * large.groups(m, n) >= 128:
-        return large
-    return Tile(4, 1, 8, 4, slices=8)
+        return _SPLIT_VECTOR
+    return _SHARED if batch * _SHARED.groups(m, n) >= 128 else _SPLIT
 
 
 class AttentionTile(NamedTuple):
@@ -82,12 +100,17 @@ class AttentionTile(NamedTuple):
         return ceil_div(keys, 4 * self.lanes) * (1 + size // 4 + self.lanes)
 
 
-ATTENTION_TILES = (AttentionTile(2, 1, 8), AttentionTile(4, 16, 8))
+SOFTWARE_ATTENTION = tuple(AttentionTile(rows, 1, 8) for rows in (1, 2, 4))
+HARDWARE_ATTENTION = tuple(AttentionTile(rows, 16, 8) for rows in (1, 2, 4))
 
 
 def choose_attention_tile(
     target: Target, batch: int, queries: int, keys: int, size: int
 ) -> AttentionTile:
+    candidates = SOFTWARE_ATTENTION if target.software else HARDWARE_ATTENTION
     if target.software:
-        return AttentionTile(2 if queries > 8 and size <= 64 else 1, 1, 8)
-    return AttentionTile(4, 16, 8) if batch * queries >= 4096 else AttentionTile(1, 16, 8)
+        default = candidates[queries > 8 and size <= 64]
+    else:
+        default = candidates[2 if batch * queries >= 4096 else 0]
+    lengths = "x".join(str(next_power_of_two(length)) for length in (batch, queries, keys))
+    return target.tuning.choose(f"attention {lengths}x{size}", default, candidates)

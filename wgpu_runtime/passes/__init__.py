@@ -7,6 +7,7 @@ from wgpu_runtime.passes.graph import Graph
 from wgpu_runtime.passes.lowering import Lowering
 from wgpu_runtime.passes.normalization import fold_batch_norm, fuse_normalization
 from wgpu_runtime.passes.order import order_for_memory
+from wgpu_runtime.passes.precision import store_as_float16
 from wgpu_runtime.passes.products import merge_projections, reshape_before_gemm
 from wgpu_runtime.passes.quantized import keep_weights_narrow
 from wgpu_runtime.passes.quantized_types import infer_past_quantized_layers
@@ -26,7 +27,9 @@ _FUSIONS = (
 )
 
 
-def run_passes(graph: Graph, *, on_gpu: bool, host_fallback: bool, optimize: bool) -> None:
+def run_passes(
+    graph: Graph, *, on_gpu: bool, host_fallback: bool, optimize: bool, precision: str
+) -> None:
     Lowering(on_gpu=on_gpu, optimize=optimize).lower(graph)
     choose_sites(graph, on_gpu=on_gpu, host_fallback=host_fallback)
     for each in graph.with_subgraphs() if optimize and on_gpu else ():
@@ -34,3 +37,6 @@ def run_passes(graph: Graph, *, on_gpu: bool, host_fallback: bool, optimize: boo
             fuse(each)
             drop_dead_layers(each)
         order_for_memory(each)
+    if on_gpu and precision == "float16":
+        store_as_float16(graph)
+        drop_dead_layers(graph)

@@ -61,7 +61,10 @@ def _narrowed(graph: Graph, layer: Layer, narrow: dict[str, str]) -> list[Layer]
         inputs[index] = _narrow_weight(graph, inputs[index], narrow)
     if kind in _PRODUCTS or (kind == _ELEMENTWISE and takes_narrow):
         is_narrow = layer.outputs[0] not in graph.outputs
-        key, cast = "epilogue" if kind in _PRODUCTS else "formula", FLOAT16 if is_narrow else FLOAT32
+        key, cast = (
+            "epilogue" if kind in _PRODUCTS else "formula",
+            FLOAT16 if is_narrow else FLOAT32,
+        )
         attributes[key] = attributes.get(key, IDENTITY).then(_cast(cast))
     elif kind in _FOLLOWERS:
         is_narrow = inputs[0] != layer.inputs[0]
@@ -76,7 +79,10 @@ def _narrowed(graph: Graph, layer: Layer, narrow: dict[str, str]) -> list[Layer]
         casts.append(dataclasses.replace(cast_back, name=f"{name}/float32", outputs=(name,)))
     outputs = tuple(narrow.get(name, name) for name in layer.outputs)
     frozen = MappingProxyType(attributes)
-    return [dataclasses.replace(layer, inputs=tuple(inputs), outputs=outputs, attributes=frozen), *casts]
+    return [
+        dataclasses.replace(layer, inputs=tuple(inputs), outputs=outputs, attributes=frozen),
+        *casts,
+    ]
 
 
 def _narrow_weight(graph: Graph, name: str, narrow: dict[str, str]) -> str:

@@ -122,7 +122,10 @@ def _merged(graph: Graph, group: Sequence[_Projection]) -> list[Layer]:
     layers = [_layer(like, "MatMul", (first.inputs[0], weights), (result,))]
     if any(each.bias for each in group):
         biases = [each.bias or _zeros(each.weight.shape[1], dtype) for each in group]
-        inputs, result = (result, side_by_side(biases)), _new_value(graph, f"{first.name}/sums", dtype)
+        inputs, result = (
+            (result, side_by_side(biases)),
+            _new_value(graph, f"{first.name}/sums", dtype),
+        )
         layers.append(_layer(like, "Add", inputs, (result,)))
     outputs = [each.layers[-1].outputs[0] for each in group]
     return [*layers, _layer(like, "Split", (result,), outputs, axis=-1, split=tuple(widths))]

@@ -1,0 +1,35 @@
+"""`wgpu-runtime tune`"""
+
+from wgpu_runtime.cli import arguments
+from wgpu_runtime.cli.output import print_table
+from wgpu_runtime.execution import tuner
+from wgpu_runtime.graph.loader import load
+from wgpu_runtime.memory.device import device_or_default
+
+
+def tune(
+    model: arguments.ModelArgument,
+    inputs: arguments.InputOption = None,
+    shape: arguments.ShapeOption = None,
+    adapter: arguments.AdapterOption = None,
+    limits: arguments.LimitsOption = None,
+) -> None:
+    """Time the kernel variants for a model on this adapter, and keep the winners."""
+    loaded = load(model)
+    device = device_or_default(arguments.chosen_device(adapter, limits))
+    feeds = arguments.read_inputs(loaded, inputs, True, shape)
+    print(f"Tuning on {device.summary}. Each variant is compiled, so this can take minutes.")
+    findings = tuner.tune(loaded, feeds, device)
+    if not findings:
+        print("The model has no kernel with variants to choose from.")
+        return
+    print_table(
+        ("Problem", "Default, ms", "Best, ms", "Variant"),
+        (
+            (x.problem, f"{x.default_seconds * 1000:.3f}", f"{x.best_seconds * 1000:.3f}", x.best)
+            for x in findings
+        ),
+    )
+    tuning = device._gpu.target.tuning
+    tuning.save()
+    print(f"Saved to {tuning.path}")
