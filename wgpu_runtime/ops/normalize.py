@@ -10,7 +10,7 @@ from wgpu_runtime.ops.casts import cast_formula
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.formula import Formula, Term, Writer
 from wgpu_runtime.ops.generate import element_type
-from wgpu_runtime.ops.mapping import dense, evaluate, reshape
+from wgpu_runtime.ops.mapping import apply, dense, evaluate, reshape
 from wgpu_runtime.ops.moments import inverse_deviation, mean_and_variance, standardize
 from wgpu_runtime.ops.reduce import Reduction, reduce, widened
 from wgpu_runtime.ops.registry import FUSED, operator
@@ -208,7 +208,12 @@ def fused_normalization(
     epsilon: float,
     centered: bool,
 ) -> list[View]:
-    return normalize(ctx, x, scale, bias, axis, epsilon, centered=centered)
+    if broadcast_shapes(*(view.shape for view in (x, scale, bias) if view)) == x.shape:
+        return normalize(ctx, x, scale, bias, axis, epsilon, centered=centered)
+    # These were layers of their own, and so may enlarge the result.
+    (out,) = normalize(ctx, x, None, None, axis, epsilon, centered=centered)
+    out = apply(ctx, "Mul", out, scale) if scale else out
+    return [apply(ctx, "Add", out, bias) if bias else out]
 
 
 def _relative_power(writer: Writer, x: Term, position: Term, largest: Term, *, p: int) -> Term:
