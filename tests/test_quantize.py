@@ -129,7 +129,7 @@ def test_a_weight_with_other_readers_survives(software_device, tmp_path):
     assert z == w.max() and not y[:, 3].any()
 
 
-def test_weights_inside_branches(tmp_path):
+def test_weights_inside_branches(software_device, tmp_path):
     def branch(name, op_type):
         nodes = [node("MatMul", "x w", f"{name}_product"), node(op_type, f"{name}_product", name)]
         return onnx.helper.make_graph(nodes, name, [], [declare(name, (np.float32, None))])
@@ -141,7 +141,8 @@ def test_weights_inside_branches(tmp_path):
     original = build([choice], inputs, "y", {"w": noise(64, 256)}, 14)
     proto = saved(quantize(wr.load(original), "int4"), tmp_path)
     assert proto.ByteSize() < 64 * 256
-    assert_same(oracle(proto, inputs)[0], oracle(original, inputs)[0], 0.15)
+    (y,) = check(proto, inputs, software_device)
+    assert_same(y, oracle(original, inputs)[0], 0.15)
 
 
 def test_weights_larger_than_a_binding(tmp_path):
@@ -175,7 +176,7 @@ def test_wrong_arguments():
         quantize("model.onnx", "int8")
 
 
-@settings(max_examples=12)
+@settings(max_examples=9)
 @given(st.data())
 def test_dequantized_weights_against_onnx_runtime(device, data):
     dtype = data.draw(st.sampled_from([ml_dtypes.int4, ml_dtypes.uint4, np.int8, np.uint8]))

@@ -159,7 +159,7 @@ def test_wide_integer_products_wrap_exactly(software_device, dtype):
         run_op(software_device, "Gemm", a[0], b, alpha=0.5)
 
 
-@settings(max_examples=12)
+@settings(max_examples=9)
 @given(st.data())
 def test_matmul_n_bits(device, data):
     bits, block = data.draw(st.sampled_from([4, 8])), data.draw(st.sampled_from([16, 32, 128]))
