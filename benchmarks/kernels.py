@@ -71,12 +71,24 @@ def attention(heads: int, length: int, size: int) -> Case:
 
 SQUARE = {"x": (2048, 2048)}
 CASES = [
-    *(matmul(1, 4096, 4096), matmul(128, 384, 1536), matmul(1024, 1024, 1024), matmul(2048, 2048, 2048)),
-    *(conv(56, 64, 256, 1), conv(28, 128, 128, 3), conv(112, 96, 96, 3, groups=96), attention(6, 1024, 64)),
-    Case("LayerNorm 2048²", [node("LayerNormalization", ["x", "w"], ["y"])], SQUARE, {"w": (2048,)}),
+    *(
+        matmul(1, 4096, 4096),
+        matmul(128, 384, 1536),
+        matmul(1024, 1024, 1024),
+        matmul(2048, 2048, 2048),
+    ),
+    *(
+        conv(56, 64, 256, 1),
+        conv(28, 128, 128, 3),
+        conv(112, 96, 96, 3, groups=96),
+        attention(6, 1024, 64),
+    ),
+    Case(
+        "LayerNorm 2048²", [node("LayerNormalization", ["x", "w"], ["y"])], SQUARE, {"w": (2048,)}
+    ),
     Case("Transpose 2048²", [node("Transpose", ["x"], ["y"])], SQUARE, {}),
     Case("Copy 2048²", [node("Concat", ["x"], ["y"], axis=0)], SQUARE, {}),
-]  # fmt: skip
+]
 
 MULTIPLY_ADDS = """
 @group(0) @binding(0) var<storage, read_write> y: array<vec4f>;
