@@ -1,3 +1,5 @@
+"""Einsum and GroupedMatMul."""
+
 import numpy as np
 import pytest
 from graphs import assert_same, check_op, noise, run_op
@@ -49,3 +51,28 @@ def test_usual_equations_agree_with_onnx_runtime(device, equation, shapes, dtype
 def test_an_equation_that_does_not_fit_is_refused(software_device, equation):
     with pytest.raises(wr.Error, match=r"equation|label|not valid"):
         run_op(software_device, "Einsum", noise(2, 3), noise(4, 5), equation=equation)
+
+
+@settings(max_examples=6)
+@given(depth=st.sampled_from([1, 7, 1500]), transposed=st.booleans(), has_bias=st.booleans())
+def test_grouped_products(device, depth, transposed, has_bias):
+    x, weights, bias = noise(3, depth), noise(4, depth, 5), noise(4, 5)
+    choices = noise(3, 2, dtype=np.int64) % 4
+    expected = np.einsum("mk,mskn->msn", x, weights[choices]) + bias[choices] * has_bias
+    arrays = x, weights.swapaxes(1, 2) if transposed else weights, choices, *[bias] * has_bias
+    actual = run_op(device, "GroupedMatMul", *arrays, opset=29, transB=int(transposed))
+    assert_same(actual, expected)
+
+
+def test_groups_larger_than_one_binding(hardware_device):
+    weights = np.zeros((3, 4096, 3072), np.float32)
+    weights[:, -1] = noise(3, 3072)
+    x, choices = np.ones((1, 4096), np.float32), np.array([[2, 0]])
+    actual = run_op(hardware_device, "GroupedMatMul", x, weights, choices, opset=29)
+    assert_same(actual, weights[choices, -1])
+
+
+def test_a_group_that_does_not_exist_is_an_error(software_device):
+    arrays = noise(1, 2), noise(3, 2, 2), np.array([[-1]])
+    with pytest.raises(wr.InputError, match="group index is not from 0 to 2"):
+        run_op(software_device, "GroupedMatMul", *arrays, opset=29)

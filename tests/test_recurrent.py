@@ -53,6 +53,27 @@ def test_cells_agree_with_onnx_runtime(
     )
 
 
+@pytest.mark.parametrize(
+    ("op_type", "activations", "alphas", "betas"),
+    [
+        ("LSTM", "HardSigmoid Elu Tanh Sigmoid ScaledTanh Affine", [0.3, 0.9, 2, 0.5], [0.4, 2, 1]),
+        ("GRU", "Sigmoid LeakyRelu Softsign ThresholdedRelu", [0.2, 0.1], []),
+        ("RNN", "Relu Softplus", [], []),
+    ],
+)
+def test_activations(software_device, op_type, activations, alphas, betas):
+    check_op(
+        software_device,
+        op_type,
+        *operands(op_type, ways=2)[:4],
+        hidden_size=4,
+        direction="bidirectional",
+        activations=activations.split(),
+        activation_alpha=alphas or None,
+        activation_beta=betas or None,
+    )
+
+
 def test_batch_first_layout(device):
     arrays = operands("LSTM", batch=3, ways=2)
     options = {"outputs": 3, "hidden_size": 4, "direction": "bidirectional"}

@@ -1,4 +1,4 @@
-"""ONNX's Attention and RotaryEmbedding."""
+"""ONNX's Attention, LinearAttention and RotaryEmbedding."""
 
 import numpy as np
 import pytest
@@ -115,3 +115,33 @@ def test_a_position_beyond_the_tables_is_an_error(software_device, position):
     arrays = noise(1, 1, 1, 4), noise(9, 2), noise(9, 2), ints([position])
     with pytest.raises(wr.InputError, match="position is out of range"):
         run_op(software_device, "RotaryEmbedding", *arrays, opset=23)
+
+
+@settings(max_examples=10)
+@given(
+    rule=st.sampled_from(["linear", "gated", "delta", "gated_delta"]),
+    heads=st.sampled_from([(2, 2, 0), (4, 2, 0), (2, 2, 4)]),
+    shape=st.sampled_from([(2, 1, 3), (2, 5, 4), (1, 300, 64)]),
+    flags=st.tuples(*[st.booleans()] * 3),
+)
+def test_linear_attention_agrees_with_the_reference(software_device, rule, heads, shape, flags):
+    (batch, length, size), (has_past, is_fine, has_history) = shape, flags
+    states = heads[2] or heads[1]
+    decay = -abs(noise(batch, length, states * (size if is_fine else 1)))
+    beta = abs(noise(batch, length, states if is_fine else 1)) / 3
+    proto, inputs = single(
+        "LinearAttention",
+        noise(batch, length, heads[0] * size),
+        noise(batch, length, heads[1] * size, seed=1) / size,
+        noise(batch, length, states * 5),
+        noise(batch, states, size, 5) if has_past else None,
+        decay if "gated" in rule else None,
+        beta if "delta" in rule else None,
+        outputs=2 + has_history,
+        opset=29,
+        update_rule=rule,
+        **dict(zip(["q_num_heads", "kv_num_heads", "v_num_heads"], heads, strict=True)),
+    )
+    expected = ReferenceEvaluator(proto).run(None, inputs)
+    for actual, wanted in zip(run(proto, inputs, software_device), expected, strict=True):
+        assert_same(actual, wanted)

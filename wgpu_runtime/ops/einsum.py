@@ -37,7 +37,7 @@ class _Factor(NamedTuple):
         )
 
 
-@operator("Einsum", types=NUMBERS)
+@operator("Einsum", types=NUMBERS, float64=True)
 def einsum(ctx: Context, *inputs: View, equation: str) -> View:
     terms, result = _parse(equation, [x.ndim for x in inputs])
     lengths: dict[str, int] = {}
