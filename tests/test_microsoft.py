@@ -3,12 +3,14 @@
 import functools
 
 import numpy as np
+import onnx
 import pytest
-from graphs import assert_same, check, check_op, noise, run, run_op, single
+from graphs import assert_same, build, check, check_op, node, noise, run, run_op, single
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import wgpu_runtime as wr
+from wgpu_runtime.graph.stand_ins import for_inference
 
 DOMAIN = "com.microsoft"
 check_theirs = functools.partial(check_op, domain=DOMAIN)
@@ -201,3 +203,63 @@ def test_rotary_embedding(software_device, is_split, is_partial, interleaved, da
         interleaved=interleaved,
         **({"num_heads": 2, "rotary_embedding_dim": 4} if is_partial else {}),
     )
+
+
+def test_stand_ins_carry_types_past_these_operators(software_device):
+    nodes = [
+        node("SimplifiedLayerNormalization", "x scale", "a"),
+        node("MultiHeadAttention", "a a a", "b", domain=DOMAIN, num_heads=2),
+        node("SkipSimplifiedLayerNormalization", "b x scale", "c _ _ d", domain=DOMAIN),
+        node("QuickGelu", "c", "e", domain=DOMAIN),
+        node("Add", "e d", "f"),
+        node("Relu", "f", "y"),
+    ]
+    inputs = {"x": noise(2, 5, 8, dtype=np.float16)}
+    constants = {"scale": noise(8, dtype=np.float16)}
+    check(build(nodes, inputs, "y", constants), inputs, software_device, tolerance=4e-3)
+    seen = [stand_in for each in nodes for stand_in in for_inference(each)]
+    inferred = onnx.shape_inference.infer_shapes(build(seen, inputs, "y", constants))
+    types = {value.name: value.type.tensor_type.elem_type for value in inferred.graph.value_info}
+    assert {types[name] for name in "abcdef"} == {onnx.TensorProto.FLOAT16}
+
+
+@pytest.mark.parametrize("qk_output", [1, 2])
+def test_grouped_scores_as_an_output(software_device, qk_output):
+    arrays = noise(1, 1, 16), *[noise(1, 1, 8)] * 2, *[noise(1, 1, 2, 8)] * 2, int32([2]), int32(3)
+    options = {"num_heads": 2, "kv_num_heads": 1, "outputs": 4, "qk_output": qk_output}
+    check_theirs(software_device, "GroupQueryAttention", *arrays, **options)
+
+
+def test_multi_head_scores_as_an_output(software_device):
+    arrays = *[noise(2, 3, 8)] * 3, None, None, noise(1, 2, 3, 5), *[noise(2, 2, 2, 4)] * 2
+    proto, inputs = single("MultiHeadAttention", *arrays, domain=DOMAIN, num_heads=2, outputs=4)
+    proto.graph.output[3].type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    check(proto, inputs, software_device)
+
+
+def test_grouped_heads_are_normalized_first(software_device):
+    q, k, v, weights = noise(1, 3, 16), noise(1, 3, 8), noise(1, 3, 8, seed=1), noise(2, 8)
+
+    def normalized(x, weight):
+        heads = x.reshape(1, 3, -1, 8)
+        return (heads * weight / np.sqrt((heads**2).mean(-1, keepdims=True) + 1e-6)).reshape(
+            x.shape
+        )
+
+    rest = v, None, None, int32([2]), int32(3)
+    options = {"domain": DOMAIN, "num_heads": 2, "kv_num_heads": 1, "outputs": 3}
+    arrays = normalized(q, weights[0]), normalized(k, weights[1]), *rest
+    expected = check_op(software_device, "GroupQueryAttention", *arrays, **options)[0]
+    arrays = q, k, *rest, *[None] * 7, *weights
+    assert_same(run_op(software_device, "GroupQueryAttention", *arrays, **options), expected)
+
+
+def test_attention_rotates_the_halves_of_each_head(software_device):
+    x, weights = noise(1, 5, 6), noise(6, 96) / 3
+    q, k, v = np.split(x @ weights, 3, axis=2)
+    turns = np.exp(1j * np.outer(np.arange(5), 10000 ** (-np.arange(16) / 16)))
+    pairs = [(t[..., :16] + 1j * t[..., 16:]) * turns for t in (q, k)]
+    q, k = (np.concatenate([z.real, z.imag], axis=2, dtype=np.float32) for z in pairs)
+    (expected,) = check_theirs(software_device, "MultiHeadAttention", q, k, v, num_heads=1)
+    options = {"domain": DOMAIN, "num_heads": 1, "do_rotary": 1}
+    assert_same(run_op(software_device, "Attention", x, weights, **options), expected)

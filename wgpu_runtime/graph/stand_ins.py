@@ -1,0 +1,54 @@
+"""ONNX's type inference knows only its own operators, and fusion needs the types after others too.
+
+So inference sees, in place of such a node, standard nodes whose outputs have the same types.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import onnx
+from onnx import helper
+
+
+class _Like(NamedTuple):
+    """An output with the type of the input at `source`, or with the type `cast`."""
+
+    source: int = 0
+    has_same_shape: bool = False
+    cast: int | None = None
+
+
+_SAME, _TYPED = _Like(has_same_shape=True), _Like()
+_STATISTIC = _Like(cast=onnx.TensorProto.FLOAT)
+_MICROSOFT = {
+    **dict.fromkeys(("Gelu", "BiasGelu", "FastGelu", "QuickGelu", "RotaryEmbedding"), (_SAME,)),
+    **dict.fromkeys(
+        ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"),
+        (_SAME, _STATISTIC, _STATISTIC, _SAME),
+    ),
+    **dict.fromkeys(("Attention", "MultiHeadAttention", "GroupQueryAttention"), (_TYPED,) * 4),
+    "EmbedLayerNormalization": (_Like(2), _Like(cast=onnx.TensorProto.INT32), _Like(2)),
+    "MatMulNBits": (_TYPED,),
+}
+_OUTPUTS: dict[tuple[str, str], tuple[_Like, ...]] = {
+    ("", "SimplifiedLayerNormalization"): (_Like(1), _STATISTIC),
+    **{("com.microsoft", op_type): outputs for op_type, outputs in _MICROSOFT.items()},
+}
+
+
+def for_inference(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
+    outputs = _OUTPUTS.get((node.domain, node.op_type), ())
+    if not outputs or any(like.source >= len(node.input) for like in outputs):
+        yield node
+        return
+    for name, like in zip(node.output, outputs, strict=False):
+        if not name:
+            continue
+        source = node.input[like.source]
+        if like.has_same_shape:
+            yield helper.make_node("Identity", [source], [name])
+            continue
+        if like.cast is not None:
+            yield helper.make_node("Cast", [source], [source := f"{name}'cast"], to=like.cast)
+        # Nothing makes this shape, so the result has a type alone.
+        yield helper.make_node("Reshape", [source, f"{name}'shape"], [name])
