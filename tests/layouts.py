@@ -4,8 +4,9 @@ import dataclasses
 
 import numpy as np
 from conftest import open_device
-from graphs import assert_same, build, ints, node, oracle, run, single
+from graphs import assert_same, build, node, oracle, run, single
 from hypothesis import strategies as st
+from onnx.numpy_helper import to_array
 
 LAYOUTS = st.sampled_from(["dense", "channels_last", "transposed", "backwards"])
 
@@ -27,27 +28,27 @@ def small_device(max_binding=8192, **options):
 
 
 def run_strided(device, layout, op_type, *arrays, opset=21, **options):
-    """The outputs of one node whose first input reaches it as a view with other strides."""
+    """The outputs of one node whose inputs of rank 2 or more are strided views."""
     proto, inputs = single(op_type, *arrays, opset=opset, **options)
-    x = inputs["x0"]
-    if layout == "dense" or x.ndim < 2 or (layout == "backwards" and opset < 10):
+    if layout == "dense" or (layout == "backwards" and opset < 10):
         return run(proto, inputs, device)
-    constants = {f"x{index}": arrays[index] for index in options.get("constant", ())}
-    constants = {name: array for name, array in constants.items() if array is not None}
-    if layout == "backwards":
-        stored = np.flip(x)
-        before = node("Slice", "stored starts ends axes steps", "x0")
-        last, never = ints(*[-1] * x.ndim), ints(*[-(2**62)] * x.ndim)
-        constants |= {"starts": last, "ends": never, "axes": np.arange(x.ndim), "steps": last}
-    else:
-        order = (0, *range(2, x.ndim), 1) if layout == "channels_last" else range(x.ndim)[::-1]
-        stored = x.transpose(order)
-        before = node("Transpose", "stored", "x0", perm=np.argsort(order).tolist())
-    inputs = {"stored": stored.copy(), **{name: a for name, a in inputs.items() if name != "x0"}}
+    constants = {weight.name: to_array(weight) for weight in proto.graph.initializer}
+    nodes = list(proto.graph.node)
+    for name in [name for name, x in inputs.items() if x.ndim > 1]:
+        x = inputs.pop(name)
+        if layout == "backwards":
+            stored, last = np.flip(x), np.full(x.ndim, -1)
+            bounds = {"starts": last, "ends": last << 62, "axes": np.arange(x.ndim), "steps": last}
+            bounds = {f"{name}_{role}": value for role, value in bounds.items()}
+            nodes.insert(0, node("Slice", " ".join([f"{name}_stored", *bounds]), name))
+            constants |= bounds
+        else:
+            order = (0, *range(2, x.ndim), 1) if layout == "channels_last" else range(x.ndim)[::-1]
+            stored, perm = x.transpose(order), np.argsort(order).tolist()
+            nodes.insert(0, node("Transpose", f"{name}_stored", name, perm=perm))
+        inputs[f"{name}_stored"] = stored.copy()
     outputs = " ".join(output.name for output in proto.graph.output)
-    return run(
-        build([before, *proto.graph.node], inputs, outputs, constants, opset), inputs, device
-    )
+    return run(build(nodes, inputs, outputs, constants, opset), inputs, device)
 
 
 def check_strided(device, layout, op_type, *arrays, tolerance=1e-5, **options):

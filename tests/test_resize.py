@@ -128,3 +128,8 @@ def test_empty_and_wrong_sizes(hardware_device):
     for scales in (floats(1, -1), floats(1, np.nan), floats(2)):
         with pytest.raises(wr.InputError, match="scales"):
             run_op(hardware_device, "Resize", noise(2, 3), None, scales)
+
+
+def test_scales_that_change_no_length_change_nothing(hardware_device):
+    x = noise(1, 1, 5, 5)
+    check_op(hardware_device, "Resize", x, None, floats(1, 1, 1.15, 1.15), mode="linear")

@@ -1,7 +1,8 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from graphs import assert_same, check_op, floats, ints, noise, run_op
+from float64 import run_float64
+from graphs import assert_same, build, check_op, floats, ints, node, noise, run_op, single
 from hypothesis import given
 from hypothesis import strategies as st
 from layouts import LAYOUTS, axes_of, check_strided, run_strided, shapes, small_device
@@ -115,3 +116,29 @@ def test_rows_go_in_pieces_that_fit_a_binding():
     device, x = small_device(), noise(40, 300)
     check_op(device, "CumSum", x, np.int64(1), reverse=1)
     check_op(device, "TopK", x, ints(200), outputs=2)
+
+
+def test_float64_scans(software_device):
+    def scanned(op_type, *arrays, **options):
+        return run_float64(*single(op_type, *arrays, opset=29, **options), software_device)[0]
+
+    x, axis = noise(3, 5000, dtype="f8"), np.int64(1)
+    assert_same(scanned("CumSum", x, axis), np.cumsum(x, 1), 1e-13)
+    factors = (1 + x / 50) * np.sign(x)
+    factors[0], factors[0, 0], factors[1, :2] = 1e20, 0, (1e-310, 1e300)
+    np.testing.assert_allclose(scanned("CumProd", factors, axis), np.cumprod(factors, 1), 1e-12)
+    x[0, :200], x[1, 300:302], x[2, 400] = -np.inf, np.inf, np.nan
+    with np.errstate(invalid="ignore"):
+        assert_same(scanned("LogCumSumExp", x, axis=1), np.logaddexp.accumulate(x, 1), 1e-13)
+
+
+def test_a_new_length_compiles_nothing(fresh_device):
+    nodes = [node("CumSum", "x axis", "sums"), node("TopK", "sums k", "y positions")]
+    proto = build(nodes, {"x": ("f4", ["n"])}, "y positions", {"axis": np.int64(0), "k": ints(3)})
+    counts = set()
+    with wr.Worker(wr.load(proto), device=fresh_device) as worker:
+        for length in (3, 17, 200, 70_000):
+            result = worker.run({"x": np.ones(length, "f4")})["y"]
+            assert result.tolist() == [length, length - 1, length - 2]
+            counts.add(fresh_device._gpu.pipelines.pipelines_created)
+    assert len(counts) == 1

@@ -2,7 +2,7 @@
    chunk's total, or each running total on top of the carry from the chunks before. #}
 # from "common/macros.wgsl" import for_each_item, unravel with context
 # import "scan/totals.wgsl" as totals with context
-{{ totals.define(accumulator, operands.x.type, operands.y.type) }}
+{{ totals.define(accumulator, operands.x, operands.y) }}
 
 # call for_each_item()
 {{ unravel("i", "shape") }}

@@ -1,8 +1,8 @@
 {# Running totals, as `Accumulator` in ops/scan.py describes them. Import `with context`. #}
 # import "elementwise/formula.wgsl" as formulas with context
 
-{# Defines `Total`, `neutral()`, `combine(a, b)`, and the conversions `to_total` from the WGSL type
-   `source` and `from_total` to `result`. #}
+{# Defines `Total`, `neutral()`, `combine(a, b)`, and the conversions `to_total` from the operand
+   `source` and `from_total` for the operand `result`. Either may hold totals already. #}
 # macro define(accumulator, source, result)
   # set type = accumulator.type
 alias Total = {{ type }};
@@ -26,6 +26,41 @@ fn neutral() -> Total { return scaled(1.0, 0); }
 fn combine(a: Total, b: Total) -> Total {
     return scaled(bitcast<f32>(a.x) * bitcast<f32>(b.x), bitcast<i32>(a.y + b.y));
 }
+  # elif accumulator.kind == "scaled_product64"
+{{ formulas.require(["float64"]) }}
+fn scaled(words: vec2u, exponent: i32) -> Total {
+    let own = (words.y >> 20u) & 0x7ffu;
+    let is_subnormal = own == 0u;
+    let raised = select(words, as_words(as_f64(words) * power_of_two_f64(64)), is_subnormal);
+    let field = (raised.y >> 20u) & 0x7ffu;
+    let power = clamp(exponent + i32(field) - select(1023, 1087, is_subnormal), -0x3ffff000, 0x3ffff000);
+    let normal = Total(raised.x, (raised.y & 0x800fffffu) | 0x3ff00000u, bitcast<u32>(power), 0u);
+    return select(normal, Total(words, 0u, 0u), (field == 0u) | (field == 0x7ffu));
+}
+
+fn unscaled(total: Total) -> vec2u {
+    let power = clamp(bitcast<i32>(total.z), -2044, 2046);
+    let half = as_words(as_f64(total.xy) * power_of_two_f64(power >> 1u));
+    return as_words(as_f64(half) * power_of_two_f64(power - (power >> 1u)));
+}
+
+fn neutral() -> Total { return Total(0u, 0x3ff00000u, 0u, 0u); }
+
+fn combine(a: Total, b: Total) -> Total {
+    return scaled(as_words(as_f64(a.xy) * as_f64(b.xy)), bitcast<i32>(a.z + b.z));
+}
+  # elif accumulator.kind == "LogAddExp64"
+{{ formulas.require(["float64"]) }}
+fn neutral() -> Total { return Total(0u, 0xfff00000u); }
+
+fn combine(left: Total, right: Total) -> Total {
+    let a = as_f64(left);
+    let b = as_f64(right);
+    let high = select(left, right, a < b);
+    let sum = as_words(as_f64(high) + log1p_of_f64(exp_of_f64(-abs(a - b))));
+    let is_infinite = (high.y << 1u) == 0xffe00000u;
+    return select(select(sum, high, is_infinite), as_words(not_a_number_f64()), is_nan_f64(a) | is_nan_f64(b));
+}
   # elif accumulator.kind == "LogAddExp"
 fn neutral() -> Total { return -infinity(); }
 
@@ -46,7 +81,15 @@ fn combine(a: f32, b: f32) -> f32 {
 fn neutral() -> Total { return Total({{ 1 if accumulator.kind == "Mul" else 0 }}{{ ", 0" if type == "vec2u" }}); }
     # endif
   # endif
-  # set is_scaled = accumulator.kind == "scaled_product"
-fn to_total(x: {{ source }}) -> Total { return {{ "scaled(x, 0)" if is_scaled and source == "f32" else "Total(x)" }}; }
-fn from_total(x: Total) -> {{ result }} { return {{ "unscaled(x)" if is_scaled and result == "f32" else "x" }}; }
+  # set is_scaled = accumulator.kind.startswith("scaled")
+  # if is_scaled and source.dtype != accumulator.dtype
+fn to_total(x: {{ source.type }}) -> Total { return scaled(x, 0); }
+  # else
+fn to_total(x: {{ "bool" if source.type == "bool" else "Total" }}) -> Total { return Total(x); }
+  # endif
+  # if is_scaled and result.dtype != accumulator.dtype
+fn from_total(x: Total) -> {{ result.type }} { return unscaled(x); }
+  # else
+fn from_total(x: Total) -> Total { return x; }
+  # endif
 # endmacro

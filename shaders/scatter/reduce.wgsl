@@ -3,7 +3,7 @@
 # from "common/macros.wgsl" import for_each_item, unravel with context
 # if accumulator
   # import "scan/totals.wgsl" as totals with context
-{{ totals.define(accumulator, operands.y.type, operands.y.type) }}
+{{ totals.define(accumulator, operands.y, operands.y) }}
 # else
   # include "scatter/mean.wgsl"
 # endif

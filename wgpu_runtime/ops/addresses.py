@@ -6,6 +6,8 @@ from typing import NamedTuple
 from wgpu_runtime.dtypes import INT32, INT64, Shape
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.gpu.kernel import Param
+from wgpu_runtime.ops.context import Context
+from wgpu_runtime.ops.mapping import dense
 from wgpu_runtime.ops.view import View, coalesce, normalize_axis, pieces
 
 
@@ -20,6 +22,11 @@ def out_of_range(*dims: int) -> str:
         f"an index is out of range: {axes} entries. Check the run's inputs, such as "
         "token ids against the vocabulary."
     )
+
+
+def close_together(ctx: Context, tuples: View) -> View:
+    """Index tuples, copied if their components might not share a binding."""
+    return dense(ctx, tuples) if tuples.span_bytes > ctx.target.max_span else tuples
 
 
 class Addresses(NamedTuple):

@@ -69,8 +69,10 @@ def _pool_regions(
     own: dict[str, Param],
     **constants: Hashable,
 ) -> View:
-    if x.ndim != 4 or len(bins) != 2 or min(bins) < 1 or x.dtype not in FLOATS:
-        raise InputError("it needs float images of rank 4, and a positive height and width to give")
+    if not {x.dtype, regions["rois"].dtype} <= FLOATS:
+        raise InputError("its images and regions must be floats")
+    if x.ndim != 4 or len(bins) != 2 or min(bins) < 1:
+        raise InputError("it needs images of rank 4, and a positive height and width to give")
     limit, rounds, images = ctx.target.max_span, ctx.target.max_loop_rounds, x.shape[0]
     if x.sliced(0, 0, 1).span_bytes > limit and not x.is_dense:
         x = copy(ctx, x)  # Only then can it be cut between channels.

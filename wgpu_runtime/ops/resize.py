@@ -116,7 +116,8 @@ def _resize(
     # The axes that shrink most go first, which leaves later passes less to do.
     changed = sorted((a for a in plan if not plan[a].is_kept), key=lambda a: plan[a].scale)
     taps = {axis: sampling.taps(plan[axis]) for axis in changed}
-    if not taps:
+    # Scales that change no length change no value either, as in ONNX Runtime and PyTorch.
+    if not taps or (tuple(shape) == x.shape and outside is None):
         return x
     order = kept_order(ctx, x)
     out = ctx.empty(shape, x.dtype, order)

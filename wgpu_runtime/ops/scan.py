@@ -8,12 +8,15 @@ import numpy as np
 from wgpu_runtime.dtypes import (
     BOOL,
     FLOAT32,
+    FLOAT64,
     FLOATS,
     INT32,
     NUMBERS,
+    UINT32,
     UINT64,
     Array,
     DType,
+    Shape,
     wgsl_type,
 )
 from wgpu_runtime.errors import InputError
@@ -36,10 +39,16 @@ class Accumulator(NamedTuple):
     kind: str
     dtype: DType
     code: Code | None = None
+    #: 4 where a total is a vector of `dtype`.
+    lanes: int = 1
 
     @classmethod
     def of(cls, combine: str, dtype: DType) -> "Accumulator":
         """`combine` is "LogAddExp" or the name of an associative elementwise operator."""
+        if dtype == FLOAT64 and combine == "LogAddExp":
+            return cls("LogAddExp64", dtype)
+        if dtype == FLOAT64 and combine == "Mul":
+            return cls("scaled_product64", UINT32, lanes=4)
         if combine == "LogAddExp":
             return cls(combine, FLOAT32)
         if combine == "Mul" and dtype in FLOATS:
@@ -50,7 +59,11 @@ class Accumulator(NamedTuple):
 
     @property
     def type(self) -> str:
-        return wgsl_type(self.dtype)
+        return "vec4u" if self.lanes == 4 else wgsl_type(self.dtype)
+
+    def empty(self, ctx: Context, shape: Shape) -> View:
+        """A total for each position. Strides count elements of `dtype`, not totals."""
+        return ctx.empty((*shape, self.lanes), self.dtype).permuted(range(len(shape)))
 
 
 def as_rows(ctx: Context, x: View, axis: int) -> View:
@@ -92,25 +105,35 @@ def _scan(ctx: Context, accumulator: Accumulator, x: View, out: View, exclusive:
     chunk = length if length <= _LONGEST_SERIAL_ROW else _CHUNK
     shape = outer, ceil_div(length, chunk), inner
     has_carries = chunk < length
-    carries = ctx.empty(shape if has_carries else (1,), accumulator.dtype)
+    carries = accumulator.empty(ctx, shape if has_carries else (1,))
 
     def sweep(y: View, stores_each: bool) -> None:
+        reads = {"x": x, "carries": carries}
+        is_total = {name: v.dtype == accumulator.dtype for name, v in {**reads, "y": y}.items()}
+        lanes = {name: accumulator.lanes if found else 1 for name, found in is_total.items()}
         params: dict[str, Param] = {
             "count": math.prod(shape),
             "shape": shape,
             "length": length,
             "chunk": chunk,
-            "x_strides": x.strides,
-            "y_strides": y.strides,
+            "x_strides": tuple(stride // lanes["x"] for stride in x.strides),
+            "y_strides": tuple(stride // lanes["y"] for stride in y.strides),
             "stores_each": stores_each,
             "has_carries": has_carries and stores_each,
             "exclusive": exclusive,
         }
-        groups, reads = ceil_div(math.prod(shape), THREADS), {"x": x, "carries": carries}
-        ctx.dispatch("scan/scan", groups, reads, {"y": y}, params, accumulator=accumulator)
+        ctx.dispatch(
+            "scan/scan",
+            ceil_div(math.prod(shape), THREADS),
+            reads,
+            {"y": y},
+            params,
+            vectors=[name for name in lanes if lanes[name] == 4],
+            accumulator=accumulator,
+        )
 
     if has_carries:
-        totals = ctx.empty(shape, accumulator.dtype)
+        totals = accumulator.empty(ctx, shape)
         sweep(totals, stores_each=False)
         _scan(ctx, accumulator, totals, carries, exclusive=True)
     sweep(out, stores_each=True)
@@ -122,18 +145,18 @@ def one_integer(value: Array | int, name: str) -> int:
     return int(np.ravel(value)[0])
 
 
-@operator("CumSum", types=NUMBERS, host=["axis"])
+@operator("CumSum", types=NUMBERS, float64=True, host=["axis"])
 def cum_sum(ctx: Context, x: View, axis: Array, *, exclusive: int = 0, reverse: int = 0) -> View:
     along = one_integer(axis, "axis")
     return scan(ctx, x, along, "Add", exclusive=bool(exclusive), reverse=bool(reverse))
 
 
-@operator("CumProd", types=NUMBERS, host=["axis"])
+@operator("CumProd", types=NUMBERS, float64=True, host=["axis"])
 def cum_prod(ctx: Context, x: View, axis: Array, *, exclusive: int = 0, reverse: int = 0) -> View:
     along = one_integer(axis, "axis")
     return scan(ctx, x, along, "Mul", exclusive=bool(exclusive), reverse=bool(reverse))
 
 
-@operator("LogCumSumExp", types=FLOATS)
+@operator("LogCumSumExp", types=FLOATS, float64=True)
 def log_cum_sum_exp(ctx: Context, x: View, *, axis: int = 0) -> View:
     return scan(ctx, x, axis, "LogAddExp")

@@ -13,7 +13,7 @@ from wgpu_runtime.dtypes import BOOL, COMPUTABLE, STORABLE, UINT32, DType
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.gpu.kernel import Param
 from wgpu_runtime.graph.layer import Layer
-from wgpu_runtime.ops.addresses import Addresses, out_of_range
+from wgpu_runtime.ops.addresses import Addresses, close_together, out_of_range
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.mapping import THREADS, as_bits, copy, reshape
 from wgpu_runtime.ops.registry import operator
@@ -59,6 +59,7 @@ def scatter_nd(
     out = writable_copy(ctx, x, indices, updates)
     if updates.shape != (shape := Addresses.of_tuples(out, indices).own.shape):
         raise InputError(f"its updates must have the shape {shape}")
+    indices = close_together(ctx, indices)
     picked, rest = x.shape[: indices.shape[-1]], x.shape[indices.shape[-1] :]
     addresses = Addresses.of_tuples(out.restrided(picked, dense_strides(picked)), indices)
     rows = reshape(ctx, out, (math.prod(picked), math.prod(rest)))
