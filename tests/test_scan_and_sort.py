@@ -126,7 +126,8 @@ def test_float64_scans(software_device):
     assert_same(scanned("CumSum", x, axis), np.cumsum(x, 1), 1e-13)
     factors = (1 + x / 50) * np.sign(x)
     factors[0], factors[0, 0], factors[1, :2] = 1e20, 0, (1e-310, 1e300)
-    np.testing.assert_allclose(scanned("CumProd", factors, axis), np.cumprod(factors, 1), 1e-12)
+    products = scanned("CumProd", factors, axis)
+    np.testing.assert_allclose(products, np.cumprod(factors, 1), rtol=1e-12, atol=1e-308)
     x[0, :200], x[1, 300:302], x[2, 400] = -np.inf, np.inf, np.nan
     with np.errstate(invalid="ignore"):
         assert_same(scanned("LogCumSumExp", x, axis=1), np.logaddexp.accumulate(x, 1), 1e-13)

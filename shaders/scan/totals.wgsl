@@ -31,9 +31,11 @@ fn combine(a: Total, b: Total) -> Total {
 fn scaled(words: vec2u, exponent: i32) -> Total {
     let own = (words.y >> 20u) & 0x7ffu;
     let is_subnormal = own == 0u;
-    let raised = select(words, as_words(as_f64(words) * power_of_two_f64(64)), is_subnormal);
+    // Some drivers take a subnormal for zero, so its digits are read as a whole number.
+    let digits = as_words(f64(words.y & 0xfffffu) * power_of_two_f64(32) + f64(words.x));
+    let raised = select(words, digits | vec2u(0u, words.y & 0x80000000u), is_subnormal);
     let field = (raised.y >> 20u) & 0x7ffu;
-    let power = clamp(exponent + i32(field) - select(1023, 1087, is_subnormal), -0x3ffff000, 0x3ffff000);
+    let power = clamp(exponent + i32(field) - select(1023, 1023 + 1074, is_subnormal), -0x3ffff000, 0x3ffff000);
     let normal = Total(raised.x, (raised.y & 0x800fffffu) | 0x3ff00000u, bitcast<u32>(power), 0u);
     return select(normal, Total(words, 0u, 0u), (field == 0u) | (field == 0x7ffu));
 }
