@@ -8,6 +8,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import wgpu_runtime as wr
+from wgpu_runtime.execution.tuner import planned_launches
 from wgpu_runtime.ops import tiles
 
 sizes = st.sampled_from([1, 2, 4, 7, 16, 33, 68])
@@ -106,6 +107,20 @@ def convolutions(draw):
 @given(convolutions())
 def test_conv(device, case):
     check(*case, device)
+
+
+@pytest.mark.parametrize(
+    ("shape", "pads"), [((3, 32, 23, 18), [1] * 4), ((1, 36, 11, 12), [2, 0, 1, 3])]
+)
+def test_winograd_convolution(software_device, shape, pads):
+    x, constants = noise(*shape), {"w": noise(44, shape[1], 3, 3), "b": noise(44)}
+    nodes = [node("Conv", "x w b", "c", pads=pads), node("Mul", "c z", "d"), node("Relu", "d", "y")]
+    inputs = {"x": x, "z": noise(shape[2] - 2 + pads[0] + pads[2], 1)}
+    proto = build(nodes, inputs, constants=constants)
+    worker = wr.Worker(wr.load(proto), device=software_device)
+    assert_same(worker.run(inputs)["y"], oracle(proto, inputs)[0])
+    templates = {launch.kernel.template for _, each in planned_launches(worker) for launch in each}
+    assert "winograd/outputs" in templates
 
 
 def test_conv_pads_at_the_end_for_same_upper(device):

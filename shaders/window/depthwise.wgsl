@@ -1,29 +1,14 @@
-{# Each thread computes a `block` of pixels for one channel, or for four. All strides are by
-   (batch, channel, row, column); w is [taps, channels]. #}
+{# Each thread computes a `block` of pixels for one channel, or for four. w is [taps, channels]. #}
 # from "common/macros.wgsl" import for_each_item, unravel with context
-# import "elementwise/formula.wgsl" as formulas with context
 # set lanes = operands.x.lanes
-alias Item = {{ "vec4f" if lanes == 4 else "f32" }};
-{{ formulas.library() }}
-{{ formulas.define("formula", formula) }}
-
-{% macro at(name) -%}
-(image * p.{{ name }}_strides_0 + channel * p.{{ name }}_strides_1 + row * p.{{ name }}_strides_2 + column * p.{{ name }}_strides_3)
-{%- endmacro %}
+# include "window/finish.wgsl"
 
 // Positions before the start have wrapped around to huge numbers.
 fn pixel(image: u32, channel: u32, row: u32, column: u32) -> Item {
     let is_inside = (row < p.input_0) & (column < p.input_1);
-    let at = bitcast<u32>(bitcast<i32>({{ at("x") }}) >> {{ lanes // 2 }}u);
+    let offset = image * p.x_strides_0 + channel * p.x_strides_1 + row * p.x_strides_2 + column * p.x_strides_3;
+    let at = bitcast<u32>(bitcast<i32>(offset) >> {{ lanes // 2 }}u);
     return select(Item(), load_x(select(0u, at, is_inside)), is_inside);
-}
-
-fn finish(image: u32, channel: u32, row: u32, column: u32, sum: Item) {
-    if row >= p.output_0 || column >= p.output_1 { return; }
-# for name, mode in modes
-{{ formulas.load_lanes(name, mode, at(name), lanes) }}
-# endfor
-    store_y({{ at("y") }} / {{ lanes }}u, {{ formulas.apply(modes, lanes, "sum") }});
 }
 
 # call for_each_item()

@@ -13,8 +13,9 @@ from wgpu_runtime.dtypes import FLOATS, Array, Shape
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.gpu.kernel import Param
 from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.ops import winograd
 from wgpu_runtime.ops.context import Context
-from wgpu_runtime.ops.epilogue import ADD_BIAS, Epilogue
+from wgpu_runtime.ops.epilogue import ADD_BIAS, Epilogue, finish_params
 from wgpu_runtime.ops.formula import IDENTITY, Compiled, Formula
 from wgpu_runtime.ops.gemm import Form, Left, multiply, multiply_matrices, panel_shape, to_panels
 from wgpu_runtime.ops.mapping import THREADS, copy, dense, lane_modes, reshape, vector_names
@@ -109,6 +110,8 @@ def conv(
     for part, source, targets in window_pieces(window, x, results, ctx.target.max_span):
         if depthwise:
             _depthwise(ctx, part, source, w, compiled, targets)
+        elif group == 1 and winograd.wins(ctx, part, source, w, targets[0]):
+            winograd.convolve(ctx, part, source, w, compiled, targets)
         else:
             _as_product(ctx, part, source, w, group, compiled, targets)
     return rest.finish(ctx, out)
@@ -191,11 +194,9 @@ def _depthwise(
         "count": math.prod(shape),
         "shape": shape,
         "input": x.shape[2:],
-        "output": window.output,
         "pad": window.pads_before,
-        **{f"{name}_step": view.strides[1] for name, view in named.items()},
-        **{f"{name}_strides": view.strides for name, view in {"x": x, **named, "y": out}.items()},
-        **epilogue.params,
+        "x_strides": x.strides,
+        **finish_params(out, named, epilogue),
     }
     ctx.dispatch(
         "window/depthwise",

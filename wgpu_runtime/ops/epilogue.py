@@ -1,9 +1,10 @@
 """Elementwise work that a product or convolution does on its result before storing it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from wgpu_runtime.dtypes import FLOATS, DType, Shape
+from wgpu_runtime.gpu.kernel import Param
 from wgpu_runtime.gpu.target import MAX_STORAGE_BUFFERS
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.formula import IDENTITY, Compiled, Formula, Input, compile_formula
@@ -42,3 +43,13 @@ class Epilogue(NamedTuple):
 
     def finish(self, ctx: Context, result: View) -> View:
         return evaluate(ctx, self.formula, result, *self.operands) if self.formula.steps else result
+
+
+def finish_params(out: View, extras: Mapping[str, View], epilogue: Compiled) -> dict[str, Param]:
+    """The uniforms of shaders/window/finish.wgsl."""
+    return {
+        "output": out.shape[2:],
+        **{f"{name}_step": view.strides[1] for name, view in extras.items()},
+        **{f"{name}_strides": view.strides for name, view in {**extras, "y": out}.items()},
+        **epilogue.params,
+    }
