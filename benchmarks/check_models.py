@@ -24,36 +24,15 @@ import wgpu_runtime as wr
 
 LIGHT_MODELS = Path(onnx.__file__).parent / "backend/test/data/light"
 PIPER = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
-#: "Hello world", as the voice's phoneme ids with its padding id between them.
+#: Phoneme ids, with the voice's padding id between them.
 PHONEMES = [
-    1,
-    0,
-    20,
-    0,
-    59,
-    0,
-    24,
-    0,
-    120,
-    0,
-    27,
-    0,
-    100,
-    0,
-    3,
-    0,
-    35,
-    0,
-    120,
-    0,
-    62,
-    0,
-    24,
-    0,
-    17,
-    0,
-    2,
-]
+    1, 0, 20, 0, 59, 0, 24, 0, 120, 0, 27, 0, 100, 0, 3, 0, 35, 0, 120, 0, 62, 0, 24, 0, 17, 0, 2,
+]  # fmt: skip
+#: An English sentence about graphics cards, as MiniLM's tokens.
+WORDS = [
+    101, 1037, 8389, 4003, 2003, 1037, 3928, 6922, 1997, 1037, 3274, 2008, 3248, 1037, 10232, 2535,
+    1999, 14259, 1998, 14962, 4871, 1010, 6876, 1010, 1998, 2060, 5107, 4180, 1012, 102,
+]  # fmt: skip
 
 #: Given our output and ONNX Runtime's: whether they agree, and by what figure.
 Judge = Callable[[np.ndarray, np.ndarray], tuple[bool, str]]
@@ -79,6 +58,11 @@ class Case(NamedTuple):
     judge: Judge = within(TOLERANCE)
 
 
+def english() -> Inputs:
+    """On random tokens, even ONNX Runtime's own optimisation levels agree only to about 0.99."""
+    return {**sentence(len(WORDS)), "input_ids": np.array([WORDS], np.int64)}
+
+
 def speech() -> Inputs:
     """The scales are those of the noise, of the length, and of the durations' noise."""
     return {
@@ -97,7 +81,7 @@ CASES = {
     **{name: Case(model.path, model.inputs) for name, model in MODELS.items()},
     "minilm_quantized": Case(
         lambda: hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
-        sentence,
+        english,
         by_cosine,
     ),
     "piper": Case(lambda: hf_hub_download(*PIPER), speech),
