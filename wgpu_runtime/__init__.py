@@ -31,6 +31,7 @@ from wgpu_runtime.memory.buffer_data import BufferTensorData
 from wgpu_runtime.memory.data import TensorData
 from wgpu_runtime.memory.device import Device, default_device
 from wgpu_runtime.memory.tensor import Tensor, TensorFloat, TensorInt, tensor
+from wgpu_runtime.quantization import quantize
 
 __version__ = "0.1.0"
 
@@ -61,6 +62,7 @@ __all__ = [
     "default_device",
     "load",
     "plan",
+    "quantize",
     "record",
     "tensor",
 ]
