@@ -50,12 +50,14 @@ SOFTWARE_TILES = (
 
 # On hardware, small products need their threads spread along K to fill the chip.
 _SPLIT_VECTOR = Tile(1, 1, 8, 1, slices=32)
+_SPLIT_FEW_ROWS = Tile(4, 1, 8, 1, slices=32)
 _SPLIT = Tile(4, 1, 8, 4, slices=8)
 _SHARED = Tile(4, 1, 16, 16, sharing="workgroup", depth=4)
+_SHARED_LARGE = Tile(8, 2, 16, 16, sharing="workgroup", depth=2)
 HARDWARE_TILES = (
-    *(_SPLIT_VECTOR, Tile(4, 1, 8, 1, slices=32), Tile(4, 1, 8, 2, slices=16), _SPLIT),
+    *(_SPLIT_VECTOR, _SPLIT_FEW_ROWS, Tile(4, 1, 8, 2, slices=16, depth=2), _SPLIT),
     *(Tile(4, 1, 8, 8, slices=2), _SHARED, Tile(8, 1, 16, 8, sharing="workgroup", depth=4)),
-    Tile(8, 2, 16, 16, sharing="workgroup", depth=2),
+    *(Tile(4, 1, 8, 8, slices=4, sharing="workgroup", depth=8), _SHARED_LARGE),
 )
 
 
@@ -75,9 +77,11 @@ def _software_tile(target: Target, m: int) -> Tile:
 
 
 def _hardware_tile(batch: int, m: int, n: int, k: int) -> Tile:
-    if m == 1:
-        return _SPLIT_VECTOR
-    return _SHARED if batch * _SHARED.groups(m, n) >= 128 else _SPLIT
+    if m <= 4:
+        return _SPLIT_VECTOR if m == 1 else _SPLIT_FEW_ROWS
+    if min(m, n) >= 128 and batch * _SHARED_LARGE.groups(m, n) >= 256:
+        return _SHARED_LARGE
+    return _SHARED if m > 16 and batch * _SHARED.groups(m, n) >= 128 else _SPLIT
 
 
 class AttentionTile(NamedTuple):
