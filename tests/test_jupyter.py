@@ -22,7 +22,7 @@ TESTS = Path(__file__).parent
 SMALL_NOTEBOOKS = [
     path
     for path in sorted(TESTS.parent.glob("notebooks/*.ipynb"))
-    if "hf://" not in path.read_text(encoding="utf-8")
+    if not any("hf://" in x.source for x in nbformat.read(path, 4).cells if x.cell_type == "code")
 ]
 
 
@@ -185,3 +185,12 @@ def test_the_widgets_in_jupyterlab(lab, tmp_path):
             'jupyterapp.commands.execute("apputils:change-theme", {theme: "JupyterLab Dark"})'
         )
         expect(explorer).to_have_attribute("data-theme", "dark")
+        page.wait_for_timeout(500)  # JupyterLab hides the page for a moment.
+        page.wait_for_function(
+            """() => {
+                const canvas = document.querySelector(".wr-map canvas");
+                const { width, height } = canvas;
+                return width && canvas.getContext("2d").getImageData(0, 0, width, height).data
+                    .some(Boolean);
+            }"""
+        )

@@ -12,7 +12,8 @@ import weakref
 
 import numpy as np
 import pytest
-from graphs import build, ints, node, noise
+from graphs import build, declare, ints, node, noise
+from onnx import helper
 from traced import hidden, layered
 
 import wgpu_runtime as wr
@@ -108,6 +109,34 @@ def test_a_shape_that_depends_on_data(device):
             assert trace.peak_bytes == worker.stats.activation_bytes
             assert_consistent(trace)
     assert "shape" in {event.name for event in trace.events if event.kind == "readback"}
+
+
+def test_the_rounds_of_a_loop_are_layers(device):
+    counters = [declare("i", (np.int64, [])), declare("go", (bool, [])), declare("a", noise(4, 8))]
+    nodes = [node("Identity", "go", "on"), node("Softmax", "a", "b"), node("Neg", "b", "c")]
+    results = [declare("on", (bool, [])), declare("b", noise(4, 8)), declare("c", noise(4, 8))]
+    body = helper.make_graph(nodes, "body", counters, results)
+    inputs = {"rounds": np.array(3), "x": noise(4, 8)}
+    nodes = [node("Loop", "rounds _ x", "last all", body=body), node("NonZero", "all", "y")]
+    with wr.Worker(wr.load(build(nodes, inputs, "last y")), device=device) as worker:
+        trace = worker.trace(inputs)
+        assert trace.peak_bytes == worker.stats.activation_bytes
+        assert sum(layer.dispatches for layer in trace.layers) == worker.stats.dispatches
+    operators = [layer.op_type for layer in trace.layers]
+    assert (operators[0], operators.count("Softmax"), operators[-1]) == ("Loop", 3, "NonZero")
+    made = [x for x in trace.tensors if x.name.endswith("/b") and x.producer is not None]
+    assert {x.producer for x in made} == {i for i, op in enumerate(operators) if op == "Softmax"}
+    assert {x.scope for x in made} == {"intermediate"}
+    assert [x.shape for x in trace.tensors if x.name == "y"] == [(3, 96)]
+    assert_consistent(trace)
+
+
+def test_random_values_are_not_passed_off_as_the_runs(software_device):
+    nodes = [node("Softmax", "x", "soft"), node("RandomNormalLike", "soft", "y")]
+    with wr.Worker(wr.load(build(nodes, {"x": noise(4)})), device=software_device) as worker:
+        assert worker.trace(noise(4), values=["soft"])._snapshots
+        with pytest.raises(wr.UnsupportedError, match="random"):
+            worker.trace(noise(4), values=["y"])
 
 
 def test_the_direct_way_is_recorded(device):

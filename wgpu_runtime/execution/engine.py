@@ -198,14 +198,15 @@ class Engine(Machine):
         self._feed(frame, plan)
         if observers:
             commands, laps = self._timed(plan, commands)
-            notify("replayed", self.gpu, segment, plan, buffers, laps, frame.program)
+            notify("replayed", self.gpu, segment, plan, buffers, laps)
         self.gpu.push(commands, plan.dispatches)
         self.dispatches += plan.dispatches
         for name in segment.consumed:
             frame.release(name, "the end of its last reader")
         for name, array in plan.host_exports.items():
             frame.bind(name, Value(array))
-        is_last = segment is frame.program.segments[-1]
+        # A subgraph's results must outlast the plans that run after it.
+        is_last = segment is frame.program.segments[-1] and not frame.program.results
         for name, (slot, shape) in plan.exports.items():
             data = self.arena.occupy(slot.placement, math.prod(shape), slot.dtype)
             if not is_last:

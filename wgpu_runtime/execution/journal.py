@@ -103,9 +103,9 @@ class Journal:
         plan: Plan,
         buffers: Sequence[Buffer],
         laps: Mapping[int, Sequence[Lap]],
-        program: Program,
     ) -> None:
-        if not self._is_ours:
+        program = self._program
+        if not self._is_ours or program is None:
             return
         shift = len(self._layers) - segment.steps[0].index
         for step in segment.steps:

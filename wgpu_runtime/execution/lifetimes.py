@@ -46,6 +46,8 @@ class Life:
 
 def title_of(model: Model) -> str:
     """Without the file's folder, which a shared trace should not give away."""
+    if model._name in ("the ModelProto", "the given bytes", "the stream"):
+        return model._skeleton.graph.name or "Model"
     return model._name if model._name.startswith("hf://") else os.path.basename(model._name)
 
 

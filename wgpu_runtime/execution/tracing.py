@@ -11,11 +11,12 @@ from wgpu_runtime.errors import UnsupportedError
 from wgpu_runtime.execution.inputs import check_input, declared_input, named_inputs
 from wgpu_runtime.execution.journal import Journal
 from wgpu_runtime.execution.lifetimes import title_of
-from wgpu_runtime.execution.program import Options
+from wgpu_runtime.execution.program import Options, Program
 from wgpu_runtime.execution.results import Results
 from wgpu_runtime.execution.session import Session
 from wgpu_runtime.execution.trace import Trace
 from wgpu_runtime.execution.values import digest
+from wgpu_runtime.graph.layer import Layer
 from wgpu_runtime.graph.model import Model
 from wgpu_runtime.memory.allocator import TensorAllocator
 from wgpu_runtime.memory.device import Device
@@ -66,6 +67,16 @@ def trace_run(
     return trace
 
 
+def draws_random_numbers(program: Program) -> bool:
+    def is_random(layer: Layer) -> bool:
+        if layer.op_type == "Dropout" and any(layer.inputs[2:]):
+            training = program.constants.get(layer.inputs[2])
+            return training is None or bool(training.array())
+        return layer.op_type.startswith(("Random", "Bernoulli", "Multinomial"))
+
+    return any(is_random(step.layer) for step in program.all_steps())
+
+
 def _host_copy(value: Any) -> Any:
     return value.numpy() if isinstance(value, Tensor) else copy.deepcopy(value)
 
@@ -81,7 +92,13 @@ def _recompute(
     with TensorAllocator(device()) as allocator:
         session = Session(model, allocator, options, warns=False)
         try:
-            session.execute(session.compile(names), inputs)
+            program = session.compile(names)
+            if draws_random_numbers(program):
+                raise UnsupportedError(
+                    f"The values of {', '.join(map(repr, names))} come from a random operator, so "
+                    "no other run gives them again. Look at them with worker.steps(inputs)."
+                )
+            session.execute(program, inputs)
             return Results(session.frame, session.engine).wait()
         finally:
             session.dispose("the end of a recomputation")

@@ -130,20 +130,24 @@ export function memoryMap(store) {
     if (left > pen.right || left + width < LEFT || top > pen.floor || top + height < 0) return;
     const isDimmed = store.matches && !store.matches.has(tensor);
     g.globalAlpha = isDimmed ? 0.15 : 1;
-    g.fillStyle = store.colour(tensor);
-    g.fillRect(left, top, width - (width > 3), height - (height > 3));
-    if (width < 8 || isDimmed) return;
-    g.fillStyle = g.fillStyle === store.palette[0] ? "#fff" : "#000";
-    // A notch where the bytes take another name.
-    g.globalAlpha = 0.4;
-    for (const layer of tensor.alias_layers) g.fillRect(pen.x(layer), top, 1, Math.min(height, 4));
-    const start = Math.max(left, LEFT) + 4;
-    const room = Math.floor((Math.min(left + width, pen.right) - start - 4) / 6.2);
-    if (room >= Math.min(tensor.name.length, 7) && height > 15) {
-      g.globalAlpha = 1;
-      const text = tensor.name.length > room ? `…${tensor.name.slice(1 - room)}` : tensor.name;
-      g.fillText(text, start, (Math.max(top, TOP) + Math.min(top + height, pen.floor)) / 2);
+    for (const part of tensor.parts) {
+      const start = pen.x(part.first);
+      const stop = part.last < tensor.last ? pen.x(part.last + 1) : left + width - (width > 3);
+      g.fillStyle = store.colour(tensor, part);
+      g.fillRect(start, top, stop - start, height - (height > 3));
+      if (isDimmed || height < 15) continue;
+      const middle = (Math.max(top, TOP) + Math.min(top + height, pen.floor)) / 2;
+      drawName(g, part.name, Math.max(start, LEFT) + 4, Math.min(stop, pen.right) - 4, middle);
     }
+  }
+
+  function drawName(g, name, left, right, middle) {
+    // Exporters end most names alike.
+    const text = name.replace(/_output_0$/, "");
+    const room = Math.floor((right - left) / 6.2);
+    if (room < Math.min(text.length, 7)) return;
+    g.fillStyle = g.fillStyle === store.palette[0] ? "#fff" : "#000";
+    g.fillText(text.length > room ? `…${text.slice(1 - room)}` : text, left, middle, right - left);
   }
 
   store.watch(["view", "size", "colourBy", "matches"], () => {
@@ -207,11 +211,12 @@ export function memoryMap(store) {
     store.set({ hovered: tensor });
     if (!tensor) return chart.showTip(null);
     const name = store.nameAt(tensor, at.layer);
+    const { operator } = store.partAt(tensor, at.layer);
     chart.showTip(
       event,
       name,
       `${typeText(tensor.dtype, store.shapeOf(tensor, name))} · ${bytes(tensor.nbytes)}`,
-      `${tensor.operator} · ${tensor.scope} · layers ${tensor.first}–${tensor.last}`,
+      `${operator} · ${tensor.scope} · layers ${tensor.first}–${tensor.last}`,
       `buffer ${tensor.buffer}, offset ${count(tensor.offset)}`,
       name !== tensor.name && `in the bytes of ${tensor.name}`,
     );

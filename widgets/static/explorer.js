@@ -49,7 +49,8 @@ function searchBox(store) {
   };
   const onkeydown = (event) => {
     if (event.key !== "Enter" || !found.length) return;
-    current = ((event.shiftKey ? Math.max(current, 0) - 1 : current + 1) + found.length) % found.length;
+    const next = event.shiftKey ? Math.max(current, 0) - 1 : current + 1;
+    current = (next + found.length) % found.length;
     store.select(...found[current]);
     store.goTo(store.born);
     fill(status, `${current + 1} of ${count(found.length)}`);
@@ -212,16 +213,24 @@ export function mount(parent, trace, palette, recompute = null) {
   );
   root.classList.add("mathjax_ignore", "tex2jax_ignore");
   root.addEventListener("keydown", (event) => {
-    const isTheirs = event.target.matches(event.key === " " ? "input, select, button" : "input, select");
+    const isTheirs = event.target.matches(`input, select${event.key === " " ? ", button" : ""}`);
     if (isTheirs || event.ctrlKey || event.metaKey || !obey(store, root, event)) return;
     event.preventDefault();
     event.stopPropagation();
   });
   parent.append(root);
   const stopFollowing = followTheme(store, root);
-  const resizes = new ResizeObserver(() => store.touch("size"));
-  resizes.observe(root.querySelector(".wr-map"));
-  store.watch(["size"], () => (root.dataset.drawn = "true"));
+  const map = root.querySelector(".wr-map");
+  let drawnWidth = 0;
+  const resizes = new ResizeObserver(() => map.clientWidth !== drawnWidth && store.touch("size"));
+  resizes.observe(map);
+  store.watch(["size", "view"], () => {
+    drawnWidth = map.clientWidth;
+    if (drawnWidth) return (root.dataset.drawn = "true");
+    // Nothing can be drawn while hidden, as JupyterLab is for a frame when its theme changes.
+    resizes.unobserve(map);
+    resizes.observe(map);
+  });
   const unmount = () => {
     store.set({ playing: false });
     resizes.disconnect();

@@ -2,7 +2,7 @@
 import { costText } from "./charts.js";
 import { bytes, choice, count, fill, h, largest, sum, typeText } from "./dom.js";
 
-const PAGE_ROWS = 40;
+const PAGE_ROWS = 16;
 const MOST_NEIGHBOURS = 24;
 const TIME_ROWS = 10;
 
@@ -68,7 +68,11 @@ export function alivePanel(store) {
 
   store.watch(["layer", "selected", "colourBy"], draw);
   const table = h("table", {}, h("thead", {}, head), body);
-  return panel("alive", heading, h("div.scroll", {}, table, more));
+  const onscroll = ({ target }) => {
+    const isAtEnd = target.scrollTop + 2 * target.clientHeight > target.scrollHeight;
+    if (isAtEnd) more.firstChild?.click();
+  };
+  return panel("alive", heading, h("div.scroll", { onscroll }, table, more));
 }
 
 export function tensorPanel(store) {
@@ -141,8 +145,8 @@ export function tensorPanel(store) {
   }
 
   store.watch(["selected", "name"], () => {
-    if (!store.selected) return fill(body, h("p.hint", {}, "Click a tensor to see its neighbours."));
-    fill(body, h("div.selection", {}, store.name), facts(), graph());
+    if (store.selected) fill(body, h("div.selection", {}, store.name), facts(), graph());
+    else fill(body, h("p.hint", {}, "Click a tensor to see its neighbours."));
   });
   return panel("tensor", "Tensor", body);
 }

@@ -22,7 +22,7 @@ export class Store {
     for (const tensor of this.tensors) {
       tensor.bottom = this.bases[tensor.buffer] + tensor.offset;
       tensor.names = [tensor.name, ...tensor.aliases];
-      tensor.operator = tensor.producer === null ? "upload" : this.layers[tensor.producer].op_type;
+      tensor.parts = this.partsOf(tensor);
       for (const name of tensor.names) group(this.holders, name, tensor);
       changes[tensor.first] += tensor.nbytes;
       changes[tensor.last + 1] -= tensor.nbytes;
@@ -47,11 +47,30 @@ export class Store {
     this.colourBy = "operator";
   }
 
+  /** The stretches of a tensor's life between the layers that write over it. */
+  partsOf({ name, first, last, producer, aliases, alias_layers: aliasLayers }) {
+    const operator = producer === null ? "upload" : this.layers[producer].op_type;
+    const parts = [{ name, first, last, operator }];
+    aliasLayers.forEach((since, index) => {
+      const { dispatches, op_type: operator } = this.layers[since];
+      if (!dispatches || since <= parts.at(-1).first) return;
+      parts.at(-1).last = since - 1;
+      parts.push({ name: aliases[index], first: since, last, operator });
+    });
+    return parts;
+  }
+
+  partAt(tensor, layer) {
+    return tensor.parts.findLast((part) => part.first <= layer) ?? tensor.parts[0];
+  }
+
   /** The operators that cover most of the map get a colour each, and the rest share the last. */
   rankOperators() {
     const areas = new Map();
-    for (const { operator, nbytes, first, last } of this.tensors) {
-      areas.set(operator, (areas.get(operator) ?? 0) + nbytes * (last - first + 1));
+    for (const { parts, nbytes } of this.tensors) {
+      for (const { operator, first, last } of parts) {
+        areas.set(operator, (areas.get(operator) ?? 0) + nbytes * (last - first + 1));
+      }
     }
     const ranked = [...areas.keys()].sort((a, b) => areas.get(b) - areas.get(a));
     const last = this.palette.length - 1;
@@ -62,15 +81,18 @@ export class Store {
     return this.operatorColours.get(operator) ?? this.palette.at(-1);
   }
 
-  colour(tensor) {
-    if (this.colourBy === "operator") return this.operatorColour(tensor.operator);
+  colour(tensor, part = this.partAt(tensor, this.layer)) {
+    if (this.colourBy === "operator") return this.operatorColour(part.operator);
     return this.palette.at(SCOPES.indexOf(tensor.scope));
   }
 
   legend() {
-    const entries = new Map(this.tensors.map((x) => [this.colour(x), x[this.colourBy]]));
-    const isShared = this.colourBy === "operator" && this.operatorColours.size > this.palette.length;
-    if (isShared) entries.set(this.palette.at(-1), "other");
+    const entries = new Map();
+    if (this.colourBy === "scope") {
+      for (const tensor of this.tensors) entries.set(this.colour(tensor), tensor.scope);
+    } else {
+      for (const [name, x] of this.operatorColours) entries.set(x, entries.has(x) ? "other" : name);
+    }
     return this.palette.filter((x) => entries.has(x)).map((x) => [x, entries.get(x)]);
   }
 

@@ -7,6 +7,7 @@ const DIVERGING = [[5, 48, 97], [67, 147, 195], [247, 247, 247], [230, 145, 40],
 const SEQUENTIAL = [[0, 32, 77], [65, 77, 107], [124, 123, 120], [188, 175, 111], [255, 234, 70]];
 const NOT_A_NUMBER = [255, 0, 200];
 const INFINITE = [0, 200, 110];
+const SATURATED_SHARE = 0.01;
 const CACHED_DIGESTS = 4;
 // Stepping through tensors by key should not start a run for each.
 const SETTLE_MILLISECONDS = 120;
@@ -86,16 +87,18 @@ function heatMap(digest) {
       const [row, column] = [Math.floor(index / width), index % width];
       return sample[origin + row * (down ?? 0) + column * (across ?? 0)];
     });
-    const finite = slice.filter(Number.isFinite);
-    let low = finite.reduce((a, b) => Math.min(a, b), finite[0] ?? 0);
-    let high = finite.reduce((a, b) => Math.max(a, b), finite[0] ?? 0);
+    const finite = slice.filter(Number.isFinite).sort();
+    // A few outliers would leave all the rest one colour.
+    let tail = Math.floor(finite.length * SATURATED_SHARE);
+    if (finite[tail] === finite.at(-1 - tail)) tail = 0;
+    let [low, high] = [finite[tail] ?? 0, finite.at(-1 - tail) ?? 0];
     const stops = low < 0 && high > 0 ? DIVERGING : SEQUENTIAL;
     if (stops === DIVERGING) [low, high] = [Math.min(low, -high), Math.max(high, -low)];
     const shades = Array.from({ length: 256 }, (_, level) => shade(stops, level / 255));
     const image = new ImageData(width, height);
     image.data.fill(255);
     slice.forEach((value, index) => {
-      const level = Math.round((255 * (value - low)) / (high - low || 1));
+      const level = clamp(Math.round((255 * (value - low)) / (high - low || 1)), 0, 255);
       const odd = Number.isNaN(value) ? NOT_A_NUMBER : INFINITE;
       image.data.set(Number.isFinite(value) ? shades[level] : odd, 4 * index);
     });
@@ -110,9 +113,9 @@ function heatMap(digest) {
       h("small", {}, h("i.swatch", { style: { background: `rgb(${rgb})` } }), text);
     fill(
       scale,
-      h("small", {}, number(low)),
+      h("small", {}, finite[0] < low && "≤ ", number(low)),
       h("i.ramp", { style: { background } }),
-      h("small", {}, number(high)),
+      h("small", {}, finite.at(-1) > high && "≥ ", number(high)),
       digest.nans > 0 && key(NOT_A_NUMBER, "NaN"),
       digest.infinities > 0 && key(INFINITE, "infinite"),
     );

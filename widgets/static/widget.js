@@ -18,15 +18,19 @@ function render({ model, el }) {
   };
 
   const trace = JSON.parse(model.get("_trace"));
-  const { store, unmount } = mount(el, trace, model.get("_palette"), model.get("_live") && recompute);
+  const values = model.get("_live") ? recompute : null;
+  const { store, unmount } = mount(el, trace, model.get("_palette"), values);
   const onLayer = () => store.goTo(model.get("layer"));
-  const onTensor = () => model.get("tensor") !== store.name && store.selectName(model.get("tensor"));
+  const onTensor = () => {
+    if (model.get("tensor") !== store.name) store.selectName(model.get("tensor"));
+  };
   onLayer();
   onTensor();
   store.watch(["layer", "name"], () => {
     if (model.get("layer") === store.layer && model.get("tensor") === store.name) return;
-    model.set("layer", store.layer);
-    model.set("tensor", store.name);
+    const { layer, name } = store;
+    model.set("tensor", name);
+    model.set("layer", layer);
     model.save_changes();
   });
   const handlers = { "change:layer": onLayer, "change:tensor": onTensor, "msg:custom": onAnswer };

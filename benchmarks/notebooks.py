@@ -1,0 +1,57 @@
+"""Runs the notebooks headless: by default those that download a model, which the tests leave out.
+
+python benchmarks/notebooks.py [--save] [NOTEBOOK...]
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import nbformat
+from nbclient import NotebookClient
+
+FOLDER = Path(__file__).resolve().parents[1] / "notebooks"
+WIDGET = "application/vnd.jupyter.widget-view+json"
+
+
+def keep_still_outputs(book: nbformat.NotebookNode) -> None:
+    """Leave what shows without a kernel, as on GitHub."""
+    book.metadata.pop("widgets", None)
+    for cell in book.cells:
+        cell.metadata.pop("execution", None)
+        if cell.cell_type != "code":
+            continue
+        for output in cell.outputs:
+            data = output.get("data", {})
+            data.pop(WIDGET, None)
+            if "text/html" in data:
+                data.pop("text/plain", None)  # It may name a local path.
+        cell.outputs = [
+            output
+            for output in cell.outputs
+            if output.get("name") == "stdout" or any(output.get("data", {}).values())
+        ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("notebooks", nargs="*", type=Path)
+    parser.add_argument("--save", action="store_true", help="write the outputs into the files")
+    options = parser.parse_args()
+    large = [x for x in sorted(FOLDER.glob("*.ipynb")) if "hf://" in code_of(x)]
+    for path in options.notebooks or large:
+        book = nbformat.read(path, 4)
+        with tempfile.TemporaryDirectory() as folder:
+            NotebookClient(book, timeout=3600, resources={"metadata": {"path": folder}}).execute()
+        if options.save:
+            keep_still_outputs(book)
+            nbformat.write(book, path)
+        print(f"{path.name} ran")
+
+
+def code_of(path: Path) -> str:
+    return "".join(cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "code")
+
+
+if __name__ == "__main__":
+    main()
