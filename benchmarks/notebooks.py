@@ -1,13 +1,15 @@
-"""Runs the notebooks headless: by default those that download a model, which the tests leave out.
+"""Runs the notebooks headless: by default all, with the large ones that the tests leave out.
 
 python benchmarks/notebooks.py [--save] [NOTEBOOK...]
 """
 
 import argparse
+import os
 import tempfile
 from pathlib import Path
 
 import nbformat
+from catalogue import MODELS_FOLDER
 from nbclient import NotebookClient
 
 FOLDER = Path(__file__).resolve().parents[1] / "notebooks"
@@ -38,8 +40,9 @@ def main() -> None:
     parser.add_argument("notebooks", nargs="*", type=Path)
     parser.add_argument("--save", action="store_true", help="write the outputs into the files")
     options = parser.parse_args()
-    large = [x for x in sorted(FOLDER.glob("*.ipynb")) if "hf://" in code_of(x)]
-    for path in options.notebooks or large:
+    # The notebooks run in a temporary folder, so that they leave no files.
+    os.environ["BENCHMARK_MODELS"] = str(MODELS_FOLDER.resolve())
+    for path in options.notebooks or sorted(FOLDER.glob("*.ipynb")):
         book = nbformat.read(path, 4)
         with tempfile.TemporaryDirectory() as folder:
             NotebookClient(book, timeout=3600, resources={"metadata": {"path": folder}}).execute()
@@ -47,10 +50,6 @@ def main() -> None:
             keep_still_outputs(book)
             nbformat.write(book, path)
         print(f"{path.name} ran")
-
-
-def code_of(path: Path) -> str:
-    return "".join(cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "code")
 
 
 if __name__ == "__main__":

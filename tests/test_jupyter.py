@@ -18,12 +18,8 @@ from traced import HOSTILE, hidden, layered
 import wgpu_runtime as wr
 
 TESTS = Path(__file__).parent
-#: Those that download a model are run by benchmarks/notebooks.py.
-SMALL_NOTEBOOKS = [
-    path
-    for path in sorted(TESTS.parent.glob("notebooks/*.ipynb"))
-    if not any("hf://" in x.source for x in nbformat.read(path, 4).cells if x.cell_type == "code")
-]
+#: The others need a large model, and are run by benchmarks/notebooks.py.
+SMALL_NOTEBOOKS = ["quick_start", "tensors_and_the_allocator", "hunting_a_nan"]
 
 
 def notebook(*cells):
@@ -45,8 +41,9 @@ def execute(book, folder):
     return [output for cell in book.cells for output in cell.get("outputs", ())]
 
 
-@pytest.mark.parametrize("path", SMALL_NOTEBOOKS, ids=lambda path: path.stem)
-def test_notebook(path, tmp_path):
+@pytest.mark.parametrize("name", SMALL_NOTEBOOKS)
+def test_notebook(name, tmp_path):
+    path = TESTS.parent / "notebooks" / f"{name}.ipynb"
     outputs = execute(nbformat.read(path, 4), tmp_path)
     assert not [output.text for output in outputs if output.get("name") == "stderr"]
 

@@ -124,8 +124,9 @@ def test_the_rounds_of_a_loop_are_layers(device):
         assert sum(layer.dispatches for layer in trace.layers) == worker.stats.dispatches
     operators = [layer.op_type for layer in trace.layers]
     assert (operators[0], operators.count("Softmax"), operators[-1]) == ("Loop", 3, "NonZero")
-    made = [x for x in trace.tensors if x.name.endswith("/b") and x.producer is not None]
-    assert {x.producer for x in made} == {i for i, op in enumerate(operators) if op == "Softmax"}
+    (name,) = trace.layers[operators.index("Neg")].outputs
+    made = [x for x in trace.tensors if x.name == name and x.producer is not None]
+    assert [x.producer for x in made] == [i for i, op in enumerate(operators) if op == "Neg"]
     assert {x.scope for x in made} == {"intermediate"}
     assert [x.shape for x in trace.tensors if x.name == "y"] == [(3, 96)]
     assert_consistent(trace)

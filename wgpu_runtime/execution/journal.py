@@ -145,7 +145,7 @@ class Journal:
         before = self._open.get(old)
         self.allocated(data)
         if before and (life := self._open.get(data._claim)):
-            life.shape, life.program = before.shape, before.program
+            life.shape, life.program, life.was_moved = before.shape, before.program, True
             life.names = [alias._replace(first=life.first) for alias in before.names[-1:]]
         self.released(old, "a move to another buffer")
 

@@ -31,6 +31,8 @@ class Life:
     names: list[Alias] = field(default_factory=list)
     readbacks: list[int] = field(default_factory=list)
     released_by: str | None = None
+    #: Its values were moved here after the work of the layer `first`.
+    was_moved: bool = False
 
     @property
     def scope(self) -> str:
@@ -91,6 +93,8 @@ def tensor_rows(
             found = reading.get(alias.name, [])
             start, stop = bisect.bisect_left(found, alias.first), bisect.bisect(found, last)
             readers.update(found[start:stop])
+        if life.was_moved:
+            readers.discard(first)
         is_made = life.scope in ("scratch", "user") or own.name in layers[own.first].outputs
         row = TracedTensor(
             name=own.name,
@@ -105,7 +109,7 @@ def tensor_rows(
             aliases=tuple(alias.name for alias in aliases),
             alias_layers=tuple(alias.first for alias in aliases),
             alias_shapes=tuple(alias.shape for alias in aliases),
-            producer=own.first if is_made else None,
+            producer=own.first if is_made and not life.was_moved else None,
             readers=tuple(sorted(readers)),
             reuses=owners[life.buffer].take(life.offset, life.nbytes, index),
             readbacks=tuple(life.readbacks),
