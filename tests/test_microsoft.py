@@ -133,7 +133,7 @@ def test_multi_head_attention(device, batch, heads, queries, past, data):
         *(noise(batch, heads, 3, 4, seed=seed) for seed in range(2 * past)),
         outputs=1 + 2 * past,
         num_heads=heads,
-        unidirectional=data.draw(flag),
+        unidirectional=data.draw(flag) * (queries in (1, new)),
         scale=data.draw(st.sampled_from([0.0, 0.2])),
     )
 
@@ -162,7 +162,7 @@ def grouped_cases(draw):
     last = int32([total - 1 - index * (phase == "token") for index in range(batch)])
     rotates = draw(flag)
     tables = [noise(12, 8, seed=seed) / 2 if rotates else None for seed in (5, 6)]
-    positions = maybe(draw, noise(batch, queries, dtype=np.int64) % 12) if rotates else None
+    positions = maybe(draw, noise(batch, queries, dtype=np.int64) % 7) if rotates else None
     bias = maybe(draw, noise(batch, 1, queries, total))
     extra = draw(st.sampled_from([{}, {}, {"softcap": 2.0}, {"smooth_softmax": 1}, {"causal": 0}]))
     sink = maybe(draw, noise(heads)) if "smooth_softmax" in extra else None
@@ -181,6 +181,20 @@ def grouped_cases(draw):
 def test_group_query_attention(device, case):
     arrays, attributes = case
     check_theirs(device, "GroupQueryAttention", *arrays, outputs=3, **attributes)
+
+
+def test_a_prompt_counts_on_from_its_first_position(software_device):
+    arrays = *[noise(2, 3, 16)] * 3, None, None, int32([2, 2]), int32(3), noise(9, 8), noise(9, 8)
+    options = {"num_heads": 1, "kv_num_heads": 1, "do_rotary": 1, "outputs": 3}
+    positions = np.array([[4, 0, 1], [2, 2, 2]])
+    check_theirs(software_device, "GroupQueryAttention", *arrays, positions, **options)
+
+
+def test_causal_attention_between_unequal_lengths_is_refused(software_device):
+    arrays = noise(1, 2, 4), noise(1, 3, 4), noise(1, 3, 4)
+    options = {"domain": DOMAIN, "num_heads": 1, "unidirectional": 1}
+    with pytest.raises(wr.UnsupportedError, match="how to align"):
+        run_op(software_device, "MultiHeadAttention", *arrays, **options)
 
 
 def test_a_length_beyond_the_cache_is_an_error(software_device):

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from wgpu_runtime.dtypes import FLOAT32, INT32, Array, DType, Shape
-from wgpu_runtime.errors import InputError
+from wgpu_runtime.errors import InputError, UnsupportedError
 from wgpu_runtime.gpu.kernel import Param
 from wgpu_runtime.graph.layer import Layer
 from wgpu_runtime.ops.context import Context
@@ -191,6 +191,11 @@ def multi_head_attention(
             own = bias.sliced(0, sum(sizes[:index]), sizes[index])
             parts[index] = compute(ctx, ("Add", x, reshape(ctx, own, (x.shape[1], 1, x.shape[3]))))
     q = parts[0]
+    if unidirectional and q.shape[2] not in (1, parts[1].shape[2]):
+        raise UnsupportedError(
+            "unidirectional does not say how to align queries with another number of new keys; "
+            "give the earlier keys as past_key, or use a mask"
+        )
     k, v = with_past(ctx, parts[1], parts[2], past_key, past_value)
     offset = k.shape[2] - parts[1].shape[2] if unidirectional else None
     stage = Stage.MASKED if ctx.output_count > 3 else None
@@ -311,6 +316,9 @@ def _token_positions(
     ctx: Context, given: View | None, last: View, length: int, is_prompt: bool
 ) -> tuple[View, int | None]:
     """The `positions` and `first` of `rotate`."""
+    if given is not None and given.size and is_prompt:
+        # A first prompt counts on from its first position, and the others are not read.
+        return given.restrided((), ()), 0
     if given is not None:
         return given, None
     return (counting(ctx, 0, 1), 0) if is_prompt else (last, 1 - length)
