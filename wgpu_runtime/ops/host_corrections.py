@@ -1,10 +1,11 @@
-"""Replacements for operators that `onnx.reference` gets wrong in older opsets."""
+"""Replacements for operators that `onnx.reference` gets wrong, inside its own evaluator."""
 
 import math
 from typing import Any
 
 import numpy as np
 from onnx.reference.op_run import OpRun
+from onnx.reference.ops import load_op, op_scatter_elements
 
 from wgpu_runtime.dtypes import Array
 
@@ -38,7 +39,10 @@ class Softmax(_AlongAxis):
 class LogSoftmax(_AlongAxis):
     def _along(self, x: Array, axis: int) -> Array:
         shifted = x - x.max(axis, keepdims=True)
-        return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+        # Without the largest term, which is 1, so that a probability near 1 keeps its digits.
+        others = np.exp(shifted)
+        np.put_along_axis(others, x.argmax(axis, keepdims=True), 0, axis)
+        return shifted - np.log1p(others.sum(axis, keepdims=True))
 
 
 class Hardmax(_AlongAxis):
@@ -69,4 +73,59 @@ class BatchNormalization(OpRun):
         return (y.astype(x.dtype), *outputs)[: len(self.onnx_node.output)]
 
 
-CORRECTIONS: list[type[OpRun]] = [Softmax, LogSoftmax, Hardmax, BatchNormalization]
+class Scatter(OpRun):
+    """The reference lacks this older name of ScatterElements."""
+
+    op_domain = ""
+
+    def _run(self, x: Array, indices: Array, updates: Array, axis: int = 0) -> tuple[Array]:
+        return (op_scatter_elements.scatter_elements(x, indices, updates, axis=axis),)
+
+
+class RoiAlign(load_op("", "RoiAlign")):  # type: ignore[misc]
+    """Before opset 16 it does not shift by half a pixel."""
+
+    op_domain = ""
+
+    def _run(self, *inputs: Array, **attributes: Any) -> Any:
+        if self.run_params["opsets"][""] < 16:
+            attributes["coordinate_transformation_mode"] = "output_half_pixel"
+        return super()._run(*inputs, **attributes)
+
+
+class GridSample(load_op("", "GridSample")):  # type: ignore[misc]
+    """With border padding, a cubic sample clamps each of its taps, and not its position."""
+
+    op_domain = ""
+
+    def _run(self, x: Array, grid: Array, mode: str, **attributes: Any) -> Any:
+        # Before opset 20 the modes are "bilinear" and "bicubic".
+        return super()._run(x, grid, mode=mode.removeprefix("bi"), **attributes)
+
+    def _clamp(self, val: Any, lo: Any, hi: Any) -> Any:
+        is_position = isinstance(val, float | np.floating)
+        is_cubic = "cubic" in self.mode
+        return val if is_position and is_cubic else super()._clamp(val, lo, hi)
+
+
+class MatMulInteger(OpRun):
+    """The reference takes a zero point for each row of `a` as one for each column."""
+
+    op_domain = ""
+
+    def _run(self, a: Array, b: Array, a_zero: Any = None, b_zero: Any = None) -> tuple[Array]:
+        a_zero, b_zero = (np.asarray(0 if x is None else x, np.int32) for x in (a_zero, b_zero))
+        a_zero = a_zero[:, None] if a_zero.ndim == 1 and a.ndim > 1 else a_zero
+        return ((a.astype(np.int32) - a_zero) @ (b.astype(np.int32) - b_zero),)
+
+
+CORRECTIONS: list[type[OpRun]] = [
+    BatchNormalization,
+    GridSample,
+    Hardmax,
+    LogSoftmax,
+    MatMulInteger,
+    RoiAlign,
+    Scatter,
+    Softmax,
+]
