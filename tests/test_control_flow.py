@@ -335,3 +335,10 @@ def test_sequences_and_optionals_as_inputs_and_outputs(device):
         worker.run({"x": x, "maybe": [x, ints(1)]})
     with pytest.raises(wr.InputError, match=r"ConcatFromSequence.*the sequence is empty"):
         worker.run({"x": x, "maybe": []})
+
+
+def test_a_trace_covers_each_round(device):
+    worker = wr.Worker(wr.load(recurrence()), device=device)
+    trace = worker.trace({"n": np.array(3), "x": noise(2, 32)})
+    assert [layer.op_type for layer in trace.layers].count("MatMul") == 3
+    assert sum(tensor.name.endswith("body/next") for tensor in trace.tensors) >= 3

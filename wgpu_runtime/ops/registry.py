@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
+import onnx
+
 from wgpu_runtime.dtypes import COMPUTABLE, FLOAT64, Array, DType, Shape
 from wgpu_runtime.graph.layer import Layer
 
@@ -49,7 +51,7 @@ class Operator:
 
     def refusal(self, layer: Layer, types: Sequence[DType | None]) -> str | None:
         """Why this layer has no shader, or None if it has one."""
-        if layer.domain == "" and layer.opset < OLDEST_OPSET:
+        if layer.domain == "" and layer.opset < OLDEST_OPSET and _has_changed_since(layer):
             return f"opset {layer.opset} is older than {OLDEST_OPSET}"
         if reason := self.refused_type(types):
             return reason
@@ -62,6 +64,13 @@ class Operator:
             if dtype is not None and index not in self.host_inputs and dtype not in self.types:
                 return f"no shader takes {'string' if dtype.kind == 'O' else dtype} here"
         return None
+
+
+def _has_changed_since(layer: Layer) -> bool:
+    """Whether the operator of an old opset differs from that of the oldest supported one."""
+    if not onnx.defs.has(layer.op_type, OLDEST_OPSET):
+        return True
+    return onnx.defs.get_schema(layer.op_type, OLDEST_OPSET).since_version > layer.opset
 
 
 OPERATORS: dict[tuple[str, str], Operator] = {}

@@ -1,0 +1,91 @@
+"""Writes docs/operators.md from the registry. Run: python tests/operator_table.py"""
+
+import textwrap
+from pathlib import Path
+
+import onnx
+
+from wgpu_runtime.dtypes import BOOL, COMPUTABLE, FLOAT64, FLOATS, INTEGERS, STORABLE
+from wgpu_runtime.ops.registry import FUSED, OLDEST_OPSET, OPERATORS
+from wgpu_runtime.ops.runner import CONTROLS
+
+PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
+GROUPS = {
+    "all": STORABLE,
+    "small types": STORABLE - COMPUTABLE - {FLOAT64},
+    "floats": FLOATS,
+    "integers": INTEGERS,
+    "bool": {BOOL},
+}
+INTRODUCTION = f"""\
+# Operators
+
+`python tests/operator_table.py` writes this page from the registry.
+
+These operators run on the GPU from opset {OLDEST_OPSET} on. Any other, and any layer whose types or
+attributes a kernel refuses, runs as its ONNX function body if all of that has kernels, and else on
+the host. `worker.host_layers` lists those layers with the reason, and `host_fallback=False` makes
+them an error. [tests/node_cases.txt](../tests/node_cases.txt) lists the ONNX node cases that need
+the host or fail.
+
+"Types" are those that the kernel takes for any input, within what ONNX allows there: "floats" are
+float32, float16 and bfloat16, "integers" have 8 to 64 bits, and "small types" are the 8-bit floats
+and the 2- and 4-bit types. float64* needs a device that computes with it. A shape that depends on
+data reads a count back: see [control flow](control-flow.md).
+"""
+
+
+def type_names(operator):
+    left, names = set(operator.types) - ({FLOAT64} if operator.float64 else set()), []
+    for name, group in GROUPS.items():
+        if group <= left:
+            names.append(name)
+            left -= group
+    return ", ".join(
+        [*names, *sorted(dtype.name for dtype in left), *["float64*"] * operator.float64]
+    )
+
+
+def notes(operator):
+    found = {
+        "its shape depends on data": operator.reads_back,
+        "fuses the elementwise layers after it": operator.takes_epilogue,
+    }
+    return "; ".join(note for note, applies in found.items() if applies)
+
+
+def table(domain):
+    rows = [
+        f"| {op_type} | {type_names(operator)} | {notes(operator)} |\n"
+        for (own, op_type), operator in sorted(OPERATORS.items())
+        if own == domain
+    ]
+    title = f"Kernels of {domain or 'the default domain'}"
+    return f"\n## {title}\n\n| Operator | Types | Notes |\n|---|---|---|\n{''.join(rows)}"
+
+
+def listing(title, names):
+    return f"\n## {title}\n\n{textwrap.fill(', '.join(sorted(names)) or 'None', 100)}\n"
+
+
+def page():
+    domains = sorted({domain for domain, _ in OPERATORS} - {FUSED})
+    own = {op_type for domain, op_type in OPERATORS if not domain}
+    shapes = {"Constant", "Shape", "Size"}
+    covered = {*own, *CONTROLS, *shapes}
+    rest = [x for x in onnx.defs.get_all_schemas() if not x.domain and x.name not in covered]
+    bodies = {x.name for x in rest if x.has_function or x.has_context_dependent_function}
+    return "".join(
+        [
+            INTRODUCTION,
+            *map(table, domains),
+            listing("Control flow, sequences and optionals", CONTROLS.keys() - own),
+            listing("From shapes and constants, with no kernel needed", shapes - own),
+            listing("As their function body", bodies),
+            listing("Default domain, on the host only", {x.name for x in rest} - bodies),
+        ]
+    )
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
