@@ -342,3 +342,27 @@ def test_a_trace_covers_each_round(device):
     trace = worker.trace({"n": np.array(3), "x": noise(2, 32)})
     assert [layer.op_type for layer in trace.layers].count("MatMul") == 3
     assert sum(tensor.name.endswith("body/next") for tensor in trace.tensors) >= 3
+
+
+def test_a_branch_may_compute_an_axis_from_shapes_through_floats(device):
+    longest = body([node("Cast", "s", "f", to=1), node("TopK", "f one", "v at")], {}, "at")
+    last = body([node("Identity", "one", "o")], {}, "o")
+    nodes = [
+        node("Shape", "x", "s"),
+        node("Size", "x", "size"),
+        node("Less", "size limit", "small"),
+        node("If", "small", "axes", then_branch=longest, else_branch=last),
+        node("ReduceSum", "x axes", "y"),
+    ]
+    proto = build(nodes, {"x": (FLOAT, ["n", "m"])}, constants={"limit": 50, "one": ints(1)})
+    check_everywhere(proto, {"x": noise(3, 2)}, device)
+
+
+def test_a_branch_too_long_for_the_plan_around_it(device, readbacks):
+    chain = [node("Softmax", f"v{i}", f"v{i + 1}") for i in range(70)]
+    both = {"then_branch": body(chain, {}, "v70"), "else_branch": body([], {}, "w", w=FLOAT(1))}
+    nodes = [node("Relu", "x", "v0"), node("If", "c", "a", **both), node("Add", "a v0", "y")]
+    inputs = {"c": TRUE, "x": noise(5)}
+    proto = build(nodes, inputs)
+    check_everywhere(proto, inputs, device, [FLOAT(0.2) + np.maximum(inputs["x"], 0)])
+    assert not readbacks

@@ -28,20 +28,23 @@ def host_reads(graph: Graph, layer: Layer) -> tuple[str, ...]:
 
 
 def choose_sites(graph: Graph, *, on_gpu: bool, host_fallback: bool) -> None:
-    refused = _choose(graph, on_gpu, host_fallback)
+    refused = _choose(graph, set(), on_gpu, host_fallback)
     if refused:
         refusal = UnsupportedError(_list_refusals(graph, refused))
         refusal._nodes = {node: why for layer, why in refused.items() for node in layer.sources}
         raise refusal
 
 
-def _choose(graph: Graph, on_gpu: bool, host_fallback: bool) -> dict[Layer, str]:
+def _choose(
+    graph: Graph, wanted_on_host: set[str], on_gpu: bool, host_fallback: bool
+) -> dict[Layer, str]:
     """Returns the layers that cannot run, from the last to the first."""
-    wanted_on_host: set[str] = set()
     refused: dict[Layer, str] = {}
     for layer in reversed(graph.layers):
         for body in reversed(list(graph.subgraphs.get(layer, {}).values())):
-            refused.update(_choose(body, on_gpu, host_fallback))
+            pairs = zip(body.outputs, layer.outputs, strict=False)
+            promised = {inner for inner, outer in pairs if outer in graph.static}
+            refused.update(_choose(body, promised, on_gpu, host_fallback))
         reason = why_no_shader(graph, layer) if on_gpu else "the backend is the CPU"
         is_control = graph.control(layer) is not None
         is_static = not is_control and not graph.static.isdisjoint(layer.outputs)
