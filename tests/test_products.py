@@ -237,3 +237,12 @@ def test_attention_with_extreme_masks_on_every_tile(fresh_device, monkeypatch, t
 def test_what_only_looks_like_attention_is_still_right(software_device, shapes, options):
     inputs = {name: noise(*shape) for name, shape in shapes.items()}
     check(attention(inputs, **options), inputs, software_device)
+
+
+def test_a_mask_hides_no_nan_of_the_queries(device):
+    q, keep = noise(1, 1, 3, 4), np.array([[True] * 3, [True] * 3, [False] * 3])
+    q[0, 0, 0, 0] = np.nan
+    result = run_op(device, "Attention", q, noise(1, 1, 3, 4), noise(1, 1, 3, 4), keep, opset=23)[
+        0, 0
+    ]
+    assert np.isnan(result[0]).all() and np.isfinite(result[1]).all() and not result[2].any()

@@ -92,10 +92,7 @@ def test_a_nan_score_is_not_over_the_threshold(device):
     check_op(device, "NonMaxSuppression", boxes, scores, ints(9), floats(0.5), floats(0.1))
 
 
-STAGING_BY_SIZE = pytest.mark.xfail(reason="The pool reuses no staging buffer of twice the size.")
-
-
-@pytest.mark.parametrize("reads_the_boxes", [False, pytest.param(True, marks=STAGING_BY_SIZE)])
+@pytest.mark.parametrize("reads_the_boxes", [False, True])
 def test_a_detector_makes_no_pipeline_or_buffer_once_warm(fresh_device, reads_the_boxes):
     nodes = [
         node("NonMaxSuppression", "boxes scores most overlap threshold", "selected"),

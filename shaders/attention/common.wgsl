@@ -26,7 +26,6 @@ fn visible_keys(last_query: u32) -> u32 {
 fn weight_of(score: f32, peak: f32) -> f32 { return select(exp(score - peak), score, is_nan(score)); }
 
 fn normalized(sum: vec4f, total: f32) -> vec4f {
-    // The exporters' guard replaces every NaN among the probabilities, whatever its cause.
-    let is_void = (total == 0.0){{ " | is_nan(total)" if zero_if_masked }};
+    let is_void = (total == 0.0){{ " | is_nan(total)" if zero_if_nan }};
     return select(sum * (1.0 / total), vec4f({{ "" if zero_if_masked else "not_a_number()" }}), is_void);
 }

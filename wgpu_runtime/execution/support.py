@@ -29,7 +29,7 @@ def operator_support(model: Model) -> list[Support]:
         default = "nothing", "folded or unused"
         places = {Site.STATIC: "shapes", Site.GPU: "gpu", Site.HOST: "host"}
         # A node that became several layers is reported by the least favourable.
-        for step in sorted(program.steps, key=lambda step: list(places).index(step.site)):
+        for step in sorted(program.all_steps(), key=lambda step: list(places).index(step.site)):
             entry = places[step.site], program.host_reasons.get(step.layer, "")
             found.update(dict.fromkeys(step.layer.sources, entry))
     return [Support(x._operator_name, *found.get(x.name, default)) for x in model.layers]

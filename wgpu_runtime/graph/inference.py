@@ -8,6 +8,7 @@ from onnx import helper, numpy_helper
 from wgpu_runtime.dtypes import Array
 from wgpu_runtime.errors import ModelError
 from wgpu_runtime.graph.layer import Layer, TensorInfo
+from wgpu_runtime.graph.stand_ins import for_inference
 
 #: Weights up to this size may be shapes or axes, so inference gets their values.
 SMALL_ELEMENTS = 64
@@ -32,9 +33,10 @@ def infer_types(
         if array.size <= SMALL_ELEMENTS:
             graph.initializer.append(numpy_helper.from_array(array, name))
     graph.node.extend(
-        layer._node
+        node
         for layer in layers
         if layer._node is not None and not (layer.outputs and layer.outputs[0] in weights)
+        for node in for_inference(layer._node)
     )
     imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
     try:

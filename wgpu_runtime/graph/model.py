@@ -4,6 +4,7 @@ import functools
 import os
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
+from importlib import import_module
 from typing import Any
 
 import onnx
@@ -91,3 +92,6 @@ class Model:
         inputs = ", ".join(f"{x}: {x.dtype}{x._shape_text()}" for x in self._inputs)
         outputs = ", ".join(self._outputs)
         return f"Model({self._name!r}, {len(self._layers)} layers, [{inputs}] -> [{outputs}])"
+
+    def _repr_html_(self) -> str:
+        return import_module("wgpu_runtime.widgets.reprs").model_html(self)

@@ -28,7 +28,10 @@ _MICROSOFT = {
     ),
     **dict.fromkeys(("Attention", "MultiHeadAttention", "GroupQueryAttention"), (_TYPED,) * 4),
     "EmbedLayerNormalization": (_Like(2), _Like(cast=onnx.TensorProto.INT32), _Like(2)),
-    "MatMulNBits": (_TYPED,),
+    # These give the type of a scale.
+    **dict.fromkeys(("MatMulNBits", "GatherBlockQuantized", "DynamicQuantizeMatMul"), (_Like(2),)),
+    "MatMulIntegerToFloat": (_Like(3),),
+    "DequantizeLinear": (_Like(1),),
 }
 _OUTPUTS: dict[tuple[str, str], tuple[_Like, ...]] = {
     ("", "SimplifiedLayerNormalization"): (_Like(1), _STATISTIC),

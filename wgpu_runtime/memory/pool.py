@@ -16,6 +16,8 @@ Purpose: TypeAlias = Literal["weight", "activation", "staging"]
 
 #: Idle storage may reach this multiple of the most that was ever in use at once.
 _IDLE_FACTOR = 3
+#: A staging buffer is soon back, so one up to this size serves any smaller readback.
+_ANY_STAGING_BYTES = 1 << 20
 _LISTED_IN_ERRORS = 5
 
 
@@ -92,7 +94,9 @@ class Pool:
                 raise TensorDisposedError("The allocator was disposed. Make a new one.")
             self.reap()
             idle = self._idle[mappable]
-            buffer = idle.take(needed, needed if exact else None)
+            is_small_readback = mappable and 2 * needed < _ANY_STAGING_BYTES
+            at_most = needed if exact else _ANY_STAGING_BYTES if is_small_readback else None
+            buffer = idle.take(needed, at_most)
             if buffer is not None:
                 self.hits += 1
                 self.gpu.buffers_reused += 1

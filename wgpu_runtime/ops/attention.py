@@ -34,13 +34,15 @@ def attend(
     mask: View | None = None,
     causal_offset: int | None = None,
     zero_if_masked: bool = False,
+    zero_if_nan: bool = False,
 ) -> View:
     """softmax(scale q kᵀ + mask) v, for q [..., Lq, D], k [..., Lk, D] and v [..., Lk, Dv].
 
     The leading axes broadcast, and head sizes are at most MAX_HEAD_SIZE. `mask` broadcasts to
     [..., Lq, Lk]: a float one is added, and a bool one keeps the keys where it is true. With
     `causal_offset`, query i sees the keys up to i + causal_offset. A query that sees no key gives
-    NaN, or zeros if `zero_if_masked`. In memory the result has the order of q.
+    NaN, or zeros if `zero_if_masked`; `zero_if_nan` does the same for a NaN among its scores. In
+    memory the result has the order of q.
     """
     if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
         raise InputError("the sizes of its queries, keys and values do not match")
@@ -60,7 +62,11 @@ def attend(
         whole = coalesce(list(named.values()), len(batch))
         for part in pieces(whole, ctx.target.max_span, axes=whole[0].ndim - 2):
             _dispatch(
-                ctx, dict(zip(named, part, strict=True)), scale, causal_offset, zero_if_masked
+                ctx,
+                dict(zip(named, part, strict=True)),
+                scale,
+                causal_offset,
+                (zero_if_masked, zero_if_nan),
             )
     return out.sliced(out.ndim - 1, 0, size)
 
@@ -77,7 +83,7 @@ def _dispatch(
     views: dict[str, View],
     scale: float,
     causal_offset: int | None,
-    zero_if_masked: bool,
+    zero_if: tuple[bool, bool],
 ) -> None:
     *batch, queries, size = views["q"].shape
     keys, value_size = views["v"].shape[-2:]
@@ -108,7 +114,8 @@ def _dispatch(
         key_vectors=size // 4,
         value_vectors=value_size // 4,
         causal=causal_offset is not None,
-        zero_if_masked=zero_if_masked,
+        zero_if_masked=zero_if[0],
+        zero_if_nan=zero_if[1],
     )
 
 
@@ -122,9 +129,12 @@ def fused_attention(
     *,
     scale: float,
     axis: int,
-    zero_if_masked: bool,
+    guarded: bool,
 ) -> View:
-    """MatMul, Softmax and MatMul as exporters write them: `keys` is [..., D, Lk]."""
+    """MatMul, Softmax and MatMul as exporters write them: `keys` is [..., D, Lk].
+
+    If `guarded`, the probabilities pass through Where(IsNaN(x), 0, x).
+    """
     scores = (q.shape[-2], keys.shape[-1]) if min(q.ndim, keys.ndim, v.ndim) >= 2 else None
     fits = (
         scores is not None
@@ -134,12 +144,11 @@ def fused_attention(
         and (mask is None or broadcast_shapes(mask.shape[-2:], scores) == scores)
     )
     if fits:
-        k = keys.permuted((*range(keys.ndim - 2), keys.ndim - 1, keys.ndim - 2))
-        return attend(ctx, q, k, v, scale, mask, zero_if_masked=zero_if_masked)
+        return attend(ctx, q, keys.transposed(), v, scale, mask, None, guarded, guarded)
     # Fusion knows no shapes, so the unusual ones go the long way.
     scaled = Epilogue(Formula.of("Mul", Input(0), Scalar.of(scale, FLOAT32)))
     masked = Epilogue(Formula.of("Add", Input(0), Input(1)), (mask,)) if mask else Epilogue()
     x = product(ctx, q, keys, keys.shape, scaled, masked)
     x = softmax(ctx, x, axis=axis)
-    x = evaluate(ctx, _NAN_TO_ZERO, x) if zero_if_masked else x
+    x = evaluate(ctx, _NAN_TO_ZERO, x) if guarded else x
     return product(ctx, x, v, v.shape, Epilogue(), Epilogue())

@@ -87,10 +87,10 @@ def gemm(
     epilogue: Formula = IDENTITY,
 ) -> View:
     b_shape = source_shape(b)[:: -1 if transB else 1]
-    if a.ndim != 2 or len(b_shape) != 2:
-        raise InputError("its first two inputs must be matrices")
-    a = a.permuted((1, 0)) if transA else a
-    b = b.permuted((1, 0)) if transB and not isinstance(b, Packed) else b
+    if len(b_shape) != 2:
+        raise InputError("its second input must be a matrix")
+    a = a.transposed() if transA and a.ndim > 1 else a
+    b = b.transposed() if transB and not isinstance(b, Packed) else b
     own, factor_type = Epilogue(), a.dtype if a.dtype in WIDE_INTEGERS else FLOAT32
     if alpha != 1:
         own = own.then(Formula.of("Mul", Input(0), Scalar.of(alpha, factor_type)))

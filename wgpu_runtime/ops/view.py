@@ -104,6 +104,10 @@ class View:
     def permuted(self, axes: Sequence[int]) -> "View":
         return self.restrided([self.shape[a] for a in axes], [self.strides[a] for a in axes])
 
+    def transposed(self) -> "View":
+        """With its last two axes swapped."""
+        return self.permuted((*range(self.ndim - 2), self.ndim - 1, self.ndim - 2))
+
     def sliced(self, axis: int, start: int, count: int, step: int = 1) -> "View":
         shape, strides = list(self.shape), list(self.strides)
         shape[axis], strides[axis] = count, strides[axis] * step

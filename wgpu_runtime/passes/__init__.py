@@ -10,12 +10,10 @@ from wgpu_runtime.passes.order import order_for_memory
 from wgpu_runtime.passes.precision import store_as_float16
 from wgpu_runtime.passes.products import merge_projections, reshape_before_gemm
 from wgpu_runtime.passes.quantized import keep_weights_narrow
-from wgpu_runtime.passes.quantized_types import infer_past_quantized_layers
 from wgpu_runtime.passes.requantization import fuse_requantization
 from wgpu_runtime.passes.sites import choose_sites
 
 _FUSIONS = (
-    infer_past_quantized_layers,
     fold_batch_norm,
     fuse_normalization,
     fuse_attention,

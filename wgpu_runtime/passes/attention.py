@@ -52,7 +52,7 @@ def _attention_at(graph: Graph, links: Links, softmax: Layer) -> tuple[Layer, La
         ]
         if (add and add.inputs[0] == add.inputs[1]) or graph.dtype(scores) not in FLOATS:
             return None
-        attributes = {"scale": scale, "axis": axis, "zero_if_masked": bool(guard)}
+        attributes = {"scale": scale, "axis": axis, "guarded": bool(guard)}
         return last, fused_layer("Attention", [p for p in parts if p], inputs, **attributes)
     return None
 

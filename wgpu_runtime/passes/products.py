@@ -14,9 +14,23 @@ from wgpu_runtime.graph.constant import Constant
 from wgpu_runtime.graph.layer import Layer, TensorInfo
 from wgpu_runtime.ops.elementwise import FUSIBLE
 from wgpu_runtime.passes.graph import Graph, Links, other_input, sources_of
+from wgpu_runtime.passes.sites import reads_only_shape
 
 #: Merged weights stay well within one buffer of any device.
 _MAX_MERGED_BYTES = 64 << 20
+_MAX_DISTANCE = 16
+_PASSED_THROUGH = FUSIBLE | {
+    *(
+        "Concat",
+        "Expand",
+        "Reshape",
+        "RotaryEmbedding",
+        "Slice",
+        "Squeeze",
+        "Transpose",
+        "Unsqueeze",
+    )
+}
 
 
 def _layer(
@@ -85,13 +99,27 @@ def merge_projections(graph: Graph) -> None:
     siblings = defaultdict(list)
     for layer in graph.layers:
         if links.is_gpu(layer, "MatMul") and (found := _projection(graph, links, layer)):
-            siblings[layer.inputs[0], found.weight.shape[0], found.weight.dtype].append(found)
+            # Results that meet in one layer are alive together anyway, so the peak stays.
+            meeting = _destination(links, found.layers[-1])
+            siblings[layer.inputs[0], meeting, found.weight.shape[0], found.weight.dtype].append(
+                found
+            )
     replacements: dict[Layer, list[Layer]] = {}
     for group in siblings.values():
         if len(group) > 1 and sum(each.weight.nbytes for each in group) <= _MAX_MERGED_BYTES:
             replacements.update({layer: [] for each in group for layer in each.layers})
             replacements[group[0].layers[0]] = _merged(graph, group)
     graph.replace(replacements)
+
+
+def _destination(links: Links, layer: Layer) -> Layer:
+    """The first layer downstream that does more than rearrange or adjust the result."""
+    for _ in range(_MAX_DISTANCE):
+        readers = [x for x in links.readers[layer.outputs[0]] if not reads_only_shape(x)]
+        layer = readers[-1] if readers else layer
+        if layer.op_type not in _PASSED_THROUGH:
+            break
+    return layer
 
 
 def _projection(graph: Graph, links: Links, product: Layer) -> _Projection | None:
