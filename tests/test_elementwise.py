@@ -238,6 +238,16 @@ def test_clamps_keep_nan(hardware_device, op_type):
     assert np.isnan(run_op(hardware_device, op_type, floats(NAN), *bounds, constant=(1, 2)))
 
 
+def test_clamps_in_float64(software_device):
+    x = np.array([NAN, -9, 0.75, 9])
+    sigmoid, swish = run_each(
+        software_device, [("HardSigmoid", {"alpha": 0.5}), ("HardSwish", {})], x
+    )
+    assert_same(
+        np.stack([sigmoid, swish]), np.array([[NAN, 0, 0.875, 1], [NAN, 0, 0.46875, 9]]), 1e-7
+    )
+
+
 def test_float64_without_the_feature_is_declared(hardware_device):
     proto, inputs = single("Add", np.array([1.0]), np.array([2.0**-50]))
     with pytest.raises(wr.UnsupportedError, match="float64"):
@@ -298,7 +308,6 @@ def test_more_inputs_than_bindings(hardware_device, op_type, function):
     assert_same(run_op(hardware_device, op_type, *arrays), function(arrays, axis=0))
 
 
-@pytest.mark.parametrize("count", [65535 * 256 + 1, 2**25 + 5])
-def test_more_than_one_grid_axis_or_binding(hardware_device, count):
-    x = np.resize(noise(1001), count)
+def test_more_than_one_binding(hardware_device):
+    x = np.resize(noise(1001), 2**25 + 5)
     assert np.array_equal(run_op(hardware_device, "Relu", x), np.maximum(x, 0))

@@ -67,7 +67,9 @@ def test_windows(hardware_device, op_type, periodic):
 
 def test_a_window_in_float64(software_device):
     model = single("HannWindow", np.int64(64), periodic=0, output_datatype=TensorProto.DOUBLE)
-    assert_same(run_float64(*model, software_device)[0], np.hanning(64), 1e-15)
+    # The host follows ONNX's function body, which computes a window in float32.
+    tolerance = 1e-15 if software_device._gpu.target.float64 else 1e-6
+    assert_same(run_float64(*model, software_device)[0], np.hanning(64), tolerance)
 
 
 @pytest.mark.parametrize("sizes", [(80, 400, 16000), (8, 16, 16000), (128, 2048, 44100)])

@@ -6,6 +6,7 @@ from float64 import run_float64
 from graphs import assert_same, build, check, check_op, floats, node, noise, run, run_op, single
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from layouts import small_device
 
 import wgpu_runtime as wr
 
@@ -151,6 +152,17 @@ def test_batch_normalization(device, training):
     check(*channels_last("BatchNormalization", noise(3, 20, 7, 5), *factors, **options), device)
 
 
+def test_batch_normalization_9_trains_if_it_has_five_outputs(hardware_device):
+    x, ones = noise(5, 2, 3), floats(1, 1)
+    results = run(
+        *single("BatchNormalization", x, *[ones] * 4, outputs=5, opset=9), hardware_device
+    )
+    saved = [x.mean((0, 2)), x.var((0, 2))]
+    expected = [standard(x, (0, 2)).astype("f4") + 1, *(0.9 + 0.1 * v for v in saved), *saved]
+    for actual, wanted in zip(results, expected, strict=True):
+        assert_same(actual, wanted)
+
+
 @settings(max_examples=10)
 @given(
     size=st.sampled_from([1, 3, 5, 9]),
@@ -176,6 +188,16 @@ def test_lp_normalization_of_any_magnitude(device, p):
 
 def test_mean_variance_normalization(device):
     check_op(device, "MeanVarianceNormalization", noise(3, 4, 5, 6))
+
+
+def test_tensors_larger_than_a_binding():
+    device, x, factor = small_device(4096), noise(2, 3, 20, 30), noise(3)
+    check_op(device, "InstanceNormalization", x, factor, factor)
+    check(*channels_last("LRN", x, size=3, alpha=0.5, then=AFTERWARDS[1]), device)
+    for axis in (1, 3):
+        check_op(device, "Softmax", x, axis=axis)
+    check_op(device, "Softmax", x, axis=1, opset=12)
+    check_op(device, "LayerNormalization", x, x[0], axis=1)
 
 
 @pytest.mark.parametrize("shape", [(0, 2, 3), (2, 2, 0)])

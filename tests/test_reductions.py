@@ -1,7 +1,5 @@
 """Reductions, and the operators that find extremes."""
 
-import dataclasses
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -10,6 +8,7 @@ from graphs import assert_same, build, check_op, floats, ints, node, noise, run,
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
+from layouts import small_device
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -83,13 +82,11 @@ def test_more_than_one_binding(hardware_device):
 
 
 @pytest.mark.parametrize("axis", [0, 1])
-def test_rows_and_centers_are_cut_into_pieces(hardware_device, monkeypatch, axis):
-    gpu = hardware_device._gpu
-    monkeypatch.setattr(gpu, "target", dataclasses.replace(gpu.target, max_binding=2048))
-    x = noise(24, 1000)
-    y = run_op(hardware_device, "ReduceLogSumExp", x, axes=[axis], opset=13)
+def test_rows_and_centers_are_cut_into_pieces(axis):
+    device, x = small_device(2048), noise(24, 1000)
+    y = run_op(device, "ReduceLogSumExp", x, axes=[axis], opset=13)
     assert_same(y, np.logaddexp.reduce(x, axis, keepdims=True))
-    assert_same(run_op(hardware_device, "ArgMin", x, axis=axis), x.argmin(axis, keepdims=True))
+    assert_same(run_op(device, "ArgMin", x, axis=axis), x.argmin(axis, keepdims=True))
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])

@@ -13,7 +13,7 @@ fn infinity_f64() -> f64 { return as_f64(vec2u(0u, 0x7ff00000u)); }
 fn not_a_number_f64() -> f64 { return as_f64(vec2u(0u, 0x7ff80000u)); }
 fn is_nan_f64(x: f64) -> bool { return (bitcast<u64>(x) << 1u) > 0xffe0000000000000lu; }
 fn power_of_two_f64(n: i32) -> f64 { return as_f64(vec2u(0u, u32(n + 1023) << 20u)); }
-fn unit_clamp_f64(x: f64) -> f64 { return select(select(x, 1.0, x > 1.0), 0.0, x < 0.0); }
+fn unit_clamp_f64(x: f64) -> f64 { return select(clamp(x, 0.0, 1.0), x, is_nan_f64(x)); }
 
 fn with_sign_of_f64(magnitude: f64, x: f64) -> f64 {
     let sign = vec2u(0u, 0x80000000u);

@@ -1,6 +1,8 @@
 // Drivers' built-ins are loose near zero and undefined at the edges; these are neither.
 
-fn unit_clamp(x: f32) -> f32 { return select(select(x, 1.0, x > 1.0), 0.0, x < 0.0); }
+// Compilers turn a float comparison and a select into min or max, which hide a NaN.
+fn unit_clamp(x: f32) -> f32 { return select(saturate(x), x, is_nan(x)); }
+fn relu_of(x: f32) -> f32 { return select(x, 0.0, bitcast<i32>(x) <= -0x800000); }
 
 fn with_sign_of(magnitude: f32, x: f32) -> f32 {
     return bitcast<f32>((bitcast<u32>(magnitude) & 0x7fffffffu) | (bitcast<u32>(x) & 0x80000000u));

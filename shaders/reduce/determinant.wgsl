@@ -43,7 +43,7 @@ fn wait_for_team() { {{ "storageBarrier();" if team.size > 1 }} }
             exponent += i32(scale) - 126;
         }
     }
-    let half = clamp(exponent / 2, -126, 126);
-    let powers = bitcast<vec2f>(vec2(half + 127, half + exponent % 2 + 127) << vec2u(23u));
+    let half = clamp(exponent >> 1u, -126, 126);
+    let powers = bitcast<vec2f>(vec2(half + 127, half + (exponent & 1) + 127) << vec2u(23u));
     if is_real && member == 0u { store_y(row, fraction * powers.x * powers.y); }
 # endcall

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from wgpu_runtime.dtypes import FLOATS, DType, Shape
+from wgpu_runtime.dtypes import FLOATS, Shape
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.gpu.kernel import Param
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.ops.casts import cast_formula
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.epilogue import Epilogue
 from wgpu_runtime.ops.formula import IDENTITY, Formula, Term, Writer
@@ -93,18 +93,13 @@ def mean_variance_normalization(
     return evaluate(ctx, Formula.over(_score, 3, epsilon=epsilon), x, mean, variance, in_place=True)
 
 
-def _running(writer: Writer, old: Term, new: Term, *, momentum: float) -> Term:
+def _running(writer: Writer, new: Term, old: Term, *, momentum: float) -> Term:
     kept = writer.apply("Mul", old, writer.like(old, momentum))
     added = writer.apply("Mul", new, writer.like(new, 1 - momentum))
     return writer.apply("Add", kept, in_type(writer, added, old.dtype))
 
 
-def _saved_statistics(layer: Layer, types: Sequence[DType | None]) -> str | None:
-    # Opsets before 14 do not say whether the last is the variance or the inverse deviation.
-    return "no shader gives saved_mean and saved_var" if any(layer.outputs[3:]) else None
-
-
-@operator("BatchNormalization", types=FLOATS, float64=True, check=_saved_statistics)
+@operator("BatchNormalization", types=FLOATS, float64=True)
 def batch_normalization(
     ctx: Context,
     x: View,
@@ -122,16 +117,20 @@ def batch_normalization(
     _check_factors([scale, bias, mean, variance], expected)
     shape = (*expected, *[1] * (x.ndim - 1 - len(expected)))
     scale, bias, center, spread = (reshape(ctx, v, shape) for v in (scale, bias, mean, variance))
-    running = []
+    statistics = []
     if training_mode or (ctx.opset < 14 and ctx.output_count > 1):
         found, spread = mean_and_variance(ctx, x, [0, *range(1 + len(expected), x.ndim)])
         assert found is not None
-        center, update = found, Formula.over(_running, 2, momentum=momentum)
-        running = [
-            evaluate(ctx, update, old, reshape(ctx, new, expected))
-            for old, new in ((mean, center), (variance, spread))[: ctx.output_count - 1]
+        center = found
+        # The running statistics, and before opset 14 the batch's own after them.
+        update, saved = Formula.over(_running, 2, momentum=momentum), cast_formula(mean.dtype)
+        pairs = [(reshape(ctx, center, expected), mean), (reshape(ctx, spread, expected), variance)]
+        outputs = [(formula, pair) for formula in (update, saved) for pair in pairs]
+        statistics = [
+            evaluate(ctx, formula, *pair[: formula.arity])
+            for formula, pair in outputs[: ctx.output_count - 1]
         ]
-    return [standardize(ctx, x, center, spread, epsilon, scale, bias), *running]
+    return [standardize(ctx, x, center, spread, epsilon, scale, bias), *statistics]
 
 
 @operator("LRN", types=FLOATS)

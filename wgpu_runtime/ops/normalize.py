@@ -22,10 +22,10 @@ from wgpu_runtime.sizes import ceil_div
 _LONG_ROW = 1 << 16
 
 
-def _suits_teams(x: View, length: int) -> bool:
+def _suits_teams(ctx: Context, x: View, length: int) -> bool:
     """Whether `over_rows` is the way for rows of this length. Else they take reductions."""
     longest = _LONG_ROW if x.size < 64 * length else LARGEST_TEAM * ITEMS_PER_THREAD
-    return x.dtype in FLOATS and 0 < length <= longest
+    return x.dtype in FLOATS and 0 < length <= min(longest, ctx.target.max_span // 4)
 
 
 def over_rows(
@@ -112,7 +112,9 @@ def _softmax(logarithm: bool, ctx: Context, x: View, *, axis: int | None = None)
     is_old = ctx.opset < 13
     axis = normalize_axis((1 if is_old else -1) if axis is None else axis, x.ndim)
     axes = range(axis, x.ndim) if is_old else [axis]
-    if not _suits_teams(x, math.prod(x.shape[each] for each in axes)):
+    # Reductions read any layout in place, which costs less than transposing there and back.
+    is_strided = 1 not in (x.strides[each] for each in axes)
+    if is_strided or not _suits_teams(ctx, x, math.prod(x.shape[each] for each in axes)):
         return _softmax_by_reductions(ctx, x, axes, logarithm)
     order = [*(other for other in x.memory_order() if other not in axes), *axes]
     rows, start = x.permuted(order), x.ndim - len(axes)
@@ -144,7 +146,7 @@ def normalize(
         and math.prod(v.shape[: -len(row)]) == 1 and v.data is not x.data and v.dtype in FLOATS
         for v in factors.values()
     )  # fmt: skip
-    if not is_inline or not _suits_teams(x, math.prod(row)):
+    if not is_inline or not _suits_teams(ctx, x, math.prod(row)):
         mean, variance = mean_and_variance(ctx, x, range(axis, x.ndim), centered=centered)
         inverse = inverse_deviation(ctx, variance, epsilon) if statistics else variance
         out = standardize(ctx, x, mean, variance, epsilon, scale, bias)

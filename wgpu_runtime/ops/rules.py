@@ -103,7 +103,7 @@ simple("Sub", native="{0} - {1}", wide="sub64({0}, {1})")
 simple("Mul", native="{0} * {1}", wide="mul64({0}, {1})")
 simple("Div", reals="{0} / {1}", ints="select({0} / {1}, 0, {1} == 0)", int64="div_i64({0}, {1})", uint64="divmod_u64({0}, {1}).xy")  # noqa: E501
 simple("Neg", reals="-{0}", signed="-{0}", int64="neg64({0})")
-simple("Abs", native="abs({0})", int64="abs_i64({0})", uint64="{0}")
+simple("Abs", native="abs({0})", unsigned="{0}", int64="abs_i64({0})", uint64="{0}")
 simple("Floor", reals="floor({0})")
 simple("Ceil", reals="ceil({0})")
 simple("Round", floats="round({0})", reals="round_f64({0})")
@@ -118,13 +118,13 @@ for _name in ("Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh",
     simple(_name, needs="functions", reals=_name.lower() + "_of{w}({0})")
 simple(
     "Sign",
-    reals="select({0}, with_sign_of{w}(1.0, {0}), abs({0}) > 0.0)",
+    reals="select({0}, with_sign_of{w}(1.0, {0}), ({0} != 0.0) & !is_nan{w}({0}))",
     signed="clamp({0}, -1, 1)",
     unsigned="min({0}, 1u)",
     int64="select(vec2u(min({0}.x | {0}.y, 1u), 0u), vec2u(~0u), is_negative64({0}))",
     uint64="vec2u(min({0}.x | {0}.y, 1u), 0u)",
 )
-simple("Relu", reals="select({0}, 0.0, {0} < 0.0)", signed="max({0}, 0)", int64="select({0}, vec2u(), is_negative64({0}))")  # noqa: E501
+simple("Relu", floats="relu_of({0})", reals="select({0}, 0.0, ({0} < 0.0) & !is_nan{w}({0}))", signed="max({0}, 0)", int64="select({0}, vec2u(), is_negative64({0}))")  # noqa: E501
 simple("PRelu", native="select({0}, {1} * {0}, {0} < 0)", int64="select({0}, mul64({0}, {1}), is_negative64({0}))", uint64="{0}")  # noqa: E501
 simple("LeakyRelu", defaults={"alpha": 0.01}, reals="select({0}, {alpha} * {0}, {0} < 0.0)")
 simple("ThresholdedRelu", defaults={"alpha": 1.0}, reals="select(0.0, {0}, {0} > {alpha})")
@@ -191,8 +191,10 @@ def clip(
 ) -> Term:
     for bound, name, comparison in ((low, "min", "Less"), (high, "max", "Greater")):
         if bound := writer.scalar(limits[name], x.dtype) if name in limits else bound:
-            beyond = writer.apply(comparison, x, bound)
-            x = writer.let(f"select({x.code}, {bound.code}, {beyond.code})", x.dtype)
+            beyond = writer.apply(comparison, x, bound).code
+            # Else compilers make a min or max of this, which hides a NaN.
+            beyond += "" if x.dtype in INTEGERS else f" & !{is_nan(writer, x).code}"
+            x = writer.let(f"select({x.code}, {bound.code}, {beyond})", x.dtype)
     return x
 
 

@@ -25,4 +25,6 @@ def choose_team(target: Target, items: int) -> Team:
     if target.software:
         # A barrier costs more than it saves, until rows are too long for one thread.
         return Team(1, 16) if items <= ITEMS_PER_THREAD else Team(64, 64)
+    if items <= 4:
+        return Team(1, 64)
     return Team(32, 64) if items <= 256 else Team(LARGEST_TEAM, LARGEST_TEAM)
