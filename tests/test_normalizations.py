@@ -82,7 +82,9 @@ def test_float64_rows(software_device):
         (y,) = run_float64(*single(op_type, x), software_device)
         np.testing.assert_allclose(y, expected.astype("f8"), rtol=1e-13)
     (y,) = run_float64(*single("LayerNormalization", x, scale, epsilon=0.5), software_device)
-    assert_same(y, standard(x, -1, 0.5) * scale, 1e-14)
+    # The host follows the default stash_type, which asks for float32.
+    tolerance = 1e-14 if software_device._gpu.target.float64 else 1e-6
+    assert_same(y, standard(x, -1, 0.5) * scale, tolerance)
 
 
 @settings(max_examples=15)
