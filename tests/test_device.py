@@ -43,7 +43,9 @@ def test_baseline_has_the_default_limits_and_no_optional_feature():
 
 
 def test_the_environment_sets_the_default_device_and_importing_opens_none():
-    last = adapters.list_adapters()[-1]
+    # Not just any adapter: one over an old OpenGL has no compute shaders.
+    best = adapters.choose_adapter(None)
+    last = [adapter for adapter in adapters.list_adapters() if adapter.kind == best.kind][-1]
     source = """
         import sys, wgpu_runtime as wr
         assert wr.memory.device._default is None

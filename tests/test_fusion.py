@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from graphs import assert_same, build, check, ints, node, noise, oracle, run
+from conftest import open_device
+from graphs import assert_same, build, check, ints, node, noise, oracle, run, run_op
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -177,3 +178,22 @@ def test_an_epilogue_reaches_a_gemm_through_its_reshape(shape, fused):
     proto = build(nodes, inputs, constants=constants)
     assert (compiled(proto) == ["Reshape", "MatMul"]) == fused
     check(proto, inputs)
+
+
+@pytest.mark.parametrize("outputs", ["y", "y mean variance"])
+def test_batch_norm_in_training_mode_is_not_folded(outputs):
+    inputs = {"x": noise(2, 3, 4, 4)}
+    nodes = [
+        node("Conv", "x w", "c"),
+        node("BatchNormalization", "c s b m v", "y mean variance", training_mode=1),
+    ]
+    constants = {name: abs(noise(4, seed=ord(name))) for name in "sbmv"}
+    check(build(nodes, inputs, outputs, {"w": noise(4, 3, 1, 1), **constants}), inputs)
+
+
+def test_division_is_rounded_exactly():
+    """Else the Floor of 21 / 7 could be 2."""
+    a, b = noise(4000), noise(4000, seed=1)
+    a[:999], b[:999] = 3 * np.arange(1, 1000), np.arange(1, 1000)
+    for device in (None, open_device(kernels="hardware")):
+        np.testing.assert_array_equal(run_op(device, "Div", a, b), a / b)

@@ -63,8 +63,8 @@ def test_an_epilogue_follows_the_pieces(cramped):
 
 
 def test_what_cannot_be_cut_is_refused_clearly(cramped):
-    with pytest.raises(wr.UnsupportedError, match=r"Softmax.*78.12 KiB in one binding.*16.00 KiB"):
-        run_op(cramped, "Softmax", noise(20_000))
+    with pytest.raises(wr.UnsupportedError, match=r"CumSum.*78.12 KiB in one binding.*16.00 KiB"):
+        run_op(cramped, "CumSum", noise(20_000), np.int64(0), constant=(1,))
 
 
 def test_a_tensor_beyond_the_largest_buffer_is_refused_by_name(hardware_device):

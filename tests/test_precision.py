@@ -48,3 +48,20 @@ def test_minilm_takes_about_half_the_memory_and_keeps_its_mask():
     assert_same(*(each.run(inputs)["last_hidden_state"] for each in (half, full)), TOLERANCE)
     assert half.stats.weight_bytes < 0.51 * full.stats.weight_bytes
     assert half.stats.activation_bytes < 0.55 * full.stats.activation_bytes
+
+
+def test_masked_scores_squares_and_tiny_weights_keep_their_range():
+    inputs = {"x": noise(2, 64) * 100, "keep": np.array([[True], [False]])}
+    nodes = [
+        node("MatMul", "x w", "a"),
+        node("Where", "keep zero low", "mask"),
+        node("Add", "a mask", "scores"),
+        node("Softmax", "scores", "y"),
+        node("Mul", "a a", "squares"),
+        node("ReduceSum", "squares", "total"),
+        node("MatMul", "x tiny", "small"),
+    ]
+    constants = {"w": noise(64, 16), "tiny": noise(64, 16) * np.float32(1e-9)}
+    constants |= {"zero": np.float32(0), "low": np.finfo(np.float32).min}
+    proto = build(nodes, inputs, "y total small", constants)
+    check(proto, inputs, tolerance=TOLERANCE, precision="float16")

@@ -160,3 +160,19 @@ def test_a_stream_yields_what_was_under_way_before_it_raises():
     assert len(results) == 2
     with pytest.raises(wr.InputError, match="max_in_flight"):
         worker.stream([X], max_in_flight=0)
+
+
+def test_an_awaited_run_takes_its_inputs_when_it_starts():
+    worker, buffer = wr.Worker(mlp()), np.empty_like(X)
+
+    async def main():
+        runs = []
+        with worker.storage.allocator._run_lock:  # No thread can submit meanwhile.
+            for index in range(3):
+                buffer[:] = X + index
+                runs.append(asyncio.ensure_future(worker.run_async({"x": buffer})))
+                await asyncio.sleep(0)
+        return await asyncio.gather(*runs)
+
+    for index, result in enumerate(asyncio.run(main())):
+        assert_same(result["y"], mlp_output(X + index))

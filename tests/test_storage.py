@@ -1,7 +1,7 @@
 import numpy as np
 import onnx
 import pytest
-from graphs import assert_same, noise
+from graphs import assert_same, build, node, noise
 from samples import WIDTH, mlp, mlp_output, mlp_proto, mlp_tensors
 
 import wgpu_runtime as wr
@@ -175,3 +175,15 @@ def test_after_a_takeover_the_file_is_read_again_or_its_absence_explained(tmp_pa
         path.write_bytes(path.read_bytes() + b"\x32\x01!")
         with pytest.raises(wr.ModelError, match=f"takeover_weights.*{change}"):
             wr.Worker(model, backend="cpu")
+
+
+def test_a_host_view_outlives_the_pooled_tensor_under_it():
+    x = np.arange(4, dtype=np.float32)
+    nodes = [node("Relu", "x", "a"), node("Transpose", "a", "y")]
+    with wr.ModelStorage() as storage:
+        storage.prepare_storage(wr.load(build(nodes, {"x": x})), backend="cpu")
+        storage.allocate_tensor_and_store("a", 4, "float32", "cpu").data.upload(x, 4)
+        storage.execute(storage.layers[1])
+        storage.dispose_after_layer(storage.layers[1])
+        storage.allocate_tensor(4, "float32", "cpu").data.upload(-x, 4)
+        np.testing.assert_array_equal(storage.get_tensor("y").numpy(), x)

@@ -260,6 +260,8 @@ def test_an_index_out_of_range_raises_at_every_kind_of_read(software_device):
         with raises:
             read()
     assert follower.run(floats(1))["y"] == -1
+    taken.data.upload([5], 1)
+    assert taken.numpy() == 5
 
 
 @pytest.mark.parametrize("shared", [True, False])
@@ -275,3 +277,11 @@ def test_eight_threads_each_get_their_own_result(software_device, shared):
 
     with concurrent.futures.ThreadPoolExecutor(8) as threads:
         list(threads.map(work, range(8)))
+
+
+def test_outputs_may_be_a_generator_and_stream_needs_an_iterable():
+    inputs = {"x": noise(2)}
+    worker = wr.Worker(wr.load(build([node("Relu", "x", "y")], inputs)))
+    assert list(worker.run(inputs, (name for name in "y"))) == ["y"]
+    with pytest.raises(wr.InputError, match="iterable"):
+        worker.stream(3)

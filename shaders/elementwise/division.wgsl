@@ -1,6 +1,9 @@
 // a / b, correctly rounded. A GPU's own division can be 2.5 units off in the last place, which
 // decides where a tie such as 0.75 / 0.3 is rounded to. It still serves outside the normal range.
 fn divide_exactly(a: f32, b: f32) -> f32 {
+# if exact_division
+    return a / b;
+# else
     let bits = bitcast<vec2u>(vec2f(a, b));
     let exponents = (bits >> vec2u(23u)) & vec2u(255u);
     let mantissas = (bits & vec2u(0x7fffffu)) | vec2u(0x800000u);
@@ -17,4 +20,5 @@ fn divide_exactly(a: f32, b: f32) -> f32 {
     let magnitude = bitcast<u32>(((exponent - 1) << 23u) + quotient);
     let is_normal = all(exponents - vec2u(1u) < vec2u(254u)) & (bitcast<u32>(exponent - 1) < 254u);
     return select(a / b, bitcast<f32>(magnitude | ((bits.x ^ bits.y) & 0x80000000u)), is_normal);
+# endif
 }

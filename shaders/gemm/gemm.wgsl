@@ -37,9 +37,7 @@ fn finish(bases: Bases, m: u32, vector: u32, sum: vec4f) {
 # endif
 }
 
-fn accumulate(sum: vec4f, a: vec4f, b: mat4x4f) -> vec4f {
-    return sum + a.x * b[0] + a.y * b[1] + a.z * b[2] + a.w * b[3];
-}
+# include "common/accumulate.wgsl"
 
 {# Adds one quad to every accumulator. The caller gives row i's four values of A. #}
 # macro multiply()

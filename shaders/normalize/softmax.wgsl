@@ -28,8 +28,12 @@
     let total = team_sum(sum_of(sums), thread);
   # if logarithm
     // `max` and `min` change no value: they keep compilers from reordering the sums.
-    let shift = log1p_of(max(team_sum(sum_of(peaks), thread) - 1.0, 0.0) + total);
-    for (var i = start; i < end; i += {{ team.size }}u) { store_y(i, min(load_x(i) - peak, Item()) - shift); }
+    let others = max(team_sum(sum_of(peaks), thread) - 1.0, 0.0) + total;
+    let shift = select(log1p_of(others), others, is_nan(others));
+    for (var i = start; i < end; i += {{ team.size }}u) {
+        let shifted = load_x(i) - peak;
+        store_y(i, select(min(shifted, Item()), shifted, has_nan(shifted)) - shift);
+    }
   # else
     let scale = 1.0 / total;
     for (var i = start; i < end; i += {{ team.size }}u) { store_y(i, exp(load_x(i) - peak) * scale); }

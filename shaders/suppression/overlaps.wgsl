@@ -14,15 +14,7 @@ fn corners(batch: u32, index: u32) -> vec4f {
     return vec4f(min(a, b), max(a, b));
 }
 
-// Hardware divides to within 2.5 ulp, which would suppress a box exactly at the threshold. The
-// remainder is exact, since each product is of two halves.
-fn rounded_quotient(a: f32, b: f32) -> f32 {
-    let whole = vec2f(a / b, b);
-    let high = bitcast<vec2f>(bitcast<vec2u>(whole) & vec2u(0xfffff000u));
-    let low = whole - high;
-    let rest = a - high.x * high.y - high.x * low.y - low.x * high.y - low.x * low.y;
-    return whole.x + rest / b;
-}
+# include "elementwise/division.wgsl"
 
 fn area(box: vec4f) -> f32 { return (box.z - box.x) * (box.w - box.y); }
 
@@ -30,7 +22,7 @@ fn overlap(a: vec4f, b: vec4f) -> bool {
     let both = vec4f(max(a.xy, b.xy), min(a.zw, b.zw));
     if any(both.zw <= both.xy) { return false; }
     let either = area(a) + area(b) - area(both);
-    return either > 0.0 && rounded_quotient(area(both), either) > p.most_overlap;
+    return either > 0.0 && divide_exactly(area(both), either) > p.most_overlap;
 }
 
 # call for_each_item()

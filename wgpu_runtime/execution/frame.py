@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from wgpu_runtime.dtypes import STORABLE, Array, DType, Shape
+from wgpu_runtime.dtypes import FLOAT64, STORABLE, Array, DType, Shape
 from wgpu_runtime.errors import (
     InputError,
     OutOfMemoryError,
@@ -17,6 +17,7 @@ from wgpu_runtime.execution.machine import Machine
 from wgpu_runtime.execution.program import Program, Step, suggest
 from wgpu_runtime.gpu.launch import Launch
 from wgpu_runtime.memory.allocator import AllocScope, TensorAllocator
+from wgpu_runtime.memory.array_data import ArrayTensorData
 from wgpu_runtime.memory.buffer_data import BufferTensorData
 from wgpu_runtime.memory.tensor import Tensor
 from wgpu_runtime.ops.context import Context
@@ -131,6 +132,8 @@ class Frame:
         data._flush_cache()
         if isinstance(data, BufferTensorData):
             return Value(view=View.over(data, tensor.shape), tensor=tensor)
+        if isinstance(data, ArrayTensorData):
+            data._block = None  # A host layer may give a view of it, so no pool may hand it on.
         return Value(data._cached(tensor.size).reshape(tensor.shape), tensor=tensor)
 
     def bind(self, name: str, value: Value) -> None:
@@ -237,6 +240,9 @@ class Frame:
         types = [x.dtype if isinstance(x, View) else None for x in inputs]
         if reason := operator.refused_type(types):
             raise UnsupportedError(reason)
+        has_float64 = any(dtype is not None and dtype == FLOAT64 for dtype in types)
+        if has_float64 and operator.float64 and not self.machine.target.float64:
+            raise UnsupportedError('the device has no float64; use backend="cpu"')
         ctx = LayerContext(self, step)
         results = operator.run(ctx, *inputs, **layer.attributes)
         views = [results] if isinstance(results, View) else results

@@ -1,10 +1,13 @@
 """`Worker`: runs a model."""
 
 import asyncio
+import copy
 import dataclasses
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
+
+import numpy as np
 
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.execution.inputs import check_together, named_inputs
@@ -63,6 +66,11 @@ class Worker:
 
     async def run_async(self, inputs: Any, outputs: Sequence[str] | None = None) -> dict[str, Any]:
         """Like `run`, while the event loop goes on."""
+        # The thread starts later, by when the caller may have refilled its arrays.
+        given = named_inputs(self._storage._session.model, inputs).items()
+        inputs = {
+            name: copy.copy(x) if isinstance(x, np.ndarray | list) else x for name, x in given
+        }
         # In a thread, because a first run compiles and some drivers compute inside their submit.
         results = await asyncio.to_thread(self._submit, inputs, outputs)
         return await results.wait_async()
@@ -71,7 +79,13 @@ class Worker:
         """The results of `run` for each item in order, submitting ahead of reading."""
         if not isinstance(max_in_flight, int) or max_in_flight < 1:
             raise InputError(f"max_in_flight is {max_in_flight!r}, but it must be 1 or more.")
-        return self._stream(iter(inputs), max_in_flight)
+        try:
+            items = iter(inputs)
+        except TypeError:
+            raise InputError(
+                f"stream() takes an iterable of inputs, not {type(inputs).__name__}. Pass a list."
+            ) from None
+        return self._stream(items, max_in_flight)
 
     def _stream(self, items: Iterator[Any], max_in_flight: int) -> Iterator[dict[str, Any]]:
         in_flight: deque[Results] = deque()
@@ -219,6 +233,7 @@ class Worker:
 
 def _names(outputs: Sequence[str], argument: str = "outputs") -> list[str]:
     names = [outputs] if isinstance(outputs, str) else outputs
-    if not isinstance(names, Iterable) or not all(isinstance(name, str) for name in names):
+    names = list(names) if isinstance(names, Iterable) else names
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         raise InputError(f"{argument} is {outputs!r}, but it must be a list of tensor names.")
     return list(dict.fromkeys(str(name) for name in names))

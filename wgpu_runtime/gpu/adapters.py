@@ -151,9 +151,11 @@ def describe_target(adapter: Adapter, device: Any) -> Target:
         tuning=Tuning.load(f"{adapter.summary}; {adapter.driver}; {' '.join(options)}"),
         max_buffer=max_buffer // ALIGNMENT * ALIGNMENT,
         max_binding=min(max_binding, max_buffer) // ALIGNMENT * ALIGNMENT,
+        workgroup_bytes=device.limits["max-compute-workgroup-storage-size"],
         software=software,
         subgroup_size=lanes,
+        exact_division=bool(llvmpipe) and software,
         wide_words=bool(llvmpipe) and software and "shader-int64" in device.features,
-        float64="shader-f64" in device.features,
+        float64={"shader-f64", "shader-int64"} <= set(device.features),
         max_loop_rounds=_LLVMPIPE_LOOP_ROUNDS if llvmpipe else None,
     )

@@ -40,7 +40,7 @@ class Gpu:
             self.handle = adapters.open_device(adapter, baseline)
             self.target = adapters.describe_target(adapter, self.handle)
             self.uniforms = self._create(UNIFORM_BYTES, "UNIFORM|COPY_DST")
-            self.pipelines = Pipelines(self.handle, self.uniforms, self.target.wide_words)
+            self.pipelines = Pipelines(self.handle, self.uniforms, self.target)
             self._queue = Queue(self.handle, self.uniforms)
 
     def check(self) -> None:

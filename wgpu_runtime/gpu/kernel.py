@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 import jinja2
 
 from wgpu_runtime.dtypes import DType, wgsl_type
+from wgpu_runtime.gpu.target import Target
 
 #: An int becomes a u32 (negative ones wrap), a float an f32, and a tuple one u32 for each item.
 Param: TypeAlias = int | float | tuple[int, ...]
@@ -75,13 +76,14 @@ def _environment() -> jinja2.Environment:
     )
 
 
-def render(kernel: Kernel, wide_words: bool) -> str:
+def render(kernel: Kernel, target: Target) -> str:
     """The kernel's WGSL: its declarations, then its template."""
     names: dict[str, object] = {
         "operands": {operand.name: operand for operand in kernel.operands},
         "params": dict(kernel.params),
         "reports_faults": kernel.reports_faults,
-        "wide_words": wide_words,
+        "wide_words": target.wide_words,
+        "exact_division": target.exact_division,
         **dict(kernel.constants),
     }
     templates = ("common/prelude", kernel.template)

@@ -1,10 +1,12 @@
 """The one lock around wgpu calls and memory bookkeeping, with a way in for finalizers."""
 
+import _signal  # type: ignore[import-not-found]  # `signal` wraps each call in slow enum look-ups.
 import os
 import sys
 import threading
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 
 class RuntimeLock:
@@ -12,6 +14,9 @@ class RuntimeLock:
 
     A finalizer can fire on any thread, even in the middle of the code that it would call. So it
     only queues its work, which runs as soon as no thread is inside the lock.
+
+    Ctrl-C waits likewise. Inside, it would be swallowed by a wgpu callback, drop a batch of
+    commands, or leave the lock held.
     """
 
     def __init__(self) -> None:
@@ -21,14 +26,20 @@ class RuntimeLock:
         self._lock = threading.RLock()
         self._depth = 0
         self._deferred: deque[Callable[[], None]] = deque()
+        self._main_depth = 0
+        self._handler: Any = None
+        self._interrupt: tuple[Any, ...] | None = None
 
     def __enter__(self) -> None:
+        self._hold_interrupts()
         self._lock.acquire()
         self._depth += 1
 
     def try_enter(self) -> bool:
         """Take the lock only if that needs no wait. Pair a true result with `leave`."""
+        self._hold_interrupts()
         if not self._lock.acquire(blocking=False):
+            self._allow_interrupts()
             return False
         self._depth += 1
         return True
@@ -40,6 +51,26 @@ class RuntimeLock:
         finally:
             self._depth -= 1
             self._lock.release()
+            self._allow_interrupts()
+
+    def _hold_interrupts(self) -> None:
+        if threading.get_ident() == threading.main_thread().ident:
+            if not self._main_depth and callable(_signal.getsignal(_signal.SIGINT)):
+                self._handler = _signal.signal(_signal.SIGINT, self._note_interrupt)
+            self._main_depth += 1
+
+    def _note_interrupt(self, *arguments: Any) -> None:
+        self._interrupt = arguments
+
+    def _allow_interrupts(self) -> None:
+        if threading.get_ident() == threading.main_thread().ident:
+            self._main_depth -= 1
+            if not self._main_depth and self._handler is not None:
+                handler, self._handler = self._handler, None
+                _signal.signal(_signal.SIGINT, handler)
+                interrupt, self._interrupt = self._interrupt, None
+                if interrupt:
+                    handler(*interrupt)
 
     def __exit__(self, *exception: object) -> None:
         self.leave()

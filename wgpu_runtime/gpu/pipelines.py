@@ -7,6 +7,7 @@ from wgpu_runtime.errors import DeviceError
 from wgpu_runtime.gpu import native
 from wgpu_runtime.gpu.buffer import Buffer, Window
 from wgpu_runtime.gpu.kernel import Kernel, render
+from wgpu_runtime.gpu.target import Target
 
 #: The uniforms of one dispatch take at most this.
 MAX_PARAM_BYTES = 1024
@@ -25,10 +26,10 @@ class Pipeline(NamedTuple):
 class Pipelines:
     """Shapes and offsets travel in uniforms, so both caches outlive a change of shape."""
 
-    def __init__(self, device: Any, uniforms: Buffer, wide_words: bool) -> None:
+    def __init__(self, device: Any, uniforms: Buffer, target: Target) -> None:
         self._device = device
         self._uniforms = uniforms
-        self._wide_words = wide_words
+        self._target = target
         self._pipelines: dict[Kernel, Pipeline] = {}
         self._layouts: dict[Access, tuple[Any, Any]] = {}
         self._bind_groups: OrderedDict[tuple[Access, tuple[Window, ...]], Any] = OrderedDict()
@@ -45,7 +46,7 @@ class Pipelines:
     def _compile(self, kernel: Kernel) -> Pipeline:
         access = tuple(operand.constant for operand in kernel.operands)
         access += (False,) * kernel.reports_faults
-        source = render(kernel, self._wide_words)
+        source = render(kernel, self._target)
         try:
             module = native.create_finite_shader(self._device, source)
             handle = self._device.create_compute_pipeline(

@@ -30,6 +30,7 @@ BASELINE_LIMITS = {
 ALIGNMENT = 256
 MAX_STORAGE_BUFFERS = 8
 MAX_GROUPS_PER_AXIS = 65535
+#: Every kernel has a variant within this.
 WORKGROUP_BYTES = 16384
 
 #: Kernels load and store up to this many bytes at once, so storage is padded to it.
@@ -40,12 +41,15 @@ VECTOR_BYTES = 16
 class Target:
     max_buffer: int = BASELINE_LIMITS["max-buffer-size"]
     max_binding: int = BASELINE_LIMITS["max-storage-buffer-binding-size"]
+    workgroup_bytes: int = WORKGROUP_BYTES
     #: Use the kernels tuned for software adapters, where loads and barriers are what costs.
     software: bool = False
     #: The size of a subgroup, where it is known and subgroup operations are on; else 0.
     subgroup_size: int = 0
     #: Move vectors as two 64-bit words: llvmpipe pays for each component, whatever its width.
     wide_words: bool = False
+    #: Its own float division rounds correctly, as a CPU's does.
+    exact_division: bool = False
     #: Shaders may use f64.
     float64: bool = False
     #: The driver ends a thread's loops in silence after this many rounds in all.

@@ -119,6 +119,7 @@ class BufferTensorData(TensorData):
     def _write(self, values: Array) -> None:
         self._scheduled = None
         keep_tail = values.size < self._capacity
+        self._fault_word = self._fault_word if keep_tail else None
         self._device._gpu.write(self._place, as_bytes(values), keep_tail)
 
     def _start_read(self, count: int) -> Readback:

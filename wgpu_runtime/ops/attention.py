@@ -88,7 +88,7 @@ def _dispatch(
     *batch, queries, size = views["q"].shape
     keys, value_size = views["v"].shape[-2:]
     tile = choose_attention_tile(ctx.target, math.prod(batch), queries, keys, max(size, value_size))
-    ctx.check_rounds(tile.rounds(keys, size))
+    ctx.check_rounds(tile.rounds(keys, max(size, value_size)))
     blocks = ceil_div(queries, tile.height)
     params: dict[str, Param] = {
         "batch": (*batch, blocks),

@@ -101,7 +101,7 @@ def simple(op_type: str, *arguments: Any, **keywords: Any) -> None:
 simple("Add", native="{0} + {1}", wide="add64({0}, {1})")
 simple("Sub", native="{0} - {1}", wide="sub64({0}, {1})")
 simple("Mul", native="{0} * {1}", wide="mul64({0}, {1})")
-simple("Div", reals="{0} / {1}", ints="select({0} / {1}, 0, {1} == 0)", int64="div_i64({0}, {1})", uint64="divmod_u64({0}, {1}).xy")  # noqa: E501
+simple("Div", needs="division", floats="divide_exactly({0}, {1})", reals="{0} / {1}", ints="select({0} / {1}, 0, {1} == 0)", int64="div_i64({0}, {1})", uint64="divmod_u64({0}, {1}).xy")  # noqa: E501
 simple("Neg", reals="-{0}", signed="-{0}", int64="neg64({0})")
 simple("Abs", native="abs({0})", unsigned="{0}", int64="abs_i64({0})", uint64="{0}")
 simple("Floor", reals="floor({0})")

@@ -48,16 +48,17 @@ SOFTWARE_TILES = (
     *(Tile(32, 1, 8, 1, sharing="subgroup"), Tile(16, 2, 8, 1, sharing="subgroup")),
 )
 
-# On hardware, small products need their threads spread along K to fill the chip.
-_SPLIT_VECTOR = Tile(1, 1, 8, 1, slices=32)
-_SPLIT_FEW_ROWS = Tile(4, 1, 8, 1, slices=32)
-_SPLIT = Tile(4, 1, 8, 4, slices=8)
-_SHARED = Tile(4, 1, 16, 16, sharing="workgroup", depth=4)
-_SHARED_LARGE = Tile(8, 2, 16, 16, sharing="workgroup", depth=2)
+# On hardware, the fewer results a product has, the more of its threads must spread along K to fill
+# the chip. The defaults are the best of 45 layouts over 40 shapes on an NVIDIA H200.
+_SHALLOW = Tile(4, 1, 8, 4, slices=4)
+_SMALL = Tile(4, 1, 8, 1, slices=32)
+_MEDIUM = Tile(4, 1, 8, 4, slices=8, sharing="workgroup", depth=16)
+_LARGE = Tile(4, 1, 16, 8, slices=2, sharing="workgroup", depth=8)
+_HUGE = Tile(8, 1, 16, 16, sharing="workgroup", depth=4)
 HARDWARE_TILES = (
-    *(_SPLIT_VECTOR, _SPLIT_FEW_ROWS, Tile(4, 1, 8, 2, slices=16, depth=2), _SPLIT),
-    *(Tile(4, 1, 8, 8, slices=2), _SHARED, Tile(8, 1, 16, 8, sharing="workgroup", depth=4)),
-    *(Tile(4, 1, 8, 8, slices=4, sharing="workgroup", depth=8), _SHARED_LARGE),
+    *(_SHALLOW, _SMALL, _MEDIUM, _LARGE, _HUGE),
+    *(Tile(1, 1, 4, 1, slices=64, depth=2), Tile(8, 1, 8, 1, slices=16)),
+    Tile(8, 2, 16, 16, sharing="workgroup", depth=2),
 )
 
 
@@ -77,11 +78,14 @@ def _software_tile(target: Target, m: int) -> Tile:
 
 
 def _hardware_tile(batch: int, m: int, n: int, k: int) -> Tile:
-    if m <= 4:
-        return _SPLIT_VECTOR if m == 1 else _SPLIT_FEW_ROWS
-    if min(m, n) >= 128 and batch * _SHARED_LARGE.groups(m, n) >= 256:
-        return _SHARED_LARGE
-    return _SHARED if m > 16 and batch * _SHARED.groups(m, n) >= 128 else _SPLIT
+    results = batch * m * n
+    if results >= 1_000_000 and m >= 128 and n >= 64 and k > 16:
+        return _HUGE
+    if k <= 64:
+        return _SHALLOW
+    if results < 65_536 or m <= 4:
+        return _SMALL
+    return _LARGE if results >= 300_000 and m > 16 and n >= 64 else _MEDIUM
 
 
 class AttentionTile(NamedTuple):
@@ -93,6 +97,8 @@ class AttentionTile(NamedTuple):
     lanes: int
     #: Such teams in a workgroup.
     teams: int
+    #: How many vectors of each row pass through workgroup memory at once, if `lanes` is over 1.
+    chunk: int = 8
 
     @property
     def height(self) -> int:
@@ -101,20 +107,29 @@ class AttentionTile(NamedTuple):
     def rounds(self, keys: int, size: int) -> int:
         if self.lanes == 1:
             return keys
-        return ceil_div(keys, 4 * self.lanes) * (1 + size // 4 + self.lanes)
+        return ceil_div(keys, 4 * self.lanes) * 2 * (size // 4 + 2 * self.chunk)
+
+    def suits(self, target: Target) -> bool:
+        vectors = (4 * self.lanes + self.height) * (self.chunk + 1) + self.height * self.lanes
+        return self.lanes == 1 or 16 * vectors <= target.workgroup_bytes
 
 
 SOFTWARE_ATTENTION = tuple(AttentionTile(rows, 1, 8) for rows in (1, 2, 4))
-HARDWARE_ATTENTION = tuple(AttentionTile(rows, 16, 8) for rows in (1, 2, 4))
+HARDWARE_ATTENTION = tuple(
+    AttentionTile(rows, 16, 8, chunk) for rows in (1, 2, 4) for chunk in (8, 16)
+)
 
 
 def choose_attention_tile(
     target: Target, batch: int, queries: int, keys: int, size: int
 ) -> AttentionTile:
-    candidates = SOFTWARE_ATTENTION if target.software else HARDWARE_ATTENTION
     if target.software:
-        default = candidates[queries > 8 and size <= 64]
+        default = AttentionTile(2 if queries > 8 and size <= 64 else 1, 1, 8)
     else:
-        default = candidates[2 if batch * queries >= 4096 else 0]
+        rows = 4 if batch * queries >= 4096 else 2
+        default = AttentionTile(rows, 16, 8, 16 if size > 32 else 8)
+        default = default if default.suits(target) else AttentionTile(2, 16, 8)
+    candidates = SOFTWARE_ATTENTION if target.software else HARDWARE_ATTENTION
     lengths = "x".join(str(next_power_of_two(length)) for length in (batch, queries, keys))
-    return target.tuning.choose(f"attention {lengths}x{size}", default, candidates)
+    problem = f"attention {lengths}x{size}"
+    return target.tuning.choose(problem, default, [x for x in candidates if x.suits(target)])

@@ -20,6 +20,8 @@ def fold_batch_norm(graph: Graph) -> None:
             name in graph.constants for name in conv.inputs[1:] + norm.inputs[1:]
         ):
             continue
+        if norm.attributes.get("training_mode") or len(norm.outputs) > 1:
+            continue  # It takes its statistics from the batch.
         filters, *bias = (graph.constants[name] for name in conv.inputs[1:])
         scale, shift, mean, variance = (graph.constants[name] for name in norm.inputs[1:])
         channels = filters.shape[:1]

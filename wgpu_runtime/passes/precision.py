@@ -13,7 +13,7 @@ from wgpu_runtime.ops.elementwise import FUSIBLE
 from wgpu_runtime.ops.formula import IDENTITY, Formula, Input
 from wgpu_runtime.ops.registry import FUSED
 from wgpu_runtime.passes.elementwise import as_formula
-from wgpu_runtime.passes.graph import Graph, Site, fused_layer
+from wgpu_runtime.passes.graph import Graph, Links, Site, fused_layer
 from wgpu_runtime.passes.sites import reads_only_shape
 
 _ELEMENTWISE = f"{FUSED}.Elementwise"
@@ -39,17 +39,31 @@ def store_as_float16(graph: Graph) -> None:
     """
     narrow: dict[str, str] = {}
     replacements: dict[Layer, list[Layer]] = {}
+    wide = _kept_wide(graph)
     for layer in graph.layers:
         if reads_only_shape(layer) and layer.inputs[0] in narrow:
             replacement = dataclasses.replace(layer, inputs=(narrow[layer.inputs[0]],))
             graph.sites[replacement] = graph.site(layer)
             replacements[layer] = [replacement]
         elif graph.site(layer) is Site.GPU and graph.dtype(layer.outputs[0]) == FLOAT32:
-            replacements[layer] = _narrowed(graph, layer, narrow)
+            replacements[layer] = _narrowed(graph, layer, narrow, wide)
     graph.replace(replacements)
 
 
-def _narrowed(graph: Graph, layer: Layer, narrow: dict[str, str]) -> list[Layer]:
+def _kept_wide(graph: Graph) -> set[str]:
+    """Outputs, scores that a mask may have put out of range, and what would only be cast back."""
+    wide, readers = set(graph.outputs), Links(graph).readers
+    takers = _PRODUCTS | _FOLLOWERS | {_ELEMENTWISE, *FUSIBLE}
+    for layer in reversed(graph.layers):
+        name, kind = layer.outputs[0], layer._operator_name
+        if kind in ("Softmax", "LogSoftmax"):
+            wide.add(layer.inputs[0])
+        if not any(reader._operator_name in takers for reader in readers[name]):
+            wide.add(name)
+    return wide
+
+
+def _narrowed(graph: Graph, layer: Layer, narrow: dict[str, str], wide: set[str]) -> list[Layer]:
     kind = layer._operator_name
     takes_narrow = any(name in narrow and name not in graph.constants for name in layer.inputs)
     if takes_narrow and kind in FUSIBLE and (fused := as_formula(graph, layer)):
@@ -60,7 +74,7 @@ def _narrowed(graph: Graph, layer: Layer, narrow: dict[str, str]) -> list[Layer]
         index = int(kind != "Gather")
         inputs[index] = _narrow_weight(graph, inputs[index], narrow)
     if kind in _PRODUCTS or (kind == _ELEMENTWISE and takes_narrow):
-        is_narrow = layer.outputs[0] not in graph.outputs
+        is_narrow = layer.outputs[0] not in wide
         key, cast = (
             "epilogue" if kind in _PRODUCTS else "formula",
             FLOAT16 if is_narrow else FLOAT32,
@@ -100,7 +114,8 @@ def _cast(dtype: DType) -> Formula:
 
 
 def _fits_float16(array: Array) -> bool:
-    return bool(max(array.max(), -array.min()) <= np.finfo(FLOAT16).max)
+    limits = np.finfo(FLOAT16)
+    return bool(limits.smallest_normal <= max(array.max(), -array.min()) <= limits.max)
 
 
 def _to_float16(array: Array) -> Array:
