@@ -211,7 +211,7 @@ def test_attention(device, queries, keys, heads, mask):
 @pytest.mark.parametrize("guard", [False, True])
 def test_attention_with_extreme_masks_on_every_tile(fresh_device, monkeypatch, tile, guard):
     if not tile.suits(fresh_device._gpu.target):
-        tile = tile._replace(rows=2)
+        tile = tile._replace(rows=1, chunk=8)
     monkeypatch.setattr("wgpu_runtime.ops.attention.choose_attention_tile", lambda *problem: tile)
     mask = np.zeros((70, 100), np.float32)
     mask[0], mask[1], mask[2, :90], mask[3, 5] = -np.inf, np.finfo("f4").min, -np.inf, np.nan

@@ -115,9 +115,10 @@ class AttentionTile(NamedTuple):
 
 
 SOFTWARE_ATTENTION = tuple(AttentionTile(rows, 1, 8) for rows in (1, 2, 4))
-HARDWARE_ATTENTION = tuple(
-    AttentionTile(rows, 16, 8, chunk) for rows in (1, 2, 4) for chunk in (8, 16)
-)
+#: The first that fits serves many queries; `_FEW_QUERIES` fits any device.
+_FEW_QUERIES = AttentionTile(2, 16, 8)
+_MANY_QUERIES = AttentionTile(4, 16, 16), AttentionTile(4, 16, 8), _FEW_QUERIES
+HARDWARE_ATTENTION = (*_MANY_QUERIES, AttentionTile(1, 16, 8), AttentionTile(1, 16, 8, chunk=16))
 
 
 def choose_attention_tile(
@@ -125,10 +126,10 @@ def choose_attention_tile(
 ) -> AttentionTile:
     if target.software:
         default = AttentionTile(2 if queries > 8 and size <= 64 else 1, 1, 8)
+    elif batch * queries >= 8192 and queries >= 64 and size <= 128:
+        default = next(tile for tile in _MANY_QUERIES if tile.suits(target))
     else:
-        rows = 4 if batch * queries >= 4096 else 2
-        default = AttentionTile(rows, 16, 8, 16 if size > 32 else 8)
-        default = default if default.suits(target) else AttentionTile(2, 16, 8)
+        default = _FEW_QUERIES
     candidates = SOFTWARE_ATTENTION if target.software else HARDWARE_ATTENTION
     lengths = "x".join(str(next_power_of_two(length)) for length in (batch, queries, keys))
     problem = f"attention {lengths}x{size}"
