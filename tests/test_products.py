@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from float64 import run_float64
 from graphs import assert_same, build, check, check_op, node, noise, oracle, run, run_op, single
 from hypothesis import assume, given
 from hypothesis import strategies as st
@@ -52,6 +53,13 @@ def test_gemm(device, m, n, k, data):
 def test_narrow_floats_accumulate_in_float32(device, dtype, n):
     a, b = np.ones((3, 4096), dtype), np.ones((4096, n), dtype)
     assert_same(run_op(device, "MatMul", a, b, constant=(1,)), np.full((3, n), 4096, dtype), 0)
+
+
+@pytest.mark.parametrize("constant", [(), (1, 2)])
+def test_float64_keeps_its_digits(device, constant):
+    a, b, c = (noise(*shape, dtype="f8") for shape in ((5, 70), (37, 70), (37,)))
+    proto, inputs = single("Gemm", a, b, c, constant=constant, transB=1, alpha=0.5)
+    assert_same(run_float64(proto, inputs, device)[0], 0.5 * a @ b.T + c, 1e-14)
 
 
 def test_a_product_longer_than_a_drivers_loop_limit(device):

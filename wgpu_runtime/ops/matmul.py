@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from wgpu_runtime.dtypes import FLOAT32, FLOATS, Shape
+from wgpu_runtime.dtypes import FLOAT32, FLOAT64, FLOATS, Shape
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.graph.layer import Layer
 from wgpu_runtime.ops.context import Context
@@ -12,7 +12,9 @@ from wgpu_runtime.ops.gemm import Form, MatrixPanels, multiply_matrices
 from wgpu_runtime.ops.mapping import copy, reshape
 from wgpu_runtime.ops.registry import Packing, operator
 from wgpu_runtime.ops.view import Packed, View, broadcast_shapes, coalesce
-from wgpu_runtime.ops.wide_integers import WIDE_INTEGERS, fractional_factor, multiply_integers
+from wgpu_runtime.ops.exact_products import WIDE_INTEGERS, fractional_factor, multiply_exactly
+
+_BEYOND_FLOAT32 = WIDE_INTEGERS | {FLOAT64}
 
 
 def _pack_weight(layer: Layer, constants: Mapping[int, Shape]) -> dict[int, Packing]:
@@ -28,8 +30,8 @@ def product(ctx: Context, a: View, b: View, b_shape: Shape, own: Epilogue, fused
     batch = broadcast_shapes(a.shape[:-2], b_shape[:-2])
     m, n = a.shape[-2:-1], b_shape[-1:] if len(b_shape) > 1 else ()
     shape = (*batch, *m, *n)
-    if a.dtype in WIDE_INTEGERS:
-        whole = multiply_integers(ctx, a, b, b_shape, batch)
+    if a.dtype in _BEYOND_FLOAT32:
+        whole = multiply_exactly(ctx, a, b, b_shape, batch)
         return own.then(*fused).finish(ctx, reshape(ctx, whole, shape))
     epilogue, rest = own.split(fused, shape, a.dtype)
     compiled = epilogue.compile(a.dtype)
@@ -68,12 +70,14 @@ def source_shape(weight: View) -> Shape:
     return weight.source_shape if isinstance(weight, Packed) else weight.shape
 
 
-@operator("MatMul", types=FLOATS | WIDE_INTEGERS, pack=_pack_weight)
+@operator("MatMul", types=FLOATS | WIDE_INTEGERS, float64=True, pack=_pack_weight)
 def matmul(ctx: Context, a: View, b: View, *extras: View, epilogue: Formula = IDENTITY) -> View:
     return product(ctx, a, b, source_shape(b), Epilogue(), Epilogue(epilogue, extras))
 
 
-@operator("Gemm", types=FLOATS | WIDE_INTEGERS, check=fractional_factor, pack=_pack_weight)
+@operator(
+    "Gemm", types=FLOATS | WIDE_INTEGERS, float64=True, check=fractional_factor, pack=_pack_weight
+)
 def gemm(
     ctx: Context,
     a: View,
@@ -91,7 +95,7 @@ def gemm(
         raise InputError("its second input must be a matrix")
     a = a.transposed() if transA and a.ndim > 1 else a
     b = b.transposed() if transB and not isinstance(b, Packed) else b
-    own, factor_type = Epilogue(), a.dtype if a.dtype in WIDE_INTEGERS else FLOAT32
+    own, factor_type = Epilogue(), a.dtype if a.dtype in _BEYOND_FLOAT32 else FLOAT32
     if alpha != 1:
         own = own.then(Formula.of("Mul", Input(0), Scalar.of(alpha, factor_type)))
     if c is not None and beta != 0:

@@ -1,5 +1,5 @@
-{# y = a b for integers of 32 and 64 bits, wrapping. A thread computes 4 by 4 results, and `formula`
-   is x0 + x1 * x2. All strides are by (batch..., row, column). #}
+{# y = a b for float64 and for integers of 32 and 64 bits. A thread computes 4 by 4 results, and
+   `formula` is x0 + x1 * x2. All strides are by (batch..., row, column). #}
 # from "common/macros.wgsl" import for_each_item, unravel, offset with context
 # import "elementwise/formula.wgsl" as formulas with context
 {{ formulas.library() }}

@@ -1,4 +1,4 @@
-"""MatMul and Gemm of 32- and 64-bit integers, which no float holds."""
+"""MatMul and Gemm of float64 and of 32- and 64-bit integers, which float32 cannot hold."""
 
 import math
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ def fractional_factor(layer: Layer, types: Sequence[DType | None]) -> str | None
     return "no shader scales integers by a fraction" if is_integer and not is_whole else None
 
 
-def multiply_integers(ctx: Context, a: View, b: View, b_shape: Shape, batch: Shape) -> View:
+def multiply_exactly(ctx: Context, a: View, b: View, b_shape: Shape, batch: Shape) -> View:
     """NumPy's `a @ b`, as [batch..., M, N] even where a factor is a vector."""
     if isinstance(b, Packed):
         count, depth, width = b.shape
@@ -70,4 +70,4 @@ def _multiply(ctx: Context, a: View, b: View, out: View) -> None:
         for name, view in {"a": left, "b": right, "y": part}.items():
             params[f"{name}_batch"] = (0, *view.strides[: rank - 2])
         reads, groups = {"a": left, "b": right}, ceil_div(count, THREADS)
-        ctx.dispatch("quantized/integer_product", groups, reads, {"y": part}, params, formula=code)
+        ctx.dispatch("gemm/exact", groups, reads, {"y": part}, params, formula=code)
