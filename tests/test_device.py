@@ -2,7 +2,7 @@ import sys
 
 import pytest
 from conftest import open_device
-from processes import NO_ADAPTER, script
+from processes import NO_ADAPTER, python, script
 
 import wgpu_runtime as wr
 from wgpu_runtime.gpu import adapters
@@ -103,3 +103,10 @@ def test_exit_with_work_and_readbacks_pending_is_quiet():
         unsubmitted = output[::2]
     """
     assert script(source).stderr == ""
+
+
+@linux_only
+def test_the_demo_says_so_when_it_has_no_adapter(tmp_path):
+    result = python("-m", "wgpu_runtime", "demo", cwd=tmp_path, **NO_ADAPTER)
+    assert result.returncode == 0 and "mesa-vulkan-drivers" in result.stderr
+    assert "ran on the CPU backend" in result.stdout and "of 360" in result.stdout

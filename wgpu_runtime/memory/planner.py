@@ -14,6 +14,8 @@ from wgpu_runtime.sizes import round_up
 
 #: Placed requests are indexed by stretches of this many steps, so that a search stays local.
 _STRETCH = 32
+#: With more requests, only two orders are tried: a language model is planned at every token.
+_MANY_REQUESTS = 256
 
 
 class Request(NamedTuple):
@@ -52,7 +54,8 @@ def plan_layout(requests: Sequence[Request], max_buffer: int, alignment: int) ->
     load = live_bytes(aligned)
     bound = max(load, default=0)
     best: Layout | None = None
-    for key in _orders(aligned, load):
+    tries = 2 if len(requests) > _MANY_REQUESTS else None
+    for key in itertools.islice(_orders(aligned, load), tries):
         layout = _place(aligned, sorted(range(len(aligned)), key=key), max_buffer)
         if best is None or sum(layout.buffer_sizes) < sum(best.buffer_sizes):
             best = layout
@@ -68,8 +71,8 @@ def _orders(
     size = [request.nbytes for request in requests]
     length = [request.last - request.first + 1 for request in requests]
     yield lambda i: (-size[i], requests[i].first)
-    yield lambda i: (-size[i], -length[i])
     yield lambda i: (-size[i] * length[i],)
+    yield lambda i: (-size[i], -length[i])
     # By breadth: whatever is alive at the fullest steps goes first.
     fullest = [max(load[request.first : request.last + 1]) for request in requests]
     yield lambda i: (-fullest[i], -size[i])
