@@ -1,6 +1,6 @@
 """Single operators beside ONNX Runtime WebGPU, and against the adapter's measured limits.
 
-    benchmarks/run --lavapipe kernels [PART OF A NAME ...]
+    benchmarks/run --lavapipe operators [PART OF A NAME ...]
 
 "Run" is a whole call with upload and readback, which both runtimes can do. "Device" is the time of
 our dispatches alone, from which the rates follow. The limit of arithmetic is PyTorch's float32
