@@ -1,4 +1,5 @@
 import os
+import signal
 import warnings
 
 import hypothesis
@@ -22,6 +23,14 @@ def no_tuning_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("WGPU_RUNTIME_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def interruptible():
+    """A process that was started in the background ignores Ctrl-C."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
 
 
 def open_device(adapter=None, limits=None, kernels=None, poison=None):

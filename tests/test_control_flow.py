@@ -188,13 +188,25 @@ def test_weights_upload_once_and_memory_stays_level(fresh_device):
 
 
 @pytest.mark.parametrize("backend", ["gpu", "cpu"])
-def test_an_interrupt_ends_an_endless_loop(backend):
+def test_an_interrupt_ends_an_endless_loop(backend, interruptible):
     worker = wr.Worker(wr.load(proto := recurrence(scan_output=False)), backend=backend)
     inputs = {"n": np.array(2), "x": noise(2, 32)}
     worker.run(inputs)
-    with pytest.raises(KeyboardInterrupt):
-        threading.Timer(0.2, _thread.interrupt_main).start()
-        worker.run({**inputs, "n": np.array(2**63 - 1)})
+    ended = threading.Event()
+
+    def press_ctrl_c():
+        # Again if need be, since Python drops an interrupt that lands in a finalizer.
+        pause = 0.2
+        while not ended.wait(pause):
+            _thread.interrupt_main()
+            pause = 30
+
+    threading.Thread(target=press_ctrl_c).start()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            worker.run({**inputs, "n": np.array(2**63 - 1)})
+    finally:
+        ended.set()
     assert_same(worker.run(inputs)["y"], oracle(proto, inputs)[0])
 
 

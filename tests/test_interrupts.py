@@ -8,7 +8,7 @@ from wgpu_runtime.gpu import native
 from wgpu_runtime.gpu.lock import LOCK
 
 
-def test_ctrl_c_inside_a_wgpu_callback_is_raised_and_loses_no_signal(monkeypatch):
+def test_ctrl_c_inside_a_wgpu_callback_is_raised_and_loses_no_signal(monkeypatch, interruptible):
     finish, signals = native._finish, []
 
     def interrupted(*arguments):
@@ -26,3 +26,10 @@ def test_ctrl_c_inside_a_wgpu_callback_is_raised_and_loses_no_signal(monkeypatch
     assert signals and not LOCK._depth
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert_same(tensor.numpy(), floats(1, 2))
+
+
+def test_ctrl_c_during_a_finalizers_work_is_raised_at_the_next_call(interruptible):
+    LOCK.defer(lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        wr.tensor([1.0])
+    assert wr.tensor([1.0])[0] == 1

@@ -35,23 +35,23 @@ class RuntimeLock:
         self._lock.acquire()
         self._depth += 1
 
-    def try_enter(self) -> bool:
+    def try_enter(self, deliver: bool = True) -> bool:
         """Take the lock only if that needs no wait. Pair a true result with `leave`."""
         self._hold_interrupts()
         if not self._lock.acquire(blocking=False):
-            self._allow_interrupts()
+            self._allow_interrupts(deliver)
             return False
         self._depth += 1
         return True
 
-    def leave(self) -> None:
+    def leave(self, deliver: bool = True) -> None:
         try:
             while self._depth == 1 and self._deferred:
                 self._deferred.popleft()()
         finally:
             self._depth -= 1
             self._lock.release()
-            self._allow_interrupts()
+            self._allow_interrupts(deliver)
 
     def _hold_interrupts(self) -> None:
         if threading.get_ident() == threading.main_thread().ident:
@@ -62,14 +62,14 @@ class RuntimeLock:
     def _note_interrupt(self, *arguments: Any) -> None:
         self._interrupt = arguments
 
-    def _allow_interrupts(self) -> None:
+    def _allow_interrupts(self, deliver: bool) -> None:
         if threading.get_ident() == threading.main_thread().ident:
             self._main_depth -= 1
             if not self._main_depth and self._handler is not None:
                 handler, self._handler = self._handler, None
                 _signal.signal(_signal.SIGINT, handler)
-                interrupt, self._interrupt = self._interrupt, None
-                if interrupt:
+                if deliver and self._interrupt:
+                    interrupt, self._interrupt = self._interrupt, None
                     handler(*interrupt)
 
     def __exit__(self, *exception: object) -> None:
@@ -82,8 +82,9 @@ class RuntimeLock:
         if _finalizing():
             return
         self._deferred.append(work)
-        if self.try_enter():
-            self.leave()
+        # A finalizer would swallow an interrupt, so it waits for the next use of the lock.
+        if self.try_enter(deliver=False):
+            self.leave(deliver=False)
 
 
 LOCK = RuntimeLock()
