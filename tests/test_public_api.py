@@ -3,9 +3,10 @@
 import inspect
 from pathlib import Path
 
+import wgpu_runtime.widgets
+
 import wgpu_runtime as wr
 import wgpu_runtime.backend
-import wgpu_runtime.widgets
 
 SNAPSHOT = Path(__file__).with_name("public_api.txt")
 

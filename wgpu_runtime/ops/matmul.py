@@ -7,12 +7,12 @@ from wgpu_runtime.errors import InputError
 from wgpu_runtime.graph.layer import Layer
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.epilogue import ADD_BIAS, Epilogue
+from wgpu_runtime.ops.exact_products import WIDE_INTEGERS, fractional_factor, multiply_exactly
 from wgpu_runtime.ops.formula import IDENTITY, Formula, Input, Result, Scalar, Step
 from wgpu_runtime.ops.gemm import Form, MatrixPanels, multiply_matrices
 from wgpu_runtime.ops.mapping import copy, reshape
 from wgpu_runtime.ops.registry import Packing, operator
 from wgpu_runtime.ops.view import Packed, View, broadcast_shapes, coalesce
-from wgpu_runtime.ops.exact_products import WIDE_INTEGERS, fractional_factor, multiply_exactly
 
 _BEYOND_FLOAT32 = WIDE_INTEGERS | {FLOAT64}
 
