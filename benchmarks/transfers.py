@@ -78,19 +78,25 @@ def stream_rows(worker: wr.Worker, length: int, count: int) -> Iterator[Sequence
         yield title, *percentiles(latencies), figure(np.median([each[title][1] for each in rounds]))
 
 
-def host_row(worker: wr.Worker) -> Sequence[object]:
-    """`execute` on an idle device takes the host's time alone: checks, upload, encoding, submit."""
-    inputs, times = sentence(), []
-    for _ in range(30):
-        times.append(seconds(lambda: worker.execute(inputs)) * 1e6)
-        worker.peek_output().numpy()
-    dispatches = worker.stats.dispatches
-    return (
-        "MiniLM, 128 tokens",
-        dispatches,
-        figure(np.median(times)),
-        figure(np.median(times) / dispatches),
-    )
+def host_rows(worker: wr.Worker) -> Iterator[Sequence[object]]:
+    """On an idle device, neither waits. `execute` adds the checks and uploads to the replay."""
+    inputs, engine = sentence(), worker.storage._session.engine
+    worker.run(inputs)
+    commands = next(reversed(engine._plans.values())).bound[1]
+
+    def replay() -> None:
+        engine.gpu.push(commands)
+        engine.gpu.flush()
+
+    for title, work in (
+        ("Encode and submit", replay),
+        ("All of execute", lambda: worker.execute(inputs)),
+    ):
+        times = []
+        for _ in range(30):
+            times.append(seconds(work) * 1e6)
+            engine.gpu.wait(engine.gpu.fence())
+        yield title, len(commands), *(figure(np.median(times) / n) for n in (1, len(commands)))
 
 
 def main() -> None:
@@ -107,7 +113,7 @@ def main() -> None:
     worker = wr.Worker(wr.load(MODELS["minilm"].path()), backend="gpu")
     header = f"MiniLM, {arguments.length} tokens", "Median ms", "99th percentile", "Items a second"
     print_table(header, stream_rows(worker, arguments.length, arguments.items))
-    print_table(("Host time of a replay", "Dispatches", "µs", "µs a dispatch"), [host_row(worker)])
+    print_table(("Host time, MiniLM", "Dispatches", "µs", "µs a dispatch"), host_rows(worker))
 
 
 if __name__ == "__main__":

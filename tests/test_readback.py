@@ -176,3 +176,20 @@ def test_an_awaited_run_takes_its_inputs_when_it_starts():
 
     for index, result in enumerate(asyncio.run(main())):
         assert_same(result["y"], mlp_output(X + index))
+
+
+def test_a_readback_that_must_not_wait_never_submits_behind_running_work(monkeypatch):
+    """On lavapipe such a submit would wait. The device is held back to keep the work running."""
+    device = open_device()
+    device._gpu._queue._submits_wait = True
+    worker = wr.Worker(mlp(), device=device)
+    with monkeypatch.context() as patch:
+        patch.setattr(native, "poll", lambda device: None)
+        worker.execute({"x": X})
+        patch.setattr(device._gpu.handle.queue, "submit", lambda _: pytest.fail("It submitted."))
+        output = worker.take_output()
+        awaited = output.numpy_async()
+        assert not output.prepare_cache_for_access(blocking=False)
+    worker.run({"x": -X})
+    assert_same(asyncio.run(awaited), mlp_output(X))
+    assert_same(polled(output), mlp_output(X))

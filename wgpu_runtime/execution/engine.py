@@ -180,8 +180,7 @@ class Engine(Machine):
     def make_room(self, plan: Plan) -> tuple[Buffer, ...]:
         if not plan.slots:
             return ()
-        label = f"The planned memory of a run (largest tensor: {plan.largest_slot()})"
-        buffers = self.arena.ensure(plan.buffer_sizes, label)
+        buffers = self.arena.ensure(plan.buffer_sizes, plan.label)
         self.buffers_used.update((buffer.id, buffer.nbytes) for buffer in buffers)
         if observers:
             notify("reserved", buffers)

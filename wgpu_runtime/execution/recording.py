@@ -1,5 +1,6 @@
 """Records a segment on tensors that have no place yet, and plans their places."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -87,14 +88,15 @@ class Plan:
     #: The launches as bound to these arena buffers.
     bound: tuple[tuple[Buffer, ...], list[Dispatch]] | None = None
 
-    @property
+    @functools.cached_property
     def dispatches(self) -> int:
         return sum(map(len, self.launches.values()))
 
-    def largest_slot(self) -> str:
+    @functools.cached_property
+    def label(self) -> str:
         slot = max(self.slots, key=lambda slot: slot.nbytes)
         name = f"{slot.aliases[0].name!r} " if slot.aliases else ""
-        return f"{name}{slot.dtype}{list(slot.shape)}"
+        return f"The planned memory of a run (largest tensor: {name}{slot.dtype}{list(slot.shape)})"
 
 
 class Recorder(Machine):

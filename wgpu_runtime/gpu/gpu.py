@@ -17,7 +17,7 @@ from wgpu_runtime.gpu.launch import Launch, Place, Span, make_launch
 from wgpu_runtime.gpu.lock import LOCK
 from wgpu_runtime.gpu.observers import notify, observers
 from wgpu_runtime.gpu.pipelines import MAX_PARAM_BYTES, Pipelines
-from wgpu_runtime.gpu.queue import UNIFORM_BYTES, Command, Dispatch, Queue, Timed
+from wgpu_runtime.gpu.queue import Command, Dispatch, Queue, Timed, uniform_bytes
 from wgpu_runtime.gpu.target import ALIGNMENT, MAX_GROUPS_PER_AXIS, MIB
 from wgpu_runtime.gpu.timing import Lap
 from wgpu_runtime.sizes import ceil_div, format_bytes, round_up
@@ -39,9 +39,11 @@ class Gpu:
         with LOCK:
             self.handle = adapters.open_device(adapter, baseline)
             self.target = adapters.describe_target(adapter, self.handle)
-            self.uniforms = self._create(UNIFORM_BYTES, "UNIFORM|COPY_DST")
+            # On lavapipe, a submit returns only when the one before it has run.
+            submits_wait = (adapter.kind, adapter.backend) == ("software", "Vulkan")
+            self.uniforms = self._create(uniform_bytes(submits_wait), "UNIFORM|COPY_DST")
             self.pipelines = Pipelines(self.handle, self.uniforms, self.target)
-            self._queue = Queue(self.handle, self.uniforms)
+            self._queue = Queue(self.handle, self.uniforms, submits_wait)
 
     def check(self) -> None:
         adapters.check_process(self._process)
@@ -69,8 +71,7 @@ class Gpu:
         if self._process != os.getpid():
             return
         with LOCK:
-            # wgpu keeps a buffer for work that is submitted, but aborts on work that is not.
-            self._queue.flush()
+            self._queue.let_go_of(buffer)
             self.pipelines.forget(buffer)
             handle, buffer.handle = buffer.handle, None
             handle.destroy()
@@ -165,6 +166,11 @@ class Gpu:
         for start in range(0, nbytes, piece):
             yield fill_launch(place, start, min(piece, nbytes - start), 0xFFFFFFFF)
 
+    def can_submit(self) -> bool:
+        """Whether a flush would return at once."""
+        in_the_way = self._queue.in_the_way
+        return in_the_way is None or self.poll(in_the_way)
+
     def fence(self) -> native.Signal:
         """Submit what is pending. The signal is set when all work so far is done."""
         with LOCK:
@@ -190,8 +196,8 @@ class Gpu:
             if pause:
                 time.sleep(pause)
 
-    async def wait_async(self, signal: native.Signal) -> None:
-        for pause in self._pauses(lambda: self.poll(signal)):
+    async def wait_async(self, ready: Callable[[], bool]) -> None:
+        for pause in self._pauses(ready):
             await asyncio.sleep(pause)
 
     def _pauses(self, ready: Callable[[], bool]) -> Iterator[float]:
@@ -204,7 +210,7 @@ class Gpu:
         start = time.perf_counter()
         while not ready():
             waited = time.perf_counter() - start
-            yield 0.0 if waited < spin else min(0.00002 + waited / 100, 0.002)
+            yield 0.0 if waited < spin else min(0.00002 + waited / 32, 0.002)
 
 
 def fill_launch(place: Place, start: int, nbytes: int, word: int, mask: int = -1) -> Launch:

@@ -12,10 +12,12 @@ from wgpu_runtime.gpu.pipelines import MAX_PARAM_BYTES
 from wgpu_runtime.gpu.target import ALIGNMENT
 from wgpu_runtime.gpu.timing import Lap, encode_timed
 
-#: A batch goes out when its uniforms fill this: 64 ordinary dispatches.
-_BATCH_BYTES = 64 * ALIGNMENT
-_BATCH_COMMANDS = 256
-UNIFORM_BYTES = _BATCH_BYTES + MAX_PARAM_BYTES
+_BATCH_COMMANDS = 512
+
+
+def uniform_bytes(submits_wait: bool) -> int:
+    """A batch goes out when its uniforms fill the buffer: early, unless that would mean a wait."""
+    return (256 if submits_wait else 64) * ALIGNMENT + MAX_PARAM_BYTES
 
 
 class Dispatch(NamedTuple):
@@ -52,9 +54,13 @@ Command: TypeAlias = Dispatch | Copy | Clear
 class Queue:
     """Commands and writes take effect in the order of the calls. Call under the lock."""
 
-    def __init__(self, device: Any, uniforms: Buffer) -> None:
+    def __init__(self, device: Any, uniforms: Buffer, submits_wait: bool) -> None:
         self._device = device
         self._uniforms = uniforms
+        self._batch_bytes = uniforms.nbytes - MAX_PARAM_BYTES
+        self._submits_wait = submits_wait
+        #: Where a submit waits for the one before it: the end of that one.
+        self.in_the_way: native.Signal | None = None
         self._pending: list[Command] = []
         self._pending_bytes = 0
         self._has_writes = False
@@ -64,15 +70,23 @@ class Queue:
             self._pending.append(command)
             if isinstance(command, Dispatch):
                 self._pending_bytes += len(command.uniforms)
-            if self._pending_bytes >= _BATCH_BYTES or len(self._pending) >= _BATCH_COMMANDS:
+            if self._pending_bytes >= self._batch_bytes or len(self._pending) >= _BATCH_COMMANDS:
                 self.flush()
 
     def write(self, buffer: Buffer, offset: int, data: Array) -> None:
         # wgpu puts a write ahead of all commands of the next submit, so earlier ones go first.
-        if any(buffer in _buffers_of(command) for command in self._pending):
+        if self._uses(buffer):
             self.flush()
         self._has_writes = True
         self._device.queue.write_buffer(buffer.handle, offset, data)
+
+    def _uses(self, buffer: Buffer) -> bool:
+        return any(buffer in _buffers_of(command) for command in self._pending)
+
+    def let_go_of(self, buffer: Buffer) -> None:
+        """wgpu keeps a destroyed buffer for work that is submitted, but aborts on other work."""
+        if self._has_writes or self._uses(buffer):
+            self.flush()
 
     def flush(self) -> None:
         if not (self._pending or self._has_writes):
@@ -87,6 +101,8 @@ class Queue:
             self._device.queue.submit([encoded])
         finally:
             self._start_batch()
+        if self._submits_wait:
+            self.in_the_way = native.when_work_is_done(self._device)
 
     def _start_batch(self) -> None:
         self._pending, self._pending_bytes, self._has_writes = [], 0, False

@@ -125,7 +125,8 @@ class BufferTensorData(TensorData):
     def _start_read(self, count: int) -> Readback:
         with LOCK:
             fault_word = self._fault_word._place if self._fault_word else None
-            return Readback(self._pool, [(self._place, count * self._dtype.itemsize)], fault_word)
+            sources = [(self._place, count * self._dtype.itemsize)]
+            return Readback(self._pool, sources, fault_word, may_wait=False)
 
     def _read(self, count: int) -> Array:
         scheduled, self._scheduled = self._scheduled, None

@@ -23,15 +23,21 @@ class Readback:
     """
 
     def __init__(
-        self, pool: Pool, sources: Sequence[tuple[Place, int]], fault_word: Place | None = None
+        self,
+        pool: Pool,
+        sources: Sequence[tuple[Place, int]],
+        fault_word: Place | None = None,
+        may_wait: bool = True,
     ) -> None:
+        """Without `may_wait`, a submit that would have to wait is left to a later poll."""
+        #: The copies that are queued, and then those whose staging buffers are being mapped.
+        self._queued: list[tuple[Lease, int]] = []
         self._staged: list[tuple[Lease, native.Signal, int]] = []
         self._arrived: list[Array] | None = None
         self._gpu = pool.gpu
         self._has_fault_word = fault_word is not None
         sources = [*sources, (fault_word, 4)] if fault_word else sources
         self._sizes = [nbytes for _, nbytes in sources]
-        copies: list[tuple[Lease, Copy]] = []
         with LOCK:
             try:
                 for place, nbytes in sources:
@@ -39,22 +45,34 @@ class Readback:
                         notify("read_back", place)
                     if size := round_up(nbytes, 4):
                         lease = pool.lease(size, "staging", "A readback", mappable=True)
-                        copy = Copy(place.buffer, place.offset, lease.buffer, 0, size)
-                        copies.append((lease, copy))
-                self._gpu.push(copy for _, copy in copies)
-                self._gpu.flush()
-                for lease, copy in copies:
-                    mapped = native.map_for_reading(lease.buffer.handle, copy.nbytes)
-                    self._staged.append((lease, mapped, copy.nbytes))
-            finally:
-                for lease, _ in copies[len(self._staged) :]:
-                    lease.give_back()
+                        self._queued.append((lease, size))
+                        self._gpu.push([Copy(place.buffer, place.offset, lease.buffer, 0, size)])
+                if may_wait or self._gpu.can_submit():
+                    self._submit()
+            except BaseException:
+                self.cancel()
+                raise
+
+    def _submit(self) -> None:
+        with LOCK:
+            self._gpu.flush()
+            while self._queued:
+                lease, size = self._queued.pop(0)
+                self._staged.append(
+                    (lease, native.map_for_reading(lease.buffer.handle, size), size)
+                )
 
     def poll(self) -> bool:
+        if self._queued:
+            if not self._gpu.can_submit():
+                return False
+            self._submit()
         return all(self._gpu.poll(mapped) for _, mapped, _ in self._staged)
 
     def wait(self) -> list[Array]:
         """One array of bytes for each source."""
+        if self._queued:
+            self._submit()
         for _, mapped, _ in self._staged:
             self._gpu.wait(mapped)
         with LOCK:
@@ -71,17 +89,18 @@ class Readback:
 
     async def wait_async(self) -> list[Array]:
         try:
-            for _, mapped, _ in self._staged:
-                await self._gpu.wait_async(mapped)
+            await self._gpu.wait_async(self.poll)
             return self.wait()
         finally:
             self.cancel()
 
     def cancel(self) -> None:
-        staged, self._staged = self._staged, []
+        queued, staged, self._queued, self._staged = self._queued, self._staged, [], []
+        for lease, _ in queued:
+            LOCK.defer(lease.give_back)
         for lease, mapped, _ in staged:
             LOCK.defer(functools.partial(lease.pool.abandon, lease, mapped))
 
     def __del__(self) -> None:
-        if self._staged:
+        if self._queued or self._staged:
             self.cancel()
