@@ -197,3 +197,11 @@ def test_division_is_rounded_exactly():
     a[:999], b[:999] = 3 * np.arange(1, 1000), np.arange(1, 1000)
     for device in (None, open_device(kernels="hardware")):
         np.testing.assert_array_equal(run_op(device, "Div", a, b), a / b)
+
+
+@pytest.mark.parametrize("kernels", ["software", "hardware"])
+def test_long_rows_are_summed_through_subgroups_where_there_are_some(kernels):
+    x = noise(3, 4100)
+    nodes = [node("LayerNormalization", "x w", "n"), node("Softmax", "n", "y")]
+    proto = build(nodes, {"x": x}, "n y", {"w": noise(4100)})
+    check(proto, {"x": x}, open_device(kernels=kernels))

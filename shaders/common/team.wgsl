@@ -1,12 +1,27 @@
 {# A team of `team.size` threads works through each of `p.rows` rows. Import `with context`. #}
 
-{# Defines NAME(value, thread): `combine` over the team's values, given to every member. #}
-# macro define_total(name, type, combine)
+{# Subgroups need not be runs of threads, so they help only a team that is the whole workgroup. #}
+# set by_subgroups = subgroups and team.size == team.threads > 1
+
+{# Defines NAME(value, thread): `combine` over the team's values, given to every member.
+   `builtin` is the subgroup function that does the same, if there is one. #}
+# macro define_total(name, type, combine, builtin=none)
   # if team.size > 1
 var<workgroup> {{ name }}_values: array<{{ type }}, {{ team.threads }}>;
   # endif
 fn {{ name }}(value: {{ type }}, thread: u32) -> {{ type }} {
-  # if team.size > 1
+  # if builtin and by_subgroups
+    let part = {{ builtin }}(value);
+    let is_first = subgroupMin(thread) == thread;
+    workgroupBarrier();
+    if is_first { {{ name }}_values[own_subgroup] = part; }
+    workgroupBarrier();
+    var total = {{ name }}_values[0];
+    for (var other = 1u; other < subgroup_count; other++) {
+        total = {{ combine }}(total, {{ name }}_values[other]);
+    }
+    return total;
+  # elif team.size > 1
     # set fan = 16 if team.size > 64 else 8
     // Two rounds, each folding a run of values, need fewer barriers than a binary tree.
     let first = thread - thread % {{ team.size }}u;
@@ -35,8 +50,23 @@ fn {{ name }}(value: {{ type }}, thread: u32) -> {{ type }} {
 {# The caller's body gets `row`, `member` and `thread`. Surplus teams must reach the barriers too:
    they get a valid row, with `is_real` false. #}
 # macro for_each_row()
+  # if by_subgroups
+var<private> own_subgroup: u32;
+var<private> subgroup_count: u32;
+  # endif
 @compute @workgroup_size({{ team.threads }})
-fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
+fn main(
+    @builtin(workgroup_id) group: vec3u,
+    @builtin(local_invocation_index) thread: u32,
+  # if by_subgroups
+    @builtin(subgroup_id) subgroup: u32,
+    @builtin(num_subgroups) count_of_subgroups: u32,
+  # endif
+) {
+  # if by_subgroups
+    own_subgroup = subgroup;
+    subgroup_count = count_of_subgroups;
+  # endif
     let wanted = group_index(group) * {{ team.threads // team.size }}u + thread / {{ team.size }}u;
     let is_real = wanted < p.rows;
     let row = min(wanted, p.rows - 1u);

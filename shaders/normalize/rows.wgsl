@@ -14,4 +14,4 @@ fn first_of(v: Item) -> f32 { return v; }
 fn has_nan(v: Item) -> bool { return is_nan(v); }
 # endif
 fn add(a: f32, b: f32) -> f32 { return a + b; }
-{{ define_total("team_sum", "f32", "add") }}
+{{ define_total("team_sum", "f32", "add", "subgroupAdd") }}

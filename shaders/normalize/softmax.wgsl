@@ -4,7 +4,7 @@
 # if logarithm
   # include "elementwise/functions.wgsl"
 # endif
-{{ define_total("team_max", "f32", "max") }}
+{{ define_total("team_max", "f32", "max", "subgroupMax") }}
 
 # call for_each_row()
     let start = row * p.items + member;

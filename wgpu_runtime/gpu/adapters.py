@@ -153,6 +153,7 @@ def describe_target(adapter: Adapter, device: Any) -> Target:
         max_binding=min(max_binding, max_buffer) // ALIGNMENT * ALIGNMENT,
         workgroup_bytes=device.limits["max-compute-workgroup-storage-size"],
         software=software,
+        subgroups="subgroup" in device.features,
         subgroup_size=lanes,
         exact_division=bool(llvmpipe) and software,
         wide_words=bool(llvmpipe) and software and "shader-int64" in device.features,

@@ -82,6 +82,7 @@ def render(kernel: Kernel, target: Target) -> str:
         "operands": {operand.name: operand for operand in kernel.operands},
         "params": dict(kernel.params),
         "reports_faults": kernel.reports_faults,
+        "subgroups": target.subgroups,
         "wide_words": target.wide_words,
         "exact_division": target.exact_division,
         **dict(kernel.constants),

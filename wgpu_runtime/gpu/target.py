@@ -44,7 +44,9 @@ class Target:
     workgroup_bytes: int = WORKGROUP_BYTES
     #: Use the kernels tuned for software adapters, where loads and barriers are what costs.
     software: bool = False
-    #: The size of a subgroup, where it is known and subgroup operations are on; else 0.
+    #: Shaders may use subgroup operations.
+    subgroups: bool = False
+    #: The size of a subgroup, where that is known too; else 0.
     subgroup_size: int = 0
     #: Move vectors as two 64-bit words: llvmpipe pays for each component, whatever its width.
     wide_words: bool = False
