@@ -4,14 +4,15 @@
 
 "Run" is a whole call with upload and readback, which both runtimes can do. "Device" is the time of
 our dispatches alone, from which the rates follow. The limit of arithmetic is PyTorch's float32
-product where it has a CUDA device, else a shader of multiply-adds. That of memory is a buffer copy.
+product where it has a CUDA device, else a shader of multiply-adds. That of memory is the faster of
+a buffer copy and a copying shader.
 """
 
 import argparse
 import functools
 import itertools
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -100,31 +101,48 @@ MULTIPLY_ADDS = """
 }""" % ("a = a * f.x + f.y; b = b * f.x + f.y; c = c * f.x + f.y; " * 16)
 
 
+COPY = """
+@group(0) @binding(0) var<storage, read_write> y: array<vec4f>;
+@compute @workgroup_size(256) fn main(@builtin(global_invocation_id) id: vec3u) {
+    y[id.x + arrayLength(&y) / 2u] = y[id.x];
+}"""
+
+
 def measure_limits(summary: str) -> tuple[float, float]:
     """GFLOP/s and GB/s, through plain wgpu."""
     adapter = next(a for a in wgpu.gpu.enumerate_adapters_sync() if a.summary == summary)
-    device, size, groups = adapter.request_device_sync(), 128 << 20, 512
+    device, size, groups, copies = adapter.request_device_sync(), 128 << 20, 512, 16
     a, b = (device.create_buffer(size=size, usage="STORAGE|COPY_SRC|COPY_DST") for _ in "ab")
-    module = device.create_shader_module(code=MULTIPLY_ADDS)
-    pipeline = device.create_compute_pipeline(layout="auto", compute={"module": module})
-    entries = [{"binding": 0, "resource": a}]
-    bind_group = device.create_bind_group(layout=pipeline.get_bind_group_layout(0), entries=entries)
 
-    def submit(copies: int) -> None:
-        encoder = device.create_command_encoder()
-        for _ in range(copies):
-            encoder.copy_buffer_to_buffer(a, 0, b, 0, size)
-        if not copies:
+    def best_time(encode: Callable[[wgpu.GPUCommandEncoder], None], repeats: int) -> float:
+        def submit() -> None:
+            encoder = device.create_command_encoder()
+            for _ in range(repeats):
+                encode(encoder)
+            device.queue.submit([encoder.finish()])
+            device.queue.read_buffer(b, 0, 4)
+
+        return min(seconds(submit) for _ in range(4)) / repeats
+
+    def shader(code: str, workgroups: int) -> Callable[[wgpu.GPUCommandEncoder], None]:
+        module = device.create_shader_module(code=code)
+        pipeline = device.create_compute_pipeline(layout="auto", compute={"module": module})
+        layout, entries = pipeline.get_bind_group_layout(0), [{"binding": 0, "resource": a}]
+        bind_group = device.create_bind_group(layout=layout, entries=entries)
+
+        def encode(encoder: wgpu.GPUCommandEncoder) -> None:
             compute = encoder.begin_compute_pass()
             compute.set_pipeline(pipeline)
             compute.set_bind_group(0, bind_group)
-            compute.dispatch_workgroups(groups)
+            compute.dispatch_workgroups(workgroups)
             compute.end()
-        device.queue.submit([encoder.finish()])
-        device.queue.read_buffer(b, 0, 4)
 
-    compute, copy = (min(seconds(lambda n=n: submit(n)) for _ in range(4)) for n in (0, 32))
-    return torch_limit() or groups * 64 * 256 * 16 * 24 / compute / 1e9, 2 * 32 * size / copy / 1e9
+        return encode
+
+    flops = groups * 64 * 256 * 16 * 24 / best_time(shader(MULTIPLY_ADDS, groups), 1)
+    by_shader = size / best_time(shader(COPY, size // 2 // 16 // 256), copies)
+    by_copy = 2 * size / best_time(lambda e: e.copy_buffer_to_buffer(a, 0, b, 0, size), copies)
+    return torch_limit() or flops / 1e9, max(by_shader, by_copy) / 1e9
 
 
 def torch_limit() -> float | None:

@@ -16,14 +16,14 @@
     var peaks = Item();
     for (var i = start; i < end; i += {{ team.size }}u) {
         let shifted = load_x(i) - peak;
-        // Some drivers' exp makes a number of NaN.
-        var weight = select(exp(shifted), Item(not_a_number()), has_nan(shifted));
+        var weight = exp(shifted);
   # if logarithm
         // The largest values are counted apart: beside their 1, small weights would be lost.
         peaks += Item(shifted == Item());
         weight = select(weight, Item(), shifted == Item());
   # endif
-        sums += weight;
+        // Last, since some drivers' exp makes a number of NaN, and some take ∞ − ∞ to equal 0.
+        sums += select(weight, Item(not_a_number()), has_nan(shifted));
     }
     let total = team_sum(sum_of(sums), thread);
   # if logarithm
