@@ -47,10 +47,9 @@ def _multiply(ctx: Context, a: View, b: View, out: View) -> None:
     # With the axes (batch..., M, N, K) in common, all three can be cut together.
     rank = out.ndim
     shape = (*out.shape, a.shape[-1])
-    swapped = b.permuted((*range(rank - 2), rank - 1, rank - 2))
     factors = (
         a.unsqueezed(rank - 1).broadcast(shape),
-        swapped.unsqueezed(rank - 2).broadcast(shape),
+        b.transposed().unsqueezed(rank - 2).broadcast(shape),
     )
     for left, right, part in pieces([*factors, out], ctx.target.max_span, rank):
         *batch, m, n = part.shape

@@ -4,13 +4,13 @@ import dataclasses
 from types import MappingProxyType
 
 import numpy as np
-import onnx
 
-from wgpu_runtime.dtypes import FLOAT16, FLOAT32, Array, DType
+from wgpu_runtime.dtypes import FLOAT16, FLOAT32, Array
 from wgpu_runtime.graph.constant import Constant
 from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.ops.casts import cast_formula
 from wgpu_runtime.ops.elementwise import FUSIBLE
-from wgpu_runtime.ops.formula import IDENTITY, Formula, Input
+from wgpu_runtime.ops.formula import IDENTITY
 from wgpu_runtime.ops.registry import FUSED
 from wgpu_runtime.passes.elementwise import as_formula
 from wgpu_runtime.passes.graph import Graph, Links, Site, fused_layer
@@ -79,7 +79,7 @@ def _narrowed(graph: Graph, layer: Layer, narrow: dict[str, str], wide: set[str]
             "epilogue" if kind in _PRODUCTS else "formula",
             FLOAT16 if is_narrow else FLOAT32,
         )
-        attributes[key] = attributes.get(key, IDENTITY).then(_cast(cast))
+        attributes[key] = attributes.get(key, IDENTITY).then(cast_formula(cast))
     elif kind in _FOLLOWERS:
         is_narrow = inputs[0] != layer.inputs[0]
     else:
@@ -89,7 +89,9 @@ def _narrowed(graph: Graph, layer: Layer, narrow: dict[str, str], wide: set[str]
     casts = []
     for name in filter(None, results):
         narrow[name] = graph.fresh_name(f"{name}/float16")
-        cast_back = fused_layer("Elementwise", [layer], [narrow[name]], formula=_cast(FLOAT32))
+        cast_back = fused_layer(
+            "Elementwise", [layer], [narrow[name]], formula=cast_formula(FLOAT32)
+        )
         casts.append(dataclasses.replace(cast_back, name=f"{name}/float32", outputs=(name,)))
     outputs = tuple(narrow.get(name, name) for name in layer.outputs)
     frozen = MappingProxyType(attributes)
@@ -107,10 +109,6 @@ def _narrow_weight(graph: Graph, name: str, narrow: dict[str, str]) -> str:
         rounded = Constant.derive("float16", weight.shape, FLOAT16, _to_float16, (weight,))
         narrow[name] = graph.add_constant(f"{name}/float16", rounded)
     return narrow.get(name, name)
-
-
-def _cast(dtype: DType) -> Formula:
-    return Formula.of("Cast", Input(0), to=onnx.helper.np_dtype_to_tensor_dtype(dtype))
 
 
 def _fits_float16(array: Array) -> bool:
