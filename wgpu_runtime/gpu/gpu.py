@@ -13,7 +13,7 @@ from wgpu_runtime.errors import DeviceError, OutOfMemoryError, UnsupportedError
 from wgpu_runtime.gpu import adapters, native
 from wgpu_runtime.gpu.buffer import Buffer, Window
 from wgpu_runtime.gpu.kernel import Operand
-from wgpu_runtime.gpu.launch import Launch, Place, Span, make_launch
+from wgpu_runtime.gpu.launch import Launch, Place, SelfBinding, Span, make_launch
 from wgpu_runtime.gpu.lock import LOCK
 from wgpu_runtime.gpu.observers import notify, observers
 from wgpu_runtime.gpu.pipelines import MAX_PARAM_BYTES, Pipelines
@@ -79,9 +79,11 @@ class Gpu:
             if observers:
                 notify("destroyed", buffer)
 
-    def bind(self, launch: Launch) -> Dispatch:
+    def bind(self, launch: Launch | SelfBinding) -> Dispatch:
         """Give a launch its pipeline and bind group. Its places must exist by now."""
         self.check()
+        if not isinstance(launch, Launch):
+            return launch.bind(self)
         kernel, limit = launch.kernel, self.target.max_binding
         x = min(launch.groups, MAX_GROUPS_PER_AXIS)
         y = ceil_div(launch.groups, x)
@@ -106,7 +108,7 @@ class Gpu:
         padded = uniforms.ljust(round_up(len(uniforms), ALIGNMENT), b"\0")
         return Dispatch(pipeline.handle, bind_group, padded, x, y, tuple(w.buffer for w in windows))
 
-    def run(self, launch: Launch) -> None:
+    def run(self, launch: Launch | SelfBinding) -> None:
         with LOCK:
             dispatch = self.bind(launch)
             if observers:

@@ -1,7 +1,7 @@
 """A launch is a dispatch whose operands need not have a place in memory yet."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from wgpu_runtime.gpu.buffer import Buffer
 from wgpu_runtime.gpu.kernel import Kernel, Operand, Param, pack_params
@@ -24,6 +24,12 @@ class Span(NamedTuple):
     #: Of the element with index 0. With negative strides it is not the lowest.
     origin: int
     low: int
+
+
+class SelfBinding(Protocol):
+    """A launch whose bindings are not those of the built-in kernels."""
+
+    def bind(self, gpu: Any) -> Any: ...
 
 
 class Launch(NamedTuple):

@@ -43,6 +43,10 @@ class Model:
         #: The latest compilations, shared by the model's workers.
         self._programs: OrderedDict[Hashable, Any] = OrderedDict()
 
+    def _settled(self) -> "Model":
+        """The graph that this stands for now. That of a compiled function follows its calls."""
+        return self
+
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
         """What a run must be given. Weights that the file also lists as inputs are left out."""
@@ -64,6 +68,13 @@ class Model:
         """
         weights = {name: self._weights.array(name) for name in self._weights.layouts}
         write_model(self._without_weights(), weights, path)
+
+    def __call__(self, /, *inputs: Any, **named: Any) -> Any:
+        """Run on tensors or arrays, or become part of a function that is being compiled.
+
+        Gives a Tensor, or a tuple of them in the order of `outputs`.
+        """
+        return import_module("wgpu_runtime.script.calls").call_model(self, inputs, named)
 
     def _without_weights(self) -> onnx.ModelProto:
         """A copy, its nodes in order, that is valid once the weights are its initializers."""

@@ -1,0 +1,3 @@
+"""ONNX Runtime's interface over a worker."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Tensors over a user's own wgpu buffers."""
+
+__all__: list[str] = []

@@ -1,0 +1,1 @@
+"""Array functions, their tracing into models, and users' own kernels."""

@@ -1,0 +1,3 @@
+"""Users' own ONNX operators."""
+
+__all__: list[str] = []

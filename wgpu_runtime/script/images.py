@@ -1,0 +1,3 @@
+"""Pictures to tensors and back."""
+
+__all__: list[str] = []

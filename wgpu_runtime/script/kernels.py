@@ -1,0 +1,3 @@
+"""Users' own compute shaders."""
+
+__all__: list[str] = []
