@@ -28,25 +28,38 @@ fn round_f64(x: f64) -> f64 {
     return with_sign_of_f64(select(below, below + 1.0, rises & (x != below)), x);
 }
 
-fn exp_of_f64(x: f64) -> f64 {
+const LOG_2_HEAD = 0.6931471803691238;
+const LOG_2_REST = 1.9082149292705877e-10;
+
+fn exp_of_f64(x: f64) -> f64 { return exp_of_sum_f64(x, 0.0); }
+
+// exp(x + tail), where the tail is small and would be rounded away in the sum.
+fn exp_of_sum_f64(x: f64, tail: f64) -> f64 {
     let bounded = clamp(x, -746.0, 710.0);
     let k = floor(bounded * 1.4426950408889634 + 0.5);
     // As in exp_of, `min` keeps the two parts of log(2) apart.
-    let r = min(bounded - k * 0.6931471803691238, 1.0) - k * 1.9082149292705877e-10;
+    let r = min(bounded - k * LOG_2_HEAD, 1.0) + (tail - k * LOG_2_REST);
     let series = {{ factorial_reciprocals("r", 0, 1, 15) }};
     let half = i32(k) >> 1u;
     return select(series * power_of_two_f64(half) * power_of_two_f64(i32(k) - half), x, is_nan_f64(x));
 }
 
-fn log_of_f64(x: f64) -> f64 {
+// (m, e) with x = m * 2^e and m near 1, for a finite x above 0.
+fn split_f64(x: f64) -> vec2<f64> {
     let is_subnormal = as_words(x).y < 0x100000u;
     let words = as_words(select(x, f64(bitcast<u64>(x)), is_subnormal));
     let e = (bitcast<i32>(words.y) - 0x3fe6a09e) >> 20u;
     let m = as_f64(vec2u(words.x, words.y - bitcast<u32>(e << 20u)));
-    let s = (m - 1.0) / (m + 1.0);
+    return vec2(m, f64(e - select(0, 1074, is_subnormal)));
+}
+
+fn log_of_f64(x: f64) -> f64 {
+    let words = as_words(x);
+    let parts = split_f64(x);
+    let s = (parts.x - 1.0) / (parts.x + 1.0);
     let q = s * s;
     var y = 2.0 * s * ({{ odd_reciprocals("q", 11) }});
-    y += f64(e - select(0, 1074, is_subnormal)) * 0.6931471805599453;
+    y += parts.y * 0.6931471805599453;
     y = select(y, x, words.y >= 0x7ff00000u);
     y = select(y, not_a_number_f64(), words.y >= 0x80000000u);
     return select(y, -infinity_f64(), (bitcast<u64>(x) << 1u) == 0);

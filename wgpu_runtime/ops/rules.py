@@ -65,14 +65,15 @@ def expression(
     result: DType | None = None,
     defaults: dict[str, float] | None = None,
     needs: str = "",
+    float64_needs: str = "",
     **codes: str,
 ) -> Rule:
     """A rule that is one expression for each kind of type.
 
     {0} and {1} stand for the inputs, {alpha} for an attribute listed in `defaults`, and {w} ends
-    the name of a function that has a float64 twin. `needs` names libraries of float32 functions.
-    The keywords are those of `_KEYWORDS`: `reals` is any float, `native` any number with a WGSL
-    type, and `wide` a 64-bit integer.
+    the name of a function that has a float64 twin. `needs` names libraries of float32 functions,
+    and `float64_needs` of their twins. The keywords are those of `_KEYWORDS`: `reals` is any
+    float, `native` any number with a WGSL type, and `wide` a 64-bit integer.
     """
 
     def write(writer: Writer, *terms: Term, **attributes: float) -> Term:
@@ -85,7 +86,7 @@ def expression(
         if dtype != FLOAT64:
             writer.libraries.update(needs.split())
             return writer.let(code.format(*(t.code for t in terms), w="", **named), result or dtype)
-        writer.libraries.add("float64")
+        writer.libraries.update(["float64", *float64_needs.split()])
         named = {name: f"f64({value})" for name, value in named.items()}
         code = code.format(*(f"as_f64({term.code})" for term in terms), w="_f64", **named)
         return writer.let(code, result) if result else writer.let(f"as_words({code})", dtype)
@@ -109,7 +110,7 @@ simple("Ceil", reals="ceil({0})")
 simple("Round", floats="round({0})", reals="round_f64({0})")
 simple("Reciprocal", reals="1.0 / {0}")
 simple("Sqrt", reals="sqrt({0})")
-simple("Erf", floats="erf_of({0})")
+simple("Erf", float64_needs="erf_float64", reals="erf_of{w}({0})")
 for _name in ("Exp", "Log", "Tanh", "Sigmoid"):
     simple(_name, reals=_name.lower() + "_of{w}({0})")
 for _name in ("Sin", "Cos", "Tan"):
@@ -151,7 +152,10 @@ simple("LessOrEqual", BOOL, reals="({0} <= {1}) & !is_nan{w}({0})", ints="{0} <=
 # The built-in remainder of a negative number is undefined on some drivers.
 _truncated_mod = expression(needs="functions", reals="fmod_of{w}({0}, {1})", ints="select({0} - {0} / {1} * {1}, 0, {1} == 0)", int64="rem_i64({0}, {1})", uint64="divmod_u64({0}, {1}).zw")  # noqa: E501
 _floored_mod = expression(needs="functions", reals="mod_of{w}({0}, {1})")
-_exact_gelu = expression(floats="gelu_erf({0})")
+_real_power = expression(float64_needs="pow_float64", reals="pow_of{w}({0}, {1})")
+_with_sign = expression(reals="with_sign_of{w}({0}, {1})")
+_is_count = expression(BOOL, reals="({0} >= 0.0) & (floor({0}) == {0}) & ({0} <= 0x1p+64)")
+_exact_gelu = expression(float64_needs="erf_float64", reals="gelu_erf{w}({0})")
 _tanh_gelu = expression(reals="{0} * sigmoid_of{w}(1.5957691216057308 * ({0} + 0.044715 * {0} * {0} * {0}))")  # noqa: E501
 # fmt: on
 RULES["Greater"] = lambda writer, a, b: writer.apply("Less", b, a)
@@ -296,21 +300,19 @@ def power(writer: Writer, base: Term, exponent: Term) -> Term:
         return functools.reduce(
             functools.partial(writer.apply, "Mul"), [base] * int(exponent.known)
         )
-    if FLOAT64 in (base.dtype, exponent.dtype):
-        raise UnsupportedError("no shader raises to a power with the accuracy of float64")
-    as_float = [convert(writer, term, FLOAT32).code for term in (base, exponent)]
-    rounded = writer.let(f"pow_of({as_float[0]}, {as_float[1]})", FLOAT32)
-    if base.dtype in FLOATS:
+    real = FLOAT64 if FLOAT64 in (base.dtype, exponent.dtype) else FLOAT32
+    x, y = (convert(writer, term, real) for term in (base, exponent))
+    rounded = _real_power(writer, x, y)
+    if base.dtype not in INTEGERS:
         if exponent.dtype in INTEGERS:
             # As a float, a large exponent would seem even.
-            is_odd = f"({convert(writer, exponent, UINT64).code}.x & 1u) != 0u"
-            signed = f"with_sign_of({rounded.code}, {base.code})"
-            return writer.let(f"select({rounded.code}, {signed}, {is_odd})", base.dtype)
-        return Term(rounded.code, base.dtype)
+            is_odd = writer.let(f"({convert(writer, exponent, UINT64).code}.x & 1u) != 0u", BOOL)
+            rounded = where(writer, is_odd, _with_sign(writer, rounded, x), rounded)
+        is_ready = real == FLOAT32
+        return Term(rounded.code, base.dtype) if is_ready else convert(writer, rounded, base.dtype)
     wide = [convert(writer, term, INT64).code for term in (base, exponent)]
     exact = convert(writer, writer.let(f"pow64({wide[0]}, {wide[1]})", INT64), base.dtype)
-    is_whole = writer.let(f"({as_float[1]} >= 0.0) & (fract({as_float[1]}) == 0.0)", BOOL)
-    return where(writer, is_whole, exact, convert(writer, rounded, base.dtype))
+    return where(writer, _is_count(writer, y), exact, convert(writer, rounded, base.dtype))
 
 
 @rule("Cast")
