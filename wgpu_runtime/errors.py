@@ -34,3 +34,7 @@ class DeviceError(Error):
 
 class BadIndexError(InputError, IndexError):
     """Also an IndexError, as NumPy's users expect of `t[i]`."""
+
+
+class NotPicklableError(UnsupportedError, TypeError):
+    """Also a TypeError, as callers of `pickle` and `copy` expect."""
