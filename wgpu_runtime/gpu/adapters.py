@@ -30,6 +30,15 @@ _OPTIONAL_FEATURES = ("shader-f16", "shader-f64", "shader-int64", "subgroup", "t
 # Kernels index with 32-bit integers, so a larger binding would not help.
 LARGEST_BINDING = (1 << 31) - ALIGNMENT
 _LLVMPIPE_LOOP_ROUNDS = 65535
+_NEEDED_LIMITS = (
+    "max-compute-invocations-per-workgroup",
+    "max-compute-workgroup-size-x",
+    "max-compute-workgroup-storage-size",
+    "max-compute-workgroups-per-dimension",
+    "max-storage-buffers-per-shader-stage",
+    "min-storage-buffer-offset-alignment",
+    "min-uniform-buffer-offset-alignment",
+)
 
 
 @dataclass(frozen=True)
@@ -62,17 +71,32 @@ def _enumerate() -> tuple[int, tuple[Adapter, ...]]:
 
     with _runtime_folder():
         handles = wgpu.gpu.enumerate_adapters_sync()
-    return os.getpid(), tuple(
-        Adapter(
-            index,
-            handle.summary,
-            _KINDS.get(handle.info["adapter_type"], "unknown"),
-            handle.info["backend_type"],
-            handle.info["description"],
-            handle,
+    return os.getpid(), tuple(_describe(index, handle) for index, handle in enumerate(handles))
+
+
+def _describe(index: int, handle: Any) -> Adapter:
+    info = handle.info
+    kind = _KINDS.get(info["adapter_type"], "unknown")
+    return Adapter(index, handle.summary, kind, info["backend_type"], info["description"], handle)
+
+
+def adapter_of(device: Any) -> Adapter:
+    """The adapter of a user's wgpu device, which must have the limits that our kernels assume."""
+    import wgpu
+
+    if not isinstance(device, wgpu.GPUDevice):
+        raise InputError(
+            f"A wgpu.GPUDevice is needed, not {type(device).__name__}. Get one from "
+            "adapter.request_device_sync(), or from your renderer."
         )
-        for index, handle in enumerate(handles)
-    )
+    for name in _NEEDED_LIMITS:
+        has, needs = device.limits[name], BASELINE_LIMITS[name]
+        if has > needs if name.startswith("min-") else has < needs:
+            raise DeviceError(
+                f"The wgpu device has the limit {name} at {has}, and the kernels need {needs}. "
+                "Request it with WebGPU's default limits, or better ones."
+            )
+    return _describe(-1, device.adapter)
 
 
 def check_process(opened_in: int) -> None:
@@ -136,7 +160,7 @@ def open_device(adapter: Adapter, baseline: bool) -> Any:
         ) from error
 
 
-def describe_target(adapter: Adapter, device: Any) -> Target:
+def describe_target(adapter: Adapter, device: Any, tuned: bool = True) -> Target:
     kernels = os.environ.get("WGPU_RUNTIME_KERNELS") or None
     if kernels not in (None, "software", "hardware"):
         raise InputError(f"WGPU_RUNTIME_KERNELS is {kernels!r}: use software or hardware.")
@@ -147,8 +171,9 @@ def describe_target(adapter: Adapter, device: Any) -> Target:
     max_buffer = min(device.limits["max-buffer-size"], 2 * LARGEST_BINDING)
     max_binding = min(device.limits["max-storage-buffer-binding-size"], LARGEST_BINDING)
     options = ["software" if software else "hardware", *sorted(device.features)]
+    setup = f"{adapter.summary}; {adapter.driver}; {' '.join(options)}"
     return Target(
-        tuning=Tuning.load(f"{adapter.summary}; {adapter.driver}; {' '.join(options)}"),
+        tuning=Tuning.load(setup) if tuned else Tuning(setup),
         max_buffer=max_buffer // ALIGNMENT * ALIGNMENT,
         max_binding=min(max_binding, max_buffer) // ALIGNMENT * ALIGNMENT,
         workgroup_bytes=device.limits["max-compute-workgroup-storage-size"],

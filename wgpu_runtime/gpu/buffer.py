@@ -19,6 +19,10 @@ class Buffer:
         #: Keys of the cached bind groups that must go when it does.
         self.bind_groups: set[Any] = set()
 
+    def destroy(self) -> None:
+        handle, self.handle = self.handle, None
+        handle.destroy()
+
 
 class Window(NamedTuple):
     """The part of a buffer that one binding covers."""

@@ -4,86 +4,142 @@ import asyncio
 import os
 import struct
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
 from wgpu_runtime.dtypes import UINT32, Array
-from wgpu_runtime.errors import DeviceError, OutOfMemoryError, UnsupportedError
+from wgpu_runtime.errors import DeviceError, Error, OutOfMemoryError, UnsupportedError
 from wgpu_runtime.gpu import adapters, native
 from wgpu_runtime.gpu.buffer import Buffer, Window
 from wgpu_runtime.gpu.kernel import Operand
 from wgpu_runtime.gpu.launch import Launch, Place, SelfBinding, Span, make_launch
+from wgpu_runtime.gpu.lifetime import Lifetime, hold_lock_during
 from wgpu_runtime.gpu.lock import LOCK
 from wgpu_runtime.gpu.observers import notify, observers
 from wgpu_runtime.gpu.pipelines import MAX_PARAM_BYTES, Pipelines
 from wgpu_runtime.gpu.queue import Command, Dispatch, Queue, Timed, uniform_bytes
+from wgpu_runtime.gpu.shared import SharedBuffer, SharedBuffers, stand_ins
 from wgpu_runtime.gpu.target import ALIGNMENT, MAX_GROUPS_PER_AXIS, MIB
 from wgpu_runtime.gpu.timing import Lap
 from wgpu_runtime.sizes import ceil_div, format_bytes, round_up
 
 _STORAGE = "STORAGE|COPY_SRC|COPY_DST"
+_UNIFORM = "UNIFORM|COPY_DST"
 _STAGING = "MAP_READ|COPY_DST"
 #: wgpu stages each write in host memory until it has run, so large uploads go in pieces.
 _UPLOAD_PIECE = 16 * MIB
 
 
 class Gpu:
-    def __init__(self, adapter: adapters.Adapter, baseline: bool) -> None:
+    def __init__(self, adapter: adapters.Adapter, handle: Any, tuned: bool = True) -> None:
         self.adapter = adapter
         self.poison = os.environ.get("WGPU_RUNTIME_POISON", "") not in ("", "0")
         self.allocated_bytes = self.peak_bytes = 0
         self.buffers_created = self.buffers_reused = self.dispatches = 0
-        self._process = os.getpid()
         self._staged_bytes = 0
         with LOCK:
-            self.handle = adapters.open_device(adapter, baseline)
-            self.target = adapters.describe_target(adapter, self.handle)
+            self.handle = handle
+            self.target = adapters.describe_target(adapter, handle, tuned)
             # On lavapipe, a submit returns only when the one before it has run.
             submits_wait = (adapter.kind, adapter.backend) == ("software", "Vulkan")
-            self.uniforms = self._create(uniform_bytes(submits_wait), "UNIFORM|COPY_DST")
+            try:
+                block = handle.create_buffer(size=uniform_bytes(submits_wait), usage=_UNIFORM)
+            except native.WgpuError as error:
+                raise DeviceError(
+                    f"The device is lost or has no memory left. Open another. wgpu said: {error}"
+                ) from error
+            self.uniforms = self._counted(block, mappable=False)
             self.pipelines = Pipelines(self.handle, self.uniforms, self.target)
             self._queue = Queue(self.handle, self.uniforms, submits_wait)
+            self.shared = SharedBuffers(self.handle)
+            self.lifetime = Lifetime(self.handle, self._queue, self.uniforms)
+            weakref.finalize(self, LOCK.defer, self.lifetime.dispose).atexit = False
+
+    def share(self) -> Any:
+        """The wgpu device, for a user who may destroy it at any time."""
+        with LOCK:
+            self.check()
+            self.lifetime.is_shared = True
+            hold_lock_during(self.handle, "destroy")
+            return self.handle
+
+    def dispose(self) -> None:
+        with LOCK:
+            self.lifetime.dispose()
+            self.pipelines = Pipelines(self.handle, self.uniforms, self.target)
+            self.allocated_bytes = 0
+
+    @property
+    def is_gone(self) -> bool:
+        return self.lifetime.disposed or self.lifetime.lost
 
     def check(self) -> None:
-        adapters.check_process(self._process)
+        """Raise if the device is known to be of no use."""
+        adapters.check_process(self.lifetime.process)
+        self.lifetime.check()
+
+    def check_alive(self) -> None:
+        """Like `check`, but asks wgpu. Call it under the lock, and wherever wgpu refused a call."""
+        adapters.check_process(self.lifetime.process)
+        self.lifetime.is_alive()
+        self.lifetime.check()
 
     def create_buffer(self, nbytes: int, mappable: bool) -> Buffer:
-        self.check()
         with LOCK:
-            return self._create(nbytes, _STAGING if mappable else _STORAGE)
+            self.check()
+            handle = self.allocate(nbytes, _STAGING if mappable else _STORAGE)
+            self.lifetime.buffers.add(buffer := self._counted(handle, mappable))
+            return buffer
 
-    def _create(self, nbytes: int, usage: str) -> Buffer:
+    def _counted(self, handle: Any, mappable: bool) -> Buffer:
+        self.buffers_created += 1
+        self.allocated_bytes += handle.size
+        self.peak_bytes = max(self.peak_bytes, self.allocated_bytes)
+        return Buffer(handle, handle.size, mappable)
+
+    def allocate(self, nbytes: int, usage: str) -> Any:
+        """A bare wgpu buffer, which no statistic counts."""
         try:
-            handle = self.handle.create_buffer(size=nbytes, usage=usage)
+            return self.handle.create_buffer(size=nbytes, usage=usage)
         except (native.WgpuError, MemoryError) as error:
+            self.check_alive()
             raise OutOfMemoryError(
                 f"The device could not allocate {format_bytes(nbytes)} beside the "
                 f"{format_bytes(self.allocated_bytes)} in use. Dispose of tensors and workers "
                 f"that are no longer needed, or use smaller inputs. wgpu said: {error}"
             ) from error
-        self.buffers_created += 1
-        self.allocated_bytes += nbytes
-        self.peak_bytes = max(self.peak_bytes, self.allocated_bytes)
-        return Buffer(handle, nbytes, usage == _STAGING)
 
     def destroy_buffer(self, buffer: Buffer) -> None:
-        if self._process != os.getpid():
+        if self.lifetime.process != os.getpid():
             return
         with LOCK:
-            self._queue.let_go_of(buffer)
+            if self.lifetime.disposed:
+                return
+            if self.lifetime.is_alive():
+                self._queue.let_go_of(buffer)
             self.pipelines.forget(buffer)
-            handle, buffer.handle = buffer.handle, None
-            handle.destroy()
+            self.lifetime.buffers.remove(buffer)
+            buffer.destroy()
             self.allocated_bytes -= buffer.nbytes
             if observers:
                 notify("destroyed", buffer)
 
     def bind(self, launch: Launch | SelfBinding) -> Dispatch:
         """Give a launch its pipeline and bind group. Its places must exist by now."""
-        self.check()
-        if not isinstance(launch, Launch):
-            return launch.bind(self)
+        with LOCK:
+            self.check()
+            try:
+                return self._bind(launch) if isinstance(launch, Launch) else launch.bind(self)
+            except (native.WgpuError, Error) as error:
+                self.check_alive()
+                if isinstance(error, Error):
+                    raise
+                raise DeviceError(f"The device refused a kernel's buffers: {error}") from error
+
+    def _bind(self, launch: Launch) -> Dispatch:
         kernel, limit = launch.kernel, self.target.max_binding
         x = min(launch.groups, MAX_GROUPS_PER_AXIS)
         y = ceil_div(launch.groups, x)
@@ -102,19 +158,25 @@ class Gpu:
                 f"The kernel {kernel.template} needs {len(uniforms)} bytes of uniforms, over the "
                 f"limit of {MAX_PARAM_BYTES}. Use tensors of lower rank."
             )
-        with LOCK:
-            pipeline = self.pipelines.pipeline(kernel)
-            bind_group = self.pipelines.bind_group(pipeline.access, tuple(windows))
+        pipeline = self.pipelines.pipeline(kernel)
+        bind_group = self.pipelines.bind_group(pipeline.access, tuple(windows))
         padded = uniforms.ljust(round_up(len(uniforms), ALIGNMENT), b"\0")
         return Dispatch(pipeline.handle, bind_group, padded, x, y, tuple(w.buffer for w in windows))
 
     def run(self, launch: Launch | SelfBinding) -> None:
         with LOCK:
-            dispatch = self.bind(launch)
-            if observers:
-                dispatch = self.timed(dispatch, lap := Lap())
-                notify("launched", self, lap)
-            self.push([dispatch], dispatches=1)
+            if self.shared.in_use and isinstance(launch, Launch):
+                with stand_ins(self, launch) as safe:
+                    self._run(safe)
+            else:
+                self._run(launch)
+
+    def _run(self, launch: Launch | SelfBinding) -> None:
+        dispatch = self.bind(launch)
+        if observers:
+            dispatch = self.timed(dispatch, lap := Lap())
+            notify("launched", self, lap)
+        self.push([dispatch], dispatches=1)
 
     def timed(self, dispatch: Dispatch, lap: Lap) -> Dispatch:
         """The same dispatch, which sets `lap` if the device has timestamps."""
@@ -125,15 +187,31 @@ class Gpu:
         return timed
 
     def push(self, commands: Iterable[Command], dispatches: int = 0) -> None:
-        self.check()
+        """A device that is gone takes commands in silence, so that clean-up never raises."""
+        adapters.check_process(self.lifetime.process)
         with LOCK:
-            self._queue.push(commands)
+            if self.is_gone:
+                return
+            shared = self.shared.in_use and self.shared.among(commands := list(commands))
+            try:
+                for buffer in shared or ():
+                    buffer.check()
+                self._queue.push(commands)
+                if shared:
+                    self._queue.flush()
+            except Error:
+                self.check_alive()
+                raise
             self.dispatches += dispatches
 
     def flush(self) -> None:
-        self.check()
         with LOCK:
-            self._queue.flush()
+            self.check()
+            try:
+                self._queue.flush()
+            except DeviceError:
+                self.check_alive()
+                raise
 
     def write(self, place: Place, data: Array, keep_tail: bool = False) -> None:
         """Upload bytes. The rest of their last word is zeroed, unless `keep_tail`."""
@@ -155,9 +233,16 @@ class Gpu:
             self._staged_bytes = 0
             self.wait(self.fence())
         with LOCK:
+            self.check()
+            if isinstance(buffer, SharedBuffer):
+                self.check_alive()
+                buffer.check()
             try:
                 self._queue.write(buffer, offset, data)
-            except native.WgpuError as error:
+                if isinstance(buffer, SharedBuffer):
+                    self._queue.flush()
+            except (native.WgpuError, DeviceError) as error:
+                self.check_alive()
                 raise DeviceError(f"The device refused an upload: {error}") from error
             # Small writes are not worth a wait, which would stall runs that are in flight.
             self._staged_bytes += data.size if data.size >= MIB else 0
@@ -184,10 +269,13 @@ class Gpu:
         self.check()
         if not signal.done and LOCK.try_enter():
             try:
+                self.check_alive()
                 native.poll(self.handle)
             finally:
                 LOCK.leave()
         if signal.failure is not None:
+            with LOCK:
+                self.check_alive()
             raise DeviceError(f"The device failed ({signal.failure}). Make a new Device.")
         if signal.done:
             self._staged_bytes = 0

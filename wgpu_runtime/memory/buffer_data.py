@@ -9,10 +9,12 @@ import numpy as np
 import numpy.typing as npt
 
 from wgpu_runtime.dtypes import Array, DType, as_bytes, storable
+from wgpu_runtime.errors import InputError
 from wgpu_runtime.gpu.buffer import storage_ids
 from wgpu_runtime.gpu.lock import LOCK
 from wgpu_runtime.gpu.observers import notify, observers
 from wgpu_runtime.gpu.queue import Clear, Copy
+from wgpu_runtime.gpu.shared import SharedRange
 from wgpu_runtime.memory.arrays import as_shape
 from wgpu_runtime.memory.data import TensorData
 from wgpu_runtime.memory.device import Device, device_or_default
@@ -81,6 +83,10 @@ class BufferTensorData(TensorData):
         return True
 
     @property
+    def _is_shared(self) -> bool:
+        return isinstance(self._claim, SharedRange)
+
+    @property
     def _device(self) -> Device:
         assert self._maybe_device is not None
         return self._maybe_device
@@ -97,21 +103,26 @@ class BufferTensorData(TensorData):
         return self._claim
 
     def _grow(self, count: int) -> None:
+        if self._is_shared:
+            raise InputError(f"{self!r} is in a buffer of yours, which cannot grow. Make another.")
         nbytes = count * self._dtype.itemsize
         self._move_to(self._pool.lease(nbytes, "activation", self._place.label))
         self._scheduled = self._fault_word = None
 
     def _leave_plan(self) -> None:
         """Move from a planned place, which the next run reuses, to a buffer of its own."""
-        if not isinstance(self._place, Lease):
+        with LOCK:
+            if not self._device._gpu.lifetime.is_alive():
+                return  # A worker's disposal comes here, and must not raise.
+        if not isinstance(self._place, Lease | SharedRange):
             nbytes = self._capacity * self._dtype.itemsize
             lease = self._pool.lease(nbytes, "activation", self._place.label)
             self._copy_bytes_to(lease, self._capacity)
             self._move_to(lease)
         self._inherit_faults(self)
 
-    def _move_to(self, lease: Lease) -> None:
-        old, self._claim = self._place, lease
+    def _move_to(self, claim: Claim) -> None:
+        old, self._claim = self._place, claim
         if observers:
             notify("moved", self, old)
         old.give_back()

@@ -28,7 +28,24 @@ class TensorData(abc.ABC):
         self._tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         #: The host cache of the first elements, shared by all tensors over this data.
         self._cache: Array | None = None
-        self._cache_is_dirty = False
+        self._has_writes = False
+
+    @property
+    def _is_shared(self) -> bool:
+        """Others read and write the bytes behind our back, so no cache may outlast one call."""
+        return False
+
+    @property
+    def _cache_is_dirty(self) -> bool:
+        return self._has_writes
+
+    @_cache_is_dirty.setter
+    def _cache_is_dirty(self, is_dirty: bool) -> None:
+        if is_dirty and self._is_shared:
+            assert self._cache is not None
+            self._write(self._cache)
+        else:
+            self._has_writes = is_dirty
 
     @property
     def unique_id(self) -> int:
@@ -126,10 +143,10 @@ class TensorData(abc.ABC):
         return self._cache[:count]
 
     def _has_cached(self, count: int) -> bool:
-        return self._cache is not None and self._cache.size >= count
+        return self._cache is not None and self._cache.size >= count and not self._is_shared
 
     def _flush_cache(self) -> None:
-        if self._cache_is_dirty:
+        if self._has_writes:
             assert self._cache is not None
             self._write(self._cache)
             self._cache_is_dirty = False

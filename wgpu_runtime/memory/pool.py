@@ -1,8 +1,9 @@
 """Hands out whole device buffers, keeps idle ones for reuse, and holds to a budget."""
 
+import contextlib
 from typing import Literal, Protocol, TypeAlias
 
-from wgpu_runtime.errors import OutOfMemoryError, TensorDisposedError
+from wgpu_runtime.errors import DeviceError, OutOfMemoryError, TensorDisposedError
 from wgpu_runtime.gpu import native
 from wgpu_runtime.gpu.buffer import Buffer
 from wgpu_runtime.gpu.gpu import Gpu
@@ -164,11 +165,14 @@ class Pool:
     def adopt(self, lease: Lease) -> None:
         """Take over a lease from another pool of the same device."""
         with LOCK:
-            lease.pool._leave(lease)
-            self._enter(lease)
+            if not self.gpu.lifetime.disposed:
+                lease.pool._leave(lease)
+                self._enter(lease)
 
     def give_back(self, lease: Lease, keep: bool) -> None:
         with LOCK:
+            if self.gpu.lifetime.disposed:
+                return
             over_budget = self.budget_bytes is not None and self.total_bytes > self.budget_bytes
             self._leave(lease)
             if keep and not (self.closed or over_budget or lease.purpose == "weight"):
@@ -191,6 +195,8 @@ class Pool:
 
     def discharge(self, lease: Lease) -> None:
         with LOCK:
+            if self.gpu.lifetime.disposed:
+                return
             self._charged[lease] -= 1
             if not self._charged[lease]:
                 del self._charged[lease]
@@ -198,22 +204,26 @@ class Pool:
 
     def abandon(self, lease: Lease, mapped: native.Signal) -> None:
         """Take back a staging buffer whose mapping, which cannot be cancelled, may be pending."""
-        self._abandoned.append((lease, mapped))
-        self.reap(wait=self.closed)
+        if not self.gpu.lifetime.disposed:
+            self._abandoned.append((lease, mapped))
+            self.reap(wait=self.closed)
 
     def reap(self, wait: bool = False) -> None:
         with LOCK:
-            if self._abandoned:
-                native.poll(self.gpu.handle)
+            if not self._abandoned:
+                return
+            native.poll(self.gpu.handle)
             for entry in list(self._abandoned):
                 lease, mapped = entry
                 if wait and not mapped.done:
-                    self.gpu.wait(mapped)
-                if mapped.done:
+                    with contextlib.suppress(DeviceError):
+                        self.gpu.wait(mapped)
+                is_alive = self.gpu.lifetime.is_alive()
+                if mapped.done or not is_alive:
                     self._abandoned.remove(entry)
-                    if mapped.failure is None:
+                    if is_mapped := is_alive and mapped.failure is None:
                         native.unmap(lease.buffer.handle)
-                    lease.give_back(keep=mapped.failure is None)
+                    lease.give_back(keep=is_mapped)
 
     def trim(self) -> None:
         with LOCK:
@@ -229,6 +239,14 @@ class Pool:
             self.closed = True
             self.trim()
 
+    def forget_all(self) -> None:
+        """The device was disposed of, and has destroyed every buffer itself."""
+        for holder in (self.leases, self._charged, self._abandoned):
+            holder.clear()
+        self._idle = {mappable: IdleBlocks() for mappable in self._idle}
+        self.active = dict.fromkeys(self.active, 0)
+        self.charged_bytes = 0
+
     def _evict_stale(self) -> None:
         for idle in self._idle.values():
             keep_bytes = _IDLE_FACTOR * self._most_in_use if self._most_in_use else idle.nbytes
@@ -236,7 +254,7 @@ class Pool:
                 self.gpu.destroy_buffer(buffer)
 
     def _poison(self, lease: Lease) -> None:
-        if self.gpu.poison and lease.purpose == "activation":
+        if self.gpu.poison and lease.purpose == "activation" and self.gpu.lifetime.is_alive():
             launches = self.gpu.poison_launches(lease, lease.buffer.nbytes)
             self.gpu.push([self.gpu.bind(launch) for launch in launches])
 

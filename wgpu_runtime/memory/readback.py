@@ -39,6 +39,7 @@ class Readback:
         sources = [*sources, (fault_word, 4)] if fault_word else sources
         self._sizes = [nbytes for _, nbytes in sources]
         with LOCK:
+            self._gpu.check()
             try:
                 for place, nbytes in sources:
                     if observers:
@@ -56,6 +57,7 @@ class Readback:
     def _submit(self) -> None:
         with LOCK:
             self._gpu.flush()
+            self._gpu.check_alive()
             while self._queued:
                 lease, size = self._queued.pop(0)
                 self._staged.append(
@@ -77,6 +79,7 @@ class Readback:
             self._gpu.wait(mapped)
         with LOCK:
             if self._arrived is None:
+                self._gpu.check_alive()  # After a loss, asking for the bytes aborts.
                 copied = (native.copy_mapped(s.buffer.handle, size) for s, _, size in self._staged)
                 self._arrived = [
                     next(copied)[:size] if size else np.empty(0, np.uint8) for size in self._sizes

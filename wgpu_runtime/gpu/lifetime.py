@@ -1,0 +1,133 @@
+"""The end of a wgpu device: its disposal, its loss, and the exit of the process.
+
+wgpu aborts if it is asked for mapped bytes after a loss. It also waits for all submitted work
+when it releases a device, with no way to interrupt it.
+"""
+
+import _thread
+import atexit
+import contextlib
+import os
+import time
+import weakref
+from typing import Any
+
+from wgpu.backends.wgpu_native import _api, lib
+
+from wgpu_runtime.errors import DeviceError, TensorDisposedError
+from wgpu_runtime.gpu import native
+from wgpu_runtime.gpu.buffer import Buffer
+from wgpu_runtime.gpu.lock import LOCK
+from wgpu_runtime.gpu.queue import Queue
+
+#: At exit, work gets this long to end before it is abandoned.
+_EXIT_SECONDS = 1.0
+_PAUSE_SECONDS = 0.005
+
+_unreleased: set["Lifetime"] = set()
+
+
+class Lifetime:
+    """What must outlive a `Gpu`, so that dropping one frees its memory. Call under the lock."""
+
+    def __init__(self, handle: Any, queue: Queue, uniforms: Buffer) -> None:
+        self.process = os.getpid()
+        #: Those that we made and have not destroyed.
+        self.buffers = {uniforms}
+        #: The user has the wgpu device too, so only dropping the last reference may release it.
+        self.is_shared = False
+        self.disposed = self.lost = False
+        self._handle = handle
+        self._queue = queue
+        self._uniforms = uniforms
+        self._last_work: native.Signal | None = None
+        _unreleased.add(self)
+
+    def check(self) -> None:
+        if self.disposed:
+            raise TensorDisposedError(
+                "The device was released by Device.dispose(), and its tensors, workers and "
+                "allocators with it. Open a new Device, and make them again there."
+            )
+        if self.lost:
+            raise DeviceError(
+                "The device was lost: it was destroyed, or its driver was reset. Its tensors and "
+                "workers are gone. Open a new Device, and make them again there."
+            )
+
+    def is_alive(self) -> bool:
+        """Asks wgpu, which tells of a loss only by refusing calls, such as this empty write."""
+        if not (self.disposed or self.lost):
+            queue, buffer = self._handle.queue._internal, self._uniforms.handle._internal
+            try:
+                _api.libf.wgpuQueueWriteBuffer(queue, buffer, 0, b"", 0)
+            except native.WgpuError:
+                self.lost = True
+        return not (self.disposed or self.lost)
+
+    def dispose(self) -> None:
+        """wgpu keeps what submitted work uses, and a thread sees that work out."""
+        if self.disposed or self.process != os.getpid():
+            return
+        if self.is_shared and self.is_alive():
+            # A write left pending would meet a destroyed buffer at the user's next submit.
+            with contextlib.suppress(DeviceError):
+                self._queue.flush()
+        self.disposed = True
+        while self.buffers:
+            self.buffers.pop().destroy()
+        if self._is_idle():
+            self._release()
+        else:
+            # Not `threading`, whose locks a finalizer must not take.
+            _thread.start_new_thread(self._release_when_idle, ())
+
+    def _is_idle(self) -> bool:
+        self._last_work = self._last_work or native.when_work_is_done(self._handle)
+        native.poll(self._handle)
+        return self._last_work.done
+
+    def _release(self) -> None:
+        if not self.is_shared:
+            self._handle._release()
+        del self._handle, self._queue
+        _unreleased.discard(self)
+
+    def _release_when_idle(self) -> None:
+        while self in _unreleased:
+            time.sleep(_PAUSE_SECONDS)
+            with LOCK:
+                if self in _unreleased and self._is_idle():
+                    self._release()
+
+    def leave_to_the_system(self, deadline: float) -> None:
+        """With a reference that is never dropped, the exit does not wait for the device."""
+        while self.process == os.getpid() and not self._is_idle() and time.monotonic() < deadline:
+            time.sleep(_PAUSE_SECONDS)
+        self._last_work = None
+        lib.wgpuQueueAddRef(self._handle.queue._internal)
+        lib.wgpuDeviceAddRef(self._handle._internal)
+
+
+@atexit.register
+def _abandon_work() -> None:
+    deadline = time.monotonic() + _EXIT_SECONDS
+    with LOCK:
+        while _unreleased:
+            _unreleased.pop().leave_to_the_system(deadline)
+
+
+def hold_lock_during(handle: Any, *methods: str) -> None:
+    """Keep a user's thread from calling these between our check of `handle` and our submit."""
+    reference = weakref.ref(handle)
+
+    def locked(name: str) -> Any:
+        def call(*arguments: Any, **options: Any) -> Any:
+            with LOCK:
+                alive = reference()
+                return alive and getattr(type(alive), name)(alive, *arguments, **options)
+
+        return call
+
+    for name in methods:
+        vars(handle).setdefault(name, locked(name))
