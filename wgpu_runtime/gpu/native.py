@@ -17,6 +17,8 @@ from wgpu.backends.wgpu_native import _api, ffi, lib
 from wgpu_runtime.dtypes import Array
 
 WgpuError: type[Exception] = wgpu.GPUError
+#: A pipeline, a bind group, the offset of the uniforms, the grid, and how many uniforms there are.
+Row = tuple[Any, Any, int, int, int, int, int]
 
 
 class Signal:
@@ -94,28 +96,37 @@ def timestamp_period(device: Any) -> float:
 
 def create_finite_shader(device: Any, source: str) -> Any:
     """Compile WGSL whose loops are known to end. Bounds checks stay on."""
-    code = ffi.new("char[]", source.encode())
+    return _create_shader(device, source, lib.WGPUShaderRuntimeChecks_BoundsChecks)
+
+
+def create_guarded_shader(device: Any, source: str) -> Any:
+    """Compile a user's WGSL, with all of wgpu's checks."""
+    return _create_shader(device, source, None)
+
+
+def _create_shader(device: Any, source: str, checks: int | None) -> Any:
+    code = ffi.new("char[]", source.encode(errors="replace"))
     wgsl = ffi.new("WGPUShaderSourceWGSL *")
     wgsl.chain.sType = lib.WGPUSType_ShaderSourceWGSL
     wgsl.code = (code, len(code) - 1)
     descriptor = ffi.new("WGPUShaderModuleDescriptor *")
     descriptor.nextInChain = ffi.addressof(wgsl, "chain")
-    handle = _api.libf.wgpuDeviceCreateShaderModuleTrusted(
-        device._internal, descriptor, lib.WGPUShaderRuntimeChecks_BoundsChecks
-    )
+    if checks is None:
+        handle = _api.libf.wgpuDeviceCreateShaderModule(device._internal, descriptor)
+    else:
+        handle = _api.libf.wgpuDeviceCreateShaderModuleTrusted(device._internal, descriptor, checks)
     return _api.GPUShaderModule("", handle, device)
 
 
-def encode_dispatches(
-    compute_pass: Any, dispatches: Iterable[tuple[Any, Any, int, int, int]]
-) -> None:
-    """Encode (pipeline, bind group, uniform offset, x, y) rows. Errors surface at `finish`."""
+def encode_dispatches(compute_pass: Any, dispatches: Iterable[Row]) -> None:
+    """Errors surface at `finish`."""
     handle = compute_pass._internal
     set_pipeline = lib.wgpuComputePassEncoderSetPipeline
     set_bind_group = lib.wgpuComputePassEncoderSetBindGroup
     dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
     offset = ffi.new("uint32_t[1]")
-    for pipeline, bind_group, offset[0], x, y in dispatches:
+    for pipeline, bind_group, offset[0], x, y, z, count in dispatches:
+        offsets = offset if count == 1 else [offset[0]] * count
         set_pipeline(handle, pipeline._internal)
-        set_bind_group(handle, 0, bind_group._internal, 1, offset)
-        dispatch(handle, x, y, 1)
+        set_bind_group(handle, 0, bind_group._internal, count, offsets)
+        dispatch(handle, x, y, z)

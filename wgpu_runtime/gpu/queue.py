@@ -28,6 +28,9 @@ class Dispatch(NamedTuple):
     x: int
     y: int
     buffers: tuple[Buffer, ...]
+    z: int = 1
+    #: How many bindings `uniforms` fills.
+    uniform_count: int = 1
 
 
 class Timed(Dispatch):
@@ -67,9 +70,12 @@ class Queue:
 
     def push(self, commands: Iterable[Command]) -> None:
         for command in commands:
-            self._pending.append(command)
             if isinstance(command, Dispatch):
+                # Only a user's kernel has more uniforms than the room past the batch holds.
+                if self._pending_bytes + len(command.uniforms) > self._uniforms.nbytes:
+                    self.flush()
                 self._pending_bytes += len(command.uniforms)
+            self._pending.append(command)
             if self._pending_bytes >= self._batch_bytes or len(self._pending) >= _BATCH_COMMANDS:
                 self.flush()
 
@@ -119,8 +125,8 @@ class Queue:
             commands: list[Any] = list(run)
             if kind is Dispatch or kind is Timed:
                 rows = []
-                for pipeline, bind_group, params, x, y, _ in commands:
-                    rows.append((pipeline, bind_group, len(uniforms), x, y))
+                for pipeline, bind_group, params, x, y, _, z, count in commands:
+                    rows.append((pipeline, bind_group, len(uniforms), x, y, z, count))
                     uniforms += params
                 if kind is Timed:
                     encode_timed(self._device, encoder, rows, [timed.lap for timed in commands])

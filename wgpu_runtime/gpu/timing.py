@@ -47,7 +47,7 @@ class _Stamps:
 
 
 def encode_timed(
-    device: Any, encoder: Any, rows: Sequence[tuple[Any, Any, int, int, int]], laps: Sequence[Lap]
+    device: Any, encoder: Any, rows: Sequence[native.Row], laps: Sequence[Lap]
 ) -> None:
     """Encode each dispatch in a pass of its own, between two timestamps."""
     count = 2 * len(rows)

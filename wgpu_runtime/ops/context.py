@@ -3,11 +3,12 @@
 import abc
 import math
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import cast
 
 from wgpu_runtime.dtypes import Array, DType, Shape
 from wgpu_runtime.errors import OutOfMemoryError, UnsupportedError
 from wgpu_runtime.gpu.kernel import Operand, Param
-from wgpu_runtime.gpu.launch import Launch, Span, make_launch
+from wgpu_runtime.gpu.launch import Launch, SelfBinding, Span, make_launch
 from wgpu_runtime.gpu.target import Target
 from wgpu_runtime.memory.buffer_data import BufferTensorData
 from wgpu_runtime.memory.faults import fault_code
@@ -103,6 +104,10 @@ class Context(abc.ABC):
             params = {**params, "fault_code": fault_code(f"In {self.title}, {fault}")}
             fault_word = Span(self._fault_word()._place, 0, 0)
         self._launch(make_launch(template, groups, operands, params, constants, fault_word))
+
+    def launch(self, launch: SelfBinding) -> None:
+        """Run a user's kernel. On its way to `Gpu.bind` it passes for any other launch."""
+        self._launch(cast(Launch, launch))
 
     def _operand(self, name: str, view: View, lanes: int, written: bool) -> tuple[Operand, Span]:
         assert view.offset % lanes == 0

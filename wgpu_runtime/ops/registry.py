@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeVar
 
 import onnx
@@ -12,6 +12,8 @@ from wgpu_runtime.graph.layer import Layer
 
 #: The domain of the layers that fusion makes.
 FUSED = "wgpu_runtime"
+#: The domain of the layers that run users' kernels.
+CUSTOM = "wgpu_runtime.custom"
 #: Before this, many operators had other broadcasting rules.
 OLDEST_OPSET = 7
 
@@ -121,4 +123,33 @@ def operator(
 
 
 def find_operator(layer: Layer) -> Operator | None:
-    return OPERATORS.get((layer.domain, layer.op_type))
+    key = layer.domain, layer.op_type
+    return OPERATORS.get(key) or _REGISTERED.get(key)
+
+
+#: Users' operators, under the domains that `as_custom` gives their layers.
+_REGISTERED: dict[tuple[str, str], Operator] = {}
+_revision = 0
+
+
+def _custom_domain(domain: str) -> str:
+    return f"{CUSTOM}.{domain or 'ai.onnx'}"
+
+
+def register_custom(domain: str, op_type: str, entry: Operator) -> None:
+    global _revision
+    _REGISTERED[_custom_domain(domain), op_type] = entry
+    _revision += 1
+
+
+def revision() -> int:
+    """Changes whenever a compiled program may have gone stale."""
+    return _revision
+
+
+def as_custom(layer: Layer) -> Layer | None:
+    """If a user's code runs it: the layer in a domain that no pass takes for a built-in one."""
+    if layer.domain.startswith(CUSTOM):
+        return layer
+    domain = _custom_domain(layer.domain)
+    return replace(layer, domain=domain) if (domain, layer.op_type) in _REGISTERED else None
