@@ -1,28 +1,56 @@
-{# y = a b for float64 and for integers of 32 and 64 bits. A thread computes 4 by 4 results, and
-   `formula` is x0 + x1 * x2. All strides are by (batch..., row, column). #}
+{# gemm.wgsl for float64 and for integers of 32 and 64 bits. A thread computes 4 by 4 results, and
+   `multiply_add` is x0 + x1 * x2. #}
 # from "common/macros.wgsl" import for_each_item, unravel, offset with context
 # import "elementwise/formula.wgsl" as formulas with context
+# set has_windows = left == "rows_of_windows"
 {{ formulas.library() }}
+{{ formulas.define("multiply_add", multiply_add) }}
 {{ formulas.define("formula", formula) }}
+# if has_windows
+  # include "gemm/rows_of_windows.wgsl"
+# endif
+{% macro base(name) %}{{ offset("batch", name ~ "_batch") if "batch" in params else "0u" }}{% endmacro %}
+{% macro at(name) %}{{ base(name) }} + m * p.{{ name }}_row + n * p.{{ name }}_step{% endmacro %}
 
 # call for_each_item()
-    let column = i % p.tiles_1 * 4u;
-    let row = i / p.tiles_1 % p.tiles_0 * 4u;
+    let column = i % p.tiles_0 * 4u;
+    let row = i / p.tiles_0 % p.tiles_1 * 4u;
+  # if "batch" in params
 {{ unravel("i / (p.tiles_0 * p.tiles_1)", "batch") }}
-    let rows = {{ offset("batch", "a_batch") }} + min(row + vec4u(0u, 1u, 2u, 3u), vec4u(p.m - 1u)) * p.a_steps_0;
-    let columns = {{ offset("batch", "b_batch") }} + min(column + vec4u(0u, 1u, 2u, 3u), vec4u(p.n - 1u)) * p.b_steps_1;
-    var sums: array<{{ formula.type }}, 16>;
-    for (var k = 0u; k < p.k; k++) {
+  # endif
+    let rows = min(row + vec4u(0u, 1u, 2u, 3u), vec4u(p.m - 1u));
+    let columns = min(column + vec4u(0u, 1u, 2u, 3u), vec4u(p.n - 1u));
   # for j in range(4)
-        let a{{ j }} = load_a(rows[{{ j }}] + k * p.a_steps_1);
-        let b{{ j }} = load_b(columns[{{ j }}] + k * p.b_steps_0);
+    # if has_windows
+    let row{{ j }} = row_at({{ base("a") }}, rows[{{ j }}]);
+    # else
+    let row{{ j }} = {{ base("a") }} + rows[{{ j }}] * p.a_row;
+    # endif
+  # endfor
+  # if right == "panels"
+    let width = 4u * p.b_width;
+    let starts = {{ base("b") }} + columns / width * p.b_steps_0 + columns % width;
+  # else
+    let starts = {{ base("b") }} + columns * p.b_steps_1;
+  # endif
+  # for j in range(16)
+    var sum{{ j }} = {{ multiply_add.type }}();
+  # endfor
+    for (var k = 0u; k < p.k; k++) {
+        let depth = {{ "tap_at(k)" if has_windows else "k * p.a_step" }};
+  # for j in range(4)
+        let a{{ j }} = {{ ("sample(row%d, depth)" if has_windows else "load_a(row%d + depth)") % j }};
+        let b{{ j }} = load_b(starts[{{ j }}] + k * {{ "width" if right == "panels" else "p.b_steps_0" }});
   # endfor
   # for j in range(16)
-        sums[{{ j }}] = formula(sums[{{ j }}], a{{ j // 4 }}, b{{ j % 4 }});
+        sum{{ j }} = multiply_add(sum{{ j }}, a{{ j // 4 }}, b{{ j % 4 }});
   # endfor
     }
-    let base = {{ offset("batch", "y_batch") }} + row * p.y_steps_0 + column * p.y_steps_1;
-  # for j in range(16)
-    if row + {{ j // 4 }}u < p.m && column + {{ j % 4 }}u < p.n { store_y(base + {{ j // 4 }}u * p.y_steps_0 + {{ j % 4 }}u * p.y_steps_1, sums[{{ j }}]); }
-  # endfor
+    var sums = array({% for j in range(16) %}sum{{ j }}, {% endfor %});
+    for (var j = 0u; j < 16u; j++) {
+        let m = row + j / 4u;
+        let n = column + j % 4u;
+        if m >= p.m || n >= p.n { continue; }
+        store_y({{ at("y") }}, formula(sums[j]{% for name, _ in modes %}, load_{{ name }}({{ at(name) }}){% endfor %}));
+    }
 # endcall

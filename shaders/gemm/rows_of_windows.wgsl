@@ -44,7 +44,7 @@ fn depth_at(quad: u32) -> Depth {
     return Depth({% for lane in range(4 // lanes) %}tap_at(4u * quad + {{ lane }}u), {% endfor %});
 }
 
-# set item = "vec4f" if lanes == 4 else "f32"
+# set item = "vec4f" if lanes == 4 else operands.a.type
 fn sample(row: Row, tap: Point) -> {{ item }} {
     // Positions before the start have wrapped around to huge numbers.
     let is_inside = true{% for axis in range(rank) %} & (row.at{{ axis }} + tap.at{{ axis }} < p.input_{{ axis }}){% endfor %};
@@ -52,6 +52,8 @@ fn sample(row: Row, tap: Point) -> {{ item }} {
     return select({{ item }}(), load_a(select(0u, at, is_inside)), is_inside);
 }
 
+# if operands.a.type == "f32"
 fn left(row: Row, depth: Depth) -> vec4f {
     return vec4f({% for lane in range(4 // lanes) %}sample(row, depth[{{ lane }}]), {% endfor %});
 }
+# endif

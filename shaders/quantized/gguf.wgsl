@@ -26,6 +26,15 @@ fn doubled_float4(code: u32) -> f32 {
     return f32(select(magnitude, -magnitude, code >= 8u));
 }
 
+# if "codebook" in operands
+fn entry(row: u32, j: u32, width: u32) -> f32 { return f32(load_codebook(row * width + j % width)); }
+fn word(at: u32) -> u32 { return pair(at) | (pair(at + 2u) << 16u); }
+fn sign_in(bits: u32, j: u32) -> f32 { return select(1.0, -1.0, ((bits >> (j % 8u)) & 1u) != 0u); }
+// Of eight signs seven are stored, and an even number of them is negative.
+fn even_sign_in(bits: u32, j: u32) -> f32 { return sign_in((bits & 127u) | (countOneBits(bits & 127u) << 7u), j); }
+fn offset_in(bit: u32) -> f32 { return select(0.125, -0.125, bit != 0u); }
+# endif
+
 fn element(j: u32) -> f32 {
 # if format in ("q4_0", "q4_1", "q5_0", "q5_1")
   # set head = 2 if format.endswith("0") else 4
@@ -60,6 +69,39 @@ fn element(j: u32) -> f32 {
 # elif format == "q6_k"
     let code = f32(field(0u, j, 4u, 64u) | (field(128u, j, 2u, 32u) << 4u));
     return half_at(208u) * signed_byte(192u + j / 16u) * (code - 32.0);
+# elif format == "iq1_s"
+    let rest = pair(34u + j / 32u * 2u);
+    let row = byte(2u + j / 8u) | (extractBits(rest, j / 8u % 4u * 3u, 3u) << 8u);
+    return half_at(0u) * f32(2u * extractBits(rest, 12u, 3u) + 1u) * (entry(row, j, 8u) + offset_in(rest >> 15u));
+# elif format == "iq1_m"
+    // The block's own scale is spread over the highest bits of the scales of its parts.
+    let whole = {% for n in range(4) %}{{ " | " if n }}((byte({{ 49 + 2 * n }}u) >> 4u) << {{ 4 * n }}u){% endfor %};
+    let scale = extractBits(pair(48u + j / 64u * 2u), j / 16u % 4u * 3u, 3u);
+    let rest = field(32u, j / 8u, 4u, 1u);
+    let row = byte(j / 8u) | ((rest & 7u) << 8u);
+    return float16_value(whole) * f32(2u * scale + 1u) * (entry(row, j, 8u) + offset_in(rest >> 3u));
+# elif format in ("iq2_xxs", "iq3_xxs")
+  # if format == "iq2_xxs"
+    let rest = word(6u + j / 32u * 8u);
+    let value = 0.25 * entry(byte(2u + j / 32u * 8u + j / 8u % 4u), j, 8u);
+  # else
+    let rest = word(66u + j / 32u * 4u);
+    let value = 0.5 * entry(byte(2u + j / 4u), j, 4u);
+  # endif
+    return half_at(0u) * (0.5 + f32(rest >> 28u)) * value * even_sign_in(rest >> (j / 8u % 4u * 7u), j);
+# elif format in ("iq2_xs", "iq2_s")
+  # if format == "iq2_xs"
+    let code = pair(2u + j / 8u * 2u);
+    let value = entry(code & 511u, j, 8u) * even_sign_in(code >> 9u, j);
+  # else
+    let row = byte(2u + j / 8u) | (field(66u, j / 8u, 2u, 1u) << 8u);
+    let value = entry(row, j, 8u) * sign_in(byte(34u + j / 8u), j);
+  # endif
+    return half_at(0u) * (0.5 + f32(field({{ bytes - 8 }}u, j / 16u, 4u, 1u))) * 0.25 * value;
+# elif format == "iq3_s"
+    let row = byte(2u + j / 4u) | (field(66u, j / 4u, 1u, 1u) << 8u);
+    let scale = 2u * field(106u, j / 32u, 4u, 1u) + 1u;
+    return half_at(0u) * f32(scale) * entry(row, j, 4u) * sign_in(byte(74u + j / 8u), j);
 # elif format == "iq4_nl"
     return half_at(0u) * nonlinear(field(2u, j, 4u, 16u));
 # elif format == "iq4_xs"

@@ -3,7 +3,8 @@
 # set from_start_only = true
 # include "gather/indices.wgsl"
 # include "sample/regions.wgsl"
-# set item = "vec4f" if operands.x.lanes == 4 else "f32"
+# from "common/real.wgsl" import define_real, w with context
+# set item = "vec4f" if operands.x.lanes == 4 else "Real"
 
 # call for_each_item()
 {{ unravel("i", "shape") }}
@@ -13,38 +14,38 @@
     let image = position_at(at0 * p.index_stride, p.images) - p.first_image;
     if image >= p.input_0 { return; }
     let base = image * p.x_strides_0 + at1 * p.x_strides_1;
-    let size = vec2f(f32(p.input_3), f32(p.input_2));
-    let bins = vec2f(f32(p.bins_1), f32(p.bins_0));
+    let size = Real2(Real(p.input_3), Real(p.input_2));
+    let bins = Real2(Real(p.bins_1), Real(p.bins_0));
     let box = box_of(at0, 0u) - {{ 0.5 if is_half_pixel else 0.0 }};
-    let extent = {{ "box.zw - box.xy" if is_half_pixel else "max(box.zw - box.xy, vec2f(1.0))" }};
+    let extent = {{ "box.zw - box.xy" if is_half_pixel else "max(box.zw - box.xy, Real2(1.0))" }};
     let bin = extent / bins;
     // Division is not exact on every adapter, and a whole quotient must not round up.
     var samples = ceil(bin);
-    samples -= vec2f((samples - 1.0) * bins >= extent);
-    samples = select(max(samples, vec2f()), vec2f(f32(p.samples)), p.samples != 0u);
-    let start = box.xy + vec2f(f32(at3), f32(at2)) * bin;
-    let step = bin / max(samples, vec2f(1.0));
+    samples -= Real2((samples - 1.0) * bins >= extent);
+    samples = select(max(samples, Real2()), Real2(Real(p.samples)), p.samples != 0u);
+    let start = box.xy + Real2(Real(at3), Real(at2)) * bin;
+    let step = bin / max(samples, Real2(1.0));
     // Samples far outside the image are zeros, so a box of any size takes bounded work.
-    var first = vec2f();
+    var first = Real2();
     var counts = samples;
     if p.samples == 0u {
-        let spacing = max(step, vec2f(1e-30));
-        first = clamp(floor((-2.0 - start) / spacing), vec2f(), samples);
-        counts = clamp(min(ceil((size + 1.0 - start) / spacing), samples) - first, vec2f(), 2.0 * size + 16.0);
+        let spacing = max(step, Real2(1e-30));
+        first = clamp(floor((-2.0 - start) / spacing), Real2(), samples);
+        counts = clamp(min(ceil((size + 1.0 - start) / spacing), samples) - first, Real2(), 2.0 * size + 16.0);
     }
-    let loops = vec2u(select(vec2f(), counts, counts > vec2f()));
+    let loops = vec2u(select(Real2(), counts, counts > Real2()));
     if !can_loop(loops) { return; }
   # if is_max
-    var result = {{ item }}(select(0.0, -infinity(), all(counts == samples) & all(samples > vec2f())));
+    var result = {{ item }}(select(Real(), -infinity{{ w }}(), all(counts == samples) & all(samples > Real2())));
   # else
     var result = {{ item }}();
   # endif
     for (var row = 0u; row < loops.y; row++) {
         for (var column = 0u; column < loops.x; column++) {
-            let at = start + (first + vec2f(f32(column), f32(row)) + 0.5) * step;
+            let at = start + (first + Real2(Real(column), Real(row)) + 0.5) * step;
             var value = {{ item }}();
-            if all(at >= vec2f(-1.0)) & all(at <= size) {
-                let inside = clamp(at, vec2f(), size - 1.0);
+            if all(at >= Real2(-1.0)) & all(at <= size) {
+                let inside = clamp(at, Real2(), size - 1.0);
                 let low = vec2u(inside);
                 let high = min(low + 1u, vec2u(size) - 1u);
                 let t = inside - floor(inside);
@@ -57,5 +58,5 @@
             result = {{ "larger(result, value)" if is_max else "result + value" }};
         }
     }
-    store_y({{ offset("shape", "y_strides") }}, result{{ " / max(samples.x * samples.y, 1.0)" if not is_max }});
+    store_y{{ w }}({{ offset("shape", "y_strides") }}, result{{ " / max(samples.x * samples.y, 1.0)" if not is_max }});
 # endcall

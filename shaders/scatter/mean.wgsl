@@ -14,6 +14,21 @@ fn from_total(total: Total) -> f32 {
     let means = bitcast<vec2f>(total.xy) / f32(total.w);
     return select(means.x, ldexp(means.y, 32), (total.x << 1u) >= 0xff000000u);
 }
+# elif operands.y.dtype.name == "float64"
+  # include "elementwise/float64.wgsl"
+// `.xy` is the sum over 2^`.z`. That is 0 until the sum would overflow, and 32 from then on.
+fn to_total(x: vec2u) -> Total { return Total(x, 0u, 1u); }
+
+fn sum_at(total: Total, shift: u32) -> f64 { return as_f64(total.xy) * power_of_two_f64(i32(total.z) - i32(shift)); }
+
+fn combine(a: Total, b: Total) -> Total {
+    let shift = select(a.z | b.z, 32u, max(a.y << 1u, b.y << 1u) >= 0xffc00000u);
+    return Total(as_words(sum_at(a, shift) + sum_at(b, shift)), shift, a.w + b.w);
+}
+
+fn from_total(total: Total) -> vec2u {
+    return as_words(as_f64(total.xy) / (f64(total.w) * power_of_two_f64(-i32(total.z))));
+}
 # else
   # include "elementwise/int64.wgsl"
 // `.xyz` is a 96-bit sum. Signed values are biased to unsigned ones, so division rounds down.

@@ -10,6 +10,10 @@
         let bits = vec2u(bitcast<u32>(a), bitcast<u32>(b));
         let both_zero = ((bits.x | bits.y) << 1u) == 0u;
         is_head = bits.x != bits.y && !both_zero && !(is_nan(a) && is_nan(b));
+  # elif operands.x.dtype.name == "float64"
+        // The low word matters here only in being zero or not.
+        let sizes = (vec2u(a.y, b.y) << vec2u(1u)) | min(vec2u(a.x, b.x), vec2u(1u));
+        is_head = any(a != b) && any(sizes != vec2u()) && any(sizes <= vec2u(0xffe00000u));
   # elif operands.x.type == "vec2u"
         is_head = any(a != b);
   # else

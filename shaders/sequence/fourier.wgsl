@@ -1,11 +1,14 @@
 {# One pass of a Stockham FFT over dense rows of `p.length` complex numbers. It joins transforms of
    length `p.shape_2` into ones that are `radix` times as long. A thread does one butterfly. #}
 # from "common/macros.wgsl" import for_each_item, unravel with context
+# from "common/real.wgsl" import define_real, w with context
 # set radix = butterfly | length
+{{ define_real() }}
+alias Complex = vec2<Real>;
 
-fn times(a: vec2f, b: vec2f) -> vec2f { return vec2f(a.x * b.x - a.y * b.y, a.x * b.y + a.y * b.x); }
-fn value_at(i: u32) -> vec2f { return vec2f(load_x(2u * i), load_x(2u * i + 1u)); }
-fn root_at(i: u32) -> vec2f { return vec2f(load_roots(2u * i), load_roots(2u * i + 1u)); }
+fn times(a: Complex, b: Complex) -> Complex { return Complex(a.x * b.x - a.y * b.y, a.x * b.y + a.y * b.x); }
+fn value_at(i: u32) -> Complex { return Complex(load_x{{ w }}(2u * i), load_x{{ w }}(2u * i + 1u)); }
+fn root_at(i: u32) -> Complex { return Complex(load_roots{{ w }}(2u * i), load_roots{{ w }}(2u * i + 1u)); }
 
 # call for_each_item()
 {{ unravel("i", "shape") }}
@@ -20,16 +23,16 @@ fn root_at(i: u32) -> vec2f { return vec2f(load_roots(2u * i), load_roots(2u * i
     # for r in range(1, radix)
       # set real, imaginary = butterfly[q * r % radix]
       # if not imaginary
-        + x{{ r }} * ({{ real }}f)
+        + x{{ r }} * ({{ real }})
       # elif not real
-        + x{{ r }}.yx * vec2f({{ -imaginary }}, {{ imaginary }})
+        + x{{ r }}.yx * Complex({{ -imaginary }}, {{ imaginary }})
       # else
-        + times(x{{ r }}, vec2f({{ real }}, {{ imaginary }}))
+        + times(x{{ r }}, Complex({{ real }}, {{ imaginary }}))
       # endif
     # endfor
     ;
     let at{{ q }} = 2u * (start + (shape_at1 * {{ radix }}u + {{ q }}u) * p.shape_2);
-    store_y(at{{ q }}, y{{ q }}.x);
-    store_y(at{{ q }} + 1u, y{{ q }}.y);
+    store_y{{ w }}(at{{ q }}, y{{ q }}.x);
+    store_y{{ w }}(at{{ q }} + 1u, y{{ q }}.y);
   # endfor
 # endcall

@@ -8,6 +8,8 @@
 # if formula.lines or type == "vec2u"
 {{ formulas.library() }}
 # endif
+# set is_double = operands.x.dtype.name == "float64"
+{{ formulas.require(["float64"] if is_double else []) }}
 {{ formulas.define("formula", formula) }}
 {% macro offset(name, axes) %}(0u{% for axis in range(axes) %} + at{{ axis }} * p.{{ name }}_strides_{{ axis }}{% endfor %}){% endmacro %}
 
@@ -42,7 +44,7 @@
             {% for axis in range(1, rank) %}tap = tap * p.kernel_{{ axis }} + tap{{ axis }}; {% endfor +%}
             let at = base + tap * p.x_strides_3{% for axis in range(rank) %} + window{{ axis }} * p.x_strides_{{ axis + 4 }}{% endfor %};
             let x = load_x(at{{ " / 4u" if lanes == 4 }});
-            sum = {{ {"vec2u": "add64(sum, x)", "bool": "sum | x"}.get(type, "sum + x") }};
+            sum = {{ "as_words(as_f64(sum) + as_f64(x))" if is_double else {"vec2u": "add64(sum, x)", "bool": "sum | x"}.get(type, "sum + x") }};
         }
     {{ "}" * rank }}
   # for name, mode in modes

@@ -1,14 +1,16 @@
 {# One thread for each output, or for four channels of one. `order` is the output's memory order. #}
 # from "common/macros.wgsl" import for_each_item, unravel with context
+# from "common/real.wgsl" import define_real, w with context
 # set rank = params.kernel
-# set type = operands.x.type
+# set type = "f64" if w else operands.x.type
 # set item = "vec4<%s>" % type if operands.x.lanes == 4 else type
+{{ define_real() }}
 
 # set has_indices = "indices" in operands
 # if mode == "lp"
-  # include "elementwise/math.wgsl"
-fn power(x: {{ item }}, y: f32) -> {{ item }} {
-    return {{ "vec4f(pow_of(x.x, y), pow_of(x.y, y), pow_of(x.z, y), pow_of(x.w, y))" if operands.x.lanes == 4 else "pow_of(x, y)" }};
+  # include "elementwise/pow_float64.wgsl" if w else "elementwise/math.wgsl"
+fn power(x: {{ item }}, y: Real) -> {{ item }} {
+    return {{ "vec4f(pow_of(x.x, y), pow_of(x.y, y), pow_of(x.z, y), pow_of(x.w, y))" if operands.x.lanes == 4 else "pow_of%s(x, y)" % w }};
 }
 # endif
 
@@ -19,10 +21,10 @@ fn power(x: {{ item }}, y: f32) -> {{ item }} {
   # endfor
     let base = at0 * p.x_strides_0 + at1 * p.x_strides_1;
   # if mode == "max"
-    var result = {{ item }}({{ {"f32": "-infinity()", "i32": "-128", "u32": "0"}[type] }});
+    var result = {{ item }}({{ {"f32": "-infinity()", "f64": "-infinity_f64()", "i32": "-128", "u32": "0"}[type] }});
   # else
     var result = {{ item }}();
-    var count = 0.0;
+    var count = Real();
   # endif
   # if has_indices
     var index = 0xffffffffu;
@@ -34,16 +36,18 @@ fn power(x: {{ item }}, y: f32) -> {{ item }} {
         let source{{ axis }} = padded{{ axis }} - p.pad_{{ axis }};
   # endfor
         if true{% for axis in range(rank) %} && source{{ axis }} < p.input_{{ axis }}{% endfor %} {
-            let x = load_x(base{% for axis in range(rank) %} + source{{ axis }} * p.x_strides_{{ axis + 2 }}{% endfor %});
+            let x = load_x{{ w }}(base{% for axis in range(rank) %} + source{{ axis }} * p.x_strides_{{ axis + 2 }}{% endfor %});
   # if has_indices
             // The first of equal values wins, and so does the first NaN.
-            if index == 0xffffffffu || x > result{{ " || (is_nan(x) && !is_nan(result))" if type == "f32" }} {
+            if index == 0xffffffffu || x > result{% if type in ("f32", "f64") %} || (is_nan{{ w }}(x) && !is_nan{{ w }}(result)){% endif %} {
                 result = x;
                 index = p.first_index + at0 * p.numbering_0 + at1 * p.numbering_1{% for axis in range(rank) %} + source{{ axis }} * p.numbering_{{ axis + 2 }}{% endfor %};
             }
   # elif mode != "max"
-            result += {{ {"l1": "abs(x)", "l2": "x * x", "lp": "power(abs(x), p.power)"}.get(mode, "x") }};
+            result += {{ {"l1": "abs(x)", "l2": "x * x", "lp": "power(abs(x), Real(p.power))"}.get(mode, "x") }};
             count += {{ 1.0 if mode == "average" else 0.0 }};
+  # elif w
+            result = select(result, x, (x > result) | is_nan_f64(x));
   # elif type == "f32"
             // Unlike max(), this keeps a NaN.
             let bits = bitcast<{{ item | replace("f32", "u32") }}>(x) << {{ item | replace("f32", "u32") }}(1u);
@@ -53,11 +57,11 @@ fn power(x: {{ item }}, y: f32) -> {{ item }} {
   # endif
         }
   # if mode == "padded_average"
-        count += f32(true{% for axis in range(rank) %} && padded{{ axis }} < p.pad_{{ axis }} + p.input_{{ axis }} + p.pad_after_{{ axis }}{% endfor %});
+        count += Real(true{% for axis in range(rank) %} && padded{{ axis }} < p.pad_{{ axis }} + p.input_{{ axis }} + p.pad_after_{{ axis }}{% endfor %});
   # endif
     {{ "}" * rank }}
     let at = 0u{% for axis in order %} + at{{ axis }} * p.y_strides_{{ axis }}{% endfor %};
-    store_y(at, {{ {"max": "result", "l1": "result", "l2": "sqrt(result)", "lp": "power(result, 1.0 / p.power)"}.get(mode, "result / count") }});
+    store_y{{ w }}(at, {{ {"max": "result", "l1": "result", "l2": "sqrt(result)", "lp": "power(result, 1.0 / Real(p.power))"}.get(mode, "result / count") }});
   # if has_indices
     store_indices(at, vec2u(index, select(0u, index, index == 0xffffffffu)));
   # endif

@@ -133,7 +133,7 @@ def batch_normalization(
     return [standardize(ctx, x, center, spread, epsilon, scale, bias), *statistics]
 
 
-@operator("LRN", types=FLOATS)
+@operator("LRN", types=FLOATS, float64=True)
 def local_response_normalization(
     ctx: Context, x: View, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> View:
@@ -154,7 +154,8 @@ def local_response_normalization(
             "y_strides": target.strides,
             "below": (size - 1) // 2,
             "above": size // 2,
-            "weight": alpha / size,
+            "alpha": float(alpha),
+            "size": size,
             "beta": float(beta),
             "bias": float(bias),
         }

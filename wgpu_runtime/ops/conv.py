@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from wgpu_runtime.dtypes import FLOATS, Array, Shape
+from wgpu_runtime.dtypes import FLOAT64, FLOATS, Array, Shape
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.gpu.kernel import Param
 from wgpu_runtime.graph.layer import Layer
@@ -64,7 +64,7 @@ def _pack_filters(layer: Layer, constants: Mapping[int, Shape]) -> dict[int, Pac
     return {1: TapsByChannel() if is_depthwise(shape, groups) else FilterPanels(groups)}
 
 
-@operator("Conv", types=FLOATS, pack=_pack_filters)
+@operator("Conv", types=FLOATS, float64=True, pack=_pack_filters)
 def conv(
     ctx: Context,
     x: View,
@@ -100,17 +100,21 @@ def conv(
     if not out.size:
         return rest.finish(ctx, out)
     depthwise = is_depthwise(filters, group)
-    in_vectors = (group if depthwise else filters[1]) % 4 == 0
+    is_wide = x.dtype == FLOAT64
+    in_vectors = (group if depthwise else filters[1]) % 4 == 0 and not is_wide
     if x.span_bytes > ctx.target.max_span or in_vectors:
         is_ready = x.has_vectors(1) if in_vectors else x.has_order(order)
         x = x if is_ready else copy(ctx, x, order)
     if not isinstance(w, Packed):
         w = _arrange_on_device(ctx, w, group)
+    if depthwise and is_wide:
+        # Only the product has a float64 form. Each channel's taps are a matrix of one column.
+        w, depthwise = w.permuted((1, 0)).unsqueezed(2), False
     results = [out, *(_by_pixel(ctx, operand.broadcast(shape)) for operand in inline.operands)]
     for part, source, targets in window_pieces(window, x, results, ctx.target.max_span):
         if depthwise:
             _depthwise(ctx, part, source, w, compiled, targets)
-        elif group == 1 and winograd.wins(ctx, part, source, w, targets[0]):
+        elif group == 1 and not is_wide and winograd.wins(ctx, part, source, w, targets[0]):
             winograd.convolve(ctx, part, source, w, compiled, targets)
         else:
             _as_product(ctx, part, source, w, group, compiled, targets)

@@ -1,10 +1,11 @@
 """Det."""
 
-from wgpu_runtime.dtypes import FLOAT32, FLOATS
+from wgpu_runtime.dtypes import FLOATS
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.ops.casts import cast_formula
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.mapping import evaluate_into, fill, reshape
+from wgpu_runtime.ops.reals import real_type
 from wgpu_runtime.ops.registry import operator
 from wgpu_runtime.ops.teams import LARGEST_TEAM, Team
 from wgpu_runtime.ops.view import View, pieces
@@ -13,7 +14,7 @@ from wgpu_runtime.ops.view import View, pieces
 _SMALL_ORDER = 12
 
 
-@operator("Det", types=FLOATS)
+@operator("Det", types=FLOATS, float64=True)
 def determinant(ctx: Context, x: View) -> View:
     if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
         raise InputError("its last two axes must have the same length")
@@ -23,8 +24,8 @@ def determinant(ctx: Context, x: View) -> View:
         return out
     team = Team(1, 64) if n <= _SMALL_ORDER else Team(LARGEST_TEAM, LARGEST_TEAM)
     ctx.check_rounds((n**3 // 3 + n * n) // team.size + 8 * n)
-    scratch = ctx.empty(x.shape, FLOAT32)
-    evaluate_into(ctx, cast_formula(FLOAT32), [x], scratch)
+    scratch = ctx.empty(x.shape, real_type(x.dtype))
+    evaluate_into(ctx, cast_formula(scratch.dtype), [x], scratch)
     views = [reshape(ctx, scratch, (out.size, n * n)), reshape(ctx, out, (out.size, 1))]
     for matrices, results in pieces(views, ctx.target.max_span, axes=1):
         writes, params = {"a": matrices, "y": results}, {"rows": results.size, "n": n}

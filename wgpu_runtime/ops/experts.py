@@ -13,7 +13,7 @@ from wgpu_runtime.ops.view import View
 from wgpu_runtime.sizes import ceil_div
 
 
-@operator("GroupedMatMul", types=FLOATS_AND_INDICES)
+@operator("GroupedMatMul", types=FLOATS_AND_INDICES, float64=True)
 def grouped_matmul(
     ctx: Context,
     x: View,

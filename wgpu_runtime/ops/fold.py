@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from wgpu_runtime.dtypes import COMPUTABLE, FLOAT32, FLOATS, Array, Shape
+from wgpu_runtime.dtypes import COMPUTABLE, FLOATS, Array, Shape
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.gpu.kernel import Param
 from wgpu_runtime.gpu.target import MIB
@@ -22,6 +22,7 @@ from wgpu_runtime.ops.gemm import Form, multiply_matrices, panel_shape, to_panel
 from wgpu_runtime.ops.mapping import THREADS, copy, lane_modes, reshape, vector_names
 from wgpu_runtime.ops.matmul import source_shape
 from wgpu_runtime.ops.movement import integers
+from wgpu_runtime.ops.reals import real_type
 from wgpu_runtime.ops.registry import Packing, operator
 from wgpu_runtime.ops.view import Packed, View, halves, pieces
 from wgpu_runtime.ops.windows import Window, channels_last, make_window, transposed_window
@@ -51,7 +52,7 @@ def _pack_filters(layer: Layer, constants: Mapping[int, Shape]) -> dict[int, Pac
     return {1: TapPanels(groups)} if is_valid else {}
 
 
-@operator("ConvTranspose", types=FLOATS, pack=_pack_filters)
+@operator("ConvTranspose", types=FLOATS, float64=True, pack=_pack_filters)
 def conv_transpose(
     ctx: Context,
     x: View,
@@ -93,9 +94,10 @@ def conv_transpose(
         for view in (_with_rank(operand, x.ndim) for operand in inline.operands)
     ]
     columns = math.prod(filters[1:])
-    limit = min(ctx.target.max_span, MOST_SCRATCH_BYTES) // (4 * group * columns)
+    real = real_type(x.dtype)
+    limit = min(ctx.target.max_span, MOST_SCRATCH_BYTES) // (real.itemsize * group * columns)
     parts = list(_parts(window, x, [out, *operands], limit, ctx.target.max_span))
-    products = ctx.empty((max(_pixels(part) for _, part, _ in parts), group, columns), FLOAT32)
+    products = ctx.empty((max(_pixels(part) for _, part, _ in parts), group, columns), real)
     for part, source, results in parts:
         taps = _products(ctx, source, w, products.sliced(0, 0, _pixels(source)), filters[1])
         _fold(ctx, part, taps, [_in_groups(view, group) for view in results], compiled)
@@ -156,7 +158,7 @@ def _products(ctx: Context, x: View, w: View, out: View, channels: int) -> View:
         ):
             rows = copy(ctx, rows)
         left, result = (view.permuted((1, 0, 2)) for view in (rows, out))
-        multiply_matrices(ctx, left, w, Form.of(w), result, Epilogue().compile(FLOAT32), ())
+        multiply_matrices(ctx, left, w, Form.of(w), result, Epilogue().compile(out.dtype), ())
     taps = reshape(ctx, out, (x.shape[0], *x.shape[2:], groups, columns // channels, channels))
     rank = x.ndim - 2
     return taps.permuted((0, rank + 1, rank + 3, rank + 2, *range(1, rank + 1)))
@@ -200,7 +202,7 @@ def _fold(
     )
 
 
-@operator("Col2Im", types=COMPUTABLE, host=["image_shape", "block_shape"])
+@operator("Col2Im", types=COMPUTABLE, float64=True, host=["image_shape", "block_shape"])
 def col2im(
     ctx: Context,
     x: View,

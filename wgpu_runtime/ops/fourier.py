@@ -1,6 +1,7 @@
 """DFT and STFT: a mixed-radix FFT, and Bluestein's method for lengths with a large prime factor.
 
-A signal is a view [..., length, 2], or [..., length, 1] if it is real. All work is in float32.
+A signal is a view [..., length, 2], or [..., length, 1] if it is real. Narrow floats are
+transformed in float32.
 """
 
 import functools
@@ -8,11 +9,13 @@ import math
 
 import numpy as np
 
-from wgpu_runtime.dtypes import FLOAT32, FLOATS, Array
+from wgpu_runtime.dtypes import FLOATS, Array, DType
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.expression import Expression, cast, compute, compute_into
+from wgpu_runtime.ops.formula import Scalar
 from wgpu_runtime.ops.mapping import THREADS, dense, fill, reshape
+from wgpu_runtime.ops.reals import real_type
 from wgpu_runtime.ops.registry import operator
 from wgpu_runtime.ops.view import View, normalize_axis, pieces
 from wgpu_runtime.sizes import ceil_div
@@ -21,7 +24,7 @@ from wgpu_runtime.sizes import ceil_div
 _RADICES = (7, 5, 3, 4, 2)
 
 
-@operator("DFT", types=FLOATS, host=["dft_length", "axis"])
+@operator("DFT", types=FLOATS, float64=True, host=["dft_length", "axis"])
 def dft(
     ctx: Context,
     x: View,
@@ -45,7 +48,7 @@ def dft(
     if is_to_real:
         # The missing half mirrors the given one, so it only doubles the real part.
         bins = np.arange(min(length // 2 + 1, x.shape[along]))
-        weights = ctx.upload(np.where(2 * bins % length, 2, 1).astype(FLOAT32))
+        weights = ctx.upload(np.where(2 * bins % length, 2, 1).astype(real_type(x.dtype)))
         signal = _first(signal, len(bins))
     signal = _complex(ctx, signal, length, weights, swapped=bool(inverse))
     out = _transform(ctx, signal)
@@ -54,10 +57,11 @@ def dft(
     if onesided:
         out = out.sliced(out.ndim - 1, 0, 1) if inverse else _first(out, length // 2 + 1)
     out = out.permuted([order.index(other) for other in range(x.ndim)])
-    return compute(ctx, cast(("Div", out, float(length)) if inverse else out, x.dtype))
+    count = Scalar.of(length, real_type(x.dtype))
+    return compute(ctx, cast(("Div", out, count) if inverse else out, x.dtype))
 
 
-@operator("STFT", types=FLOATS, host=["frame_step", "frame_length"])
+@operator("STFT", types=FLOATS, float64=True, host=["frame_step", "frame_length"])
 def stft(
     ctx: Context,
     x: View,
@@ -104,13 +108,15 @@ def _complex(
     x = _first(x, length)
     if x.shape[-2:] == (length, 2) and weights is None:
         return _swapped(x) if swapped else x
-    out = ctx.empty((*x.shape[:-2], length, 2), FLOAT32)
+    out = ctx.empty((*x.shape[:-2], length, 2), real_type(x.dtype))
     if x.shape != out.shape:
         fill(ctx, out, 0)
     given = _first(_swapped(out) if swapped else out, x.shape[-2]).sliced(
         x.ndim - 1, 0, x.shape[-1]
     )
-    compute_into(ctx, ("Mul", x, weights.unsqueezed(1) if weights else 1.0), given)
+    compute_into(
+        ctx, ("Mul", x, weights.unsqueezed(1) if weights else Scalar.of(1, out.dtype)), given
+    )
     return out
 
 
@@ -127,10 +133,10 @@ def _transform(ctx: Context, x: View) -> View:
 
 def _stockham(ctx: Context, x: View, radices: list[int]) -> View:
     """One dispatch for each radix, back and forth between two buffers."""
-    length = x.shape[-2]
+    length, real = x.shape[-2], real_type(x.dtype)
     rows = reshape(ctx, dense(ctx, x), (x.size // (2 * length), 2 * length))
-    buffers = [ctx.empty(rows.shape, FLOAT32) for _ in radices[:2]]
-    roots, done = ctx.upload(_roots(length)), 1
+    buffers = [ctx.empty(rows.shape, real) for _ in radices[:2]]
+    roots, done = ctx.upload(_roots(length, real)), 1
     for index, radix in enumerate(radices):
         for source, target in pieces([rows, buffers[index % 2]], ctx.target.max_span, axes=1):
             shape = source.shape[0], length // (done * radix), done
@@ -140,7 +146,7 @@ def _stockham(ctx: Context, x: View, radices: list[int]) -> View:
                 {"x": source, "roots": roots},
                 {"y": target},
                 {"count": math.prod(shape), "shape": shape, "length": length},
-                butterfly=tuple(map(tuple, _roots(radix).tolist())),
+                butterfly=tuple(map(tuple, _roots(radix, real).tolist())),
             )
         rows, done = buffers[index % 2], done * radix
     return reshape(ctx, rows, x.shape)
@@ -150,7 +156,7 @@ def _bluestein(ctx: Context, x: View) -> View:
     """The transform as a convolution with a chirp, done by FFTs whose length is a power of two."""
     length = x.shape[-2]
     chirp, response = _chirp(length)
-    spread = ctx.empty((*x.shape[:-2], len(response), 2), FLOAT32)
+    spread = ctx.empty((*x.shape[:-2], len(response), 2), real_type(x.dtype))
     fill(ctx, spread, 0)
     compute_into(ctx, _times(ctx, x, chirp), _first(spread, length))
     compute_into(ctx, _times(ctx, _transform(ctx, spread), response), _swapped(spread))
@@ -158,16 +164,17 @@ def _bluestein(ctx: Context, x: View) -> View:
 
 
 def _times(ctx: Context, x: View, factors: Array) -> Expression:
-    real = ctx.upload(factors.real.astype(FLOAT32)[:, None])
-    imaginary = ctx.upload(np.outer(factors.imag, [-1, 1]).astype(FLOAT32))
+    real = ctx.upload(factors.real.astype(real_type(x.dtype))[:, None])
+    imaginary = ctx.upload(np.outer(factors.imag, [-1, 1]).astype(real.dtype))
     return "Add", ("Mul", real, x), ("Mul", imaginary, _swapped(x))
 
 
 @functools.lru_cache(maxsize=16)
-def _roots(length: int) -> Array:
+def _roots(length: int, dtype: DType) -> Array:
     """The roots of unity, from float64: a shader's own sine and cosine are far less exact."""
-    roots = np.exp(-2j * np.pi * np.arange(length) / length).round(14)
-    return np.stack([roots.real, roots.imag], axis=1).astype(FLOAT32)
+    roots = np.exp(-2j * np.pi * np.arange(length) / length)
+    parts = np.stack([roots.real, roots.imag], axis=1)
+    return np.where(abs(parts) < 1e-14, 0, parts).astype(dtype)
 
 
 def _chirp(length: int) -> tuple[Array, Array]:

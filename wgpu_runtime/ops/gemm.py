@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wgpu_runtime.dtypes import Array, Shape
+from wgpu_runtime.dtypes import FLOAT64, Array, Shape
 from wgpu_runtime.gpu.kernel import Param
 from wgpu_runtime.ops.coding import Coded, Coding
 from wgpu_runtime.ops.context import Context
+from wgpu_runtime.ops.exact_products import BEYOND_FLOAT32, multiply_exactly
 from wgpu_runtime.ops.formula import Compiled
 from wgpu_runtime.ops.mapping import lane_modes, vector_names
 from wgpu_runtime.ops.tiles import Tile, choose_tile
@@ -126,14 +127,6 @@ def multiply(
                 right = b.sliced(axis, start, count)
                 multiply(ctx, left, k, right, form, results[0], epilogue, results[1:])
             return
-    tile = choose_tile(ctx.target, math.prod(batch), m, n, k)
-    template, constants = "gemm/gemm", dict[str, Hashable]()
-    run = math.gcd(form.coding.block, k, 32) if form.coding else 0
-    if run >= 8 and m <= 4 and not rank and left.template == "rows_of_matrix" and left.has_vectors:
-        slices = 1 if ctx.target.software and k <= 65536 else 16 if k <= 1024 else 32
-        tile = Tile(1 if m == 1 else 4, 1, 8, 1, slices if m == 1 else min(slices, 16))
-        template, constants["run"] = "quantized/few_rows", run
-    ctx.check_rounds(ceil_div(k, 4 * tile.slices) + tile.rows * tile.vectors + tile.slices)
     named = {f"x{index}": extra for index, extra in enumerate(extras, 1)}
     modes = lane_modes(named)
     layout = "panels" if packed else _layout_of(b)
@@ -141,7 +134,6 @@ def multiply(
         "m": m,
         "n": n,
         "k": k,
-        "tiles": (ceil_div(n, tile.width), ceil_div(m, tile.height)),
         "b_steps": b.strides[rank:],
         "b_width": b.shape[-1] // 4,
         **left.params,
@@ -154,18 +146,31 @@ def multiply(
         params["a_batch"] = left.batch_strides
         for name, view in {**named, "b": b, "y": out}.items():
             params[f"{name}_batch"] = view.strides[:rank]
+    reads = {"a": left.view, "b": b, **named}
+    constants: dict[str, Hashable] = {"left": left.template, "right": layout, "modes": modes}
+    if left.view.dtype in BEYOND_FLOAT32 or b.dtype == FLOAT64:
+        multiply_exactly(ctx, reads, out, k, params, formula=epilogue.code, **constants)
+        return
+    tile = choose_tile(ctx.target, math.prod(batch), m, n, k)
+    template = "gemm/gemm"
+    run = math.gcd(form.coding.block, k, 32) if form.coding else 0
+    if run >= 8 and m <= 4 and not rank and left.template == "rows_of_matrix" and left.has_vectors:
+        slices = 1 if ctx.target.software and k <= 65536 else 16 if k <= 1024 else 32
+        tile = Tile(1 if m == 1 else 4, 1, 8, 1, slices if m == 1 else min(slices, 16))
+        template, constants["run"] = "quantized/few_rows", run
+    ctx.check_rounds(ceil_div(k, 4 * tile.slices) + tile.rows * tile.vectors + tile.slices)
+    params["tiles"] = ceil_div(n, tile.width), ceil_div(m, tile.height)
     vectors = vector_names(modes) + ["a"] * left.has_vectors + ["b"] * (layout != "strided")
-    constants.update(tile=tile, left=left.template, right=layout)
     ctx.dispatch(
         template,
         math.prod(batch) * tile.groups(m, n),
-        {"a": left.view, "b": b, **named},
+        reads,
         {"y": out},
         params,
         vectors=vectors + ["y"] * (n % 4 == 0 and out.has_vectors()),
         fault=None,
         formula=epilogue.code,
-        modes=modes,
+        tile=tile,
         coding=form.coding,
         **constants,
     )

@@ -11,7 +11,7 @@ from typing import Any
 
 import onnx
 
-from wgpu_runtime.dtypes import FLOAT32, FLOATS, INT8, INT32, UINT8, UINT32
+from wgpu_runtime.dtypes import FLOAT32, FLOATS, INT8, INT32, SMALL_FLOATS, UINT8, UINT32
 from wgpu_runtime.errors import InputError, UnsupportedError
 from wgpu_runtime.ops.coded import Weight
 from wgpu_runtime.ops.context import Context
@@ -167,7 +167,7 @@ def matmul_integer(
     return _product(ctx, a, a_zero, b, b_zero, weight, Epilogue(epilogue, extras))
 
 
-@operator("QLinearMatMul", types=_TYPES)
+@operator("QLinearMatMul", types=_TYPES | SMALL_FLOATS)
 def qlinear_matmul(
     ctx: Context,
     a: View,
@@ -182,6 +182,12 @@ def qlinear_matmul(
     weight: Weight | None = None,
 ) -> View:
     after = _rescaling(None, _by_row(a_scale), _by_column(b_scale), y_scale, y_zero)
+    if SMALL_FLOATS & {a.dtype, b.dtype}:
+        # Float8 codes are no whole numbers, so their sums are ordinary floats.
+        left = evaluate(ctx, step("Center", a, a_zero), a, _by_row(a_zero))
+        center = step("Center", b, b_zero)
+        right = weight.over(b) if weight else evaluate(ctx, center, b, _by_column(b_zero))
+        return matmul(ctx, left, right, *after.operands, epilogue=after.formula)
     return _product(ctx, a, a_zero, b, b_zero, weight, after)
 
 

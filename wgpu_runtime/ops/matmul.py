@@ -1,20 +1,20 @@
 """MatMul and Gemm."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from wgpu_runtime.dtypes import FLOAT32, FLOAT64, FLOATS, Shape
+from wgpu_runtime.dtypes import FLOAT32, FLOAT64, FLOATS, DType, Shape
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.ops.casts import cast_formula
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.epilogue import ADD_BIAS, Epilogue
-from wgpu_runtime.ops.exact_products import WIDE_INTEGERS, fractional_factor, multiply_exactly
+from wgpu_runtime.ops.exact_products import BEYOND_FLOAT32, WIDE_INTEGERS
 from wgpu_runtime.ops.formula import IDENTITY, Formula, Input, Result, Scalar, Step
 from wgpu_runtime.ops.gemm import Form, MatrixPanels, multiply_matrices
-from wgpu_runtime.ops.mapping import copy, reshape
+from wgpu_runtime.ops.mapping import copy, evaluate
+from wgpu_runtime.ops.reals import NO_FLOAT64, require_float64
 from wgpu_runtime.ops.registry import Packing, operator
 from wgpu_runtime.ops.view import Packed, View, broadcast_shapes, coalesce
-
-_BEYOND_FLOAT32 = WIDE_INTEGERS | {FLOAT64}
 
 
 def _pack_weight(layer: Layer, constants: Mapping[int, Shape]) -> dict[int, Packing]:
@@ -30,9 +30,6 @@ def product(ctx: Context, a: View, b: View, b_shape: Shape, own: Epilogue, fused
     batch = broadcast_shapes(a.shape[:-2], b_shape[:-2])
     m, n = a.shape[-2:-1], b_shape[-1:] if len(b_shape) > 1 else ()
     shape = (*batch, *m, *n)
-    if a.dtype in _BEYOND_FLOAT32:
-        whole = multiply_exactly(ctx, a, b, b_shape, batch)
-        return own.then(*fused).finish(ctx, reshape(ctx, whole, shape))
     epilogue, rest = own.split(fused, shape, a.dtype)
     compiled = epilogue.compile(a.dtype)
     out = ctx.empty(shape, compiled.dtype)
@@ -75,8 +72,17 @@ def matmul(ctx: Context, a: View, b: View, *extras: View, epilogue: Formula = ID
     return product(ctx, a, b, source_shape(b), Epilogue(), Epilogue(epilogue, extras))
 
 
+def _are_whole(*factors: float) -> bool:
+    return all(float(factor).is_integer() and abs(factor) < 1 << 31 for factor in factors)
+
+
+def _scales_in_float64(layer: Layer, types: Sequence[DType | None]) -> str | None:
+    factors = (layer.attributes.get(name, 1.0) for name in ("alpha", "beta"))
+    return NO_FLOAT64 if types[0] in WIDE_INTEGERS and not _are_whole(*factors) else None
+
+
 @operator(
-    "Gemm", types=FLOATS | WIDE_INTEGERS, float64=True, check=fractional_factor, pack=_pack_weight
+    "Gemm", types=FLOATS | WIDE_INTEGERS, float64=True, check=_scales_in_float64, pack=_pack_weight
 )
 def gemm(
     ctx: Context,
@@ -95,11 +101,17 @@ def gemm(
         raise InputError("its second input must be a matrix")
     a = a.transposed() if transA and a.ndim > 1 else a
     b = b.transposed() if transB and not isinstance(b, Packed) else b
-    own, factor_type = Epilogue(), a.dtype if a.dtype in _BEYOND_FLOAT32 else FLOAT32
+    own, factor_type = Epilogue(), a.dtype if a.dtype in BEYOND_FLOAT32 else FLOAT32
+    is_fractional = a.dtype in WIDE_INTEGERS and not _are_whole(alpha, beta)
+    if is_fractional:
+        require_float64(ctx, FLOAT64)
+        own, factor_type = Epilogue(cast_formula(FLOAT64)), FLOAT64
+        c = c and evaluate(ctx, cast_formula(FLOAT64), c)
     if alpha != 1:
         own = own.then(Formula.of("Mul", Input(0), Scalar.of(alpha, factor_type)))
     if c is not None and beta != 0:
         scale = Step("Mul", (Input(1), Scalar.of(beta, factor_type)))
         add_scaled = Formula(2, (scale, Step("Add", (Input(0), Result(0)))))
         own = own.then(ADD_BIAS if beta == 1 else add_scaled, [c])
+    own = own.then(cast_formula(a.dtype)) if is_fractional else own
     return product(ctx, a, b, b_shape, own, Epilogue(epilogue, extras))

@@ -64,7 +64,7 @@ def _pool(
     return outputs
 
 
-@operator("MaxPool", types=FLOATS | {INT8, UINT8})
+@operator("MaxPool", types=FLOATS | {INT8, UINT8}, float64=True)
 def max_pool(
     ctx: Context,
     x: View,
@@ -83,7 +83,7 @@ def max_pool(
     return _pool(ctx, x, window, "max", numbering=numbering)
 
 
-@operator("AveragePool", types=FLOATS)
+@operator("AveragePool", types=FLOATS, float64=True)
 def average_pool(
     ctx: Context,
     x: View,
@@ -100,7 +100,7 @@ def average_pool(
     return _pool(ctx, x, window, "padded_average" if count_include_pad else "average")[0]
 
 
-@operator("LpPool", types=FLOATS)
+@operator("LpPool", types=FLOATS, float64=True)
 def lp_pool(
     ctx: Context,
     x: View,

@@ -24,6 +24,7 @@ from wgpu_runtime.ops.formula import Compiled, Input, Scalar, compile_formula
 from wgpu_runtime.ops.gemm import panel_shape, to_panels
 from wgpu_runtime.ops.mapping import dense, fill, reshape
 from wgpu_runtime.ops.matmul import product, source_shape
+from wgpu_runtime.ops.reals import real_type
 from wgpu_runtime.ops.registry import Packing, operator
 from wgpu_runtime.ops.teams import choose_team
 from wgpu_runtime.ops.view import Packed, View
@@ -121,8 +122,10 @@ def _recur(
     ):
         if view is not None and source_shape(view) != shape:
             raise InputError(f"its input {name} must have the shape {shape}")
+    if clip is not None and not clip > 0:
+        raise InputError(f"its clip must be above 0, and is {clip}")
     # Two copies take turns. The second part of each is an LSTM's cell, or a GRU's reset state.
-    state = ctx.empty((2, 2, *state_shape), FLOAT32)
+    state = ctx.empty((2, 2, *state_shape), real_type(x.dtype))
     fill(ctx, state, 0)
     for part, initial in enumerate((initial_h, initial_c)):
         if initial is not None:
@@ -132,7 +135,9 @@ def _recur(
         optional = {"bias": bias, "integers": lengths, "peepholes": peepholes}
         reads = {"projected": _project(ctx, x, w), "r": dense(ctx, r)}
         reads |= {name: dense(ctx, view) for name, view in optional.items() if view}
-        functions = _functions(cell, ways, activations, activation_alpha, activation_beta)
+        functions = _functions(
+            cell, ways, activations, activation_alpha, activation_beta, state.dtype
+        )
         resets_first = cell.name == "GRU" and not linear_before_reset
         _run_steps(
             ctx,
@@ -160,20 +165,25 @@ def _final(ctx: Context, state: View, lengths: View | None, dtype: DType) -> Vie
     if lengths is None:
         return compute(ctx, cast(state, dtype))
     is_empty = "Equal", lengths.unsqueezed(1), Scalar.of(0, lengths.dtype)
-    return compute(ctx, cast(("Where", is_empty, 0.0, state), dtype))
+    return compute(ctx, cast(("Where", is_empty, Scalar.of(0, state.dtype), state), dtype))
 
 
 def _project(ctx: Context, x: View, w: View) -> View:
-    """[steps, batch, directions * gates * hidden], in float32."""
+    """[steps, batch, directions * gates * hidden], in float32 or float64."""
     ways, width, features = source_shape(w)
     if not isinstance(w, Packed):
         w = reshape(ctx, w, (ways * width, features)).permuted((1, 0))
-    widen = Epilogue() if x.dtype == FLOAT32 else as_epilogue(cast(Input(0), FLOAT32))
+    widen = Epilogue() if x.dtype == real_type(x.dtype) else as_epilogue(cast(Input(0), FLOAT32))
     return product(ctx, x, w, (features, ways * width), widen, Epilogue())
 
 
 def _functions(
-    cell: _Cell, ways: int, names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
+    cell: _Cell,
+    ways: int,
+    names: Sequence[str],
+    alphas: Sequence[float],
+    betas: Sequence[float],
+    real: DType,
 ) -> list[Compiled]:
     """The activations, direction by direction. Each takes the next alpha or beta if it has one."""
     count = ways * len(cell.activations)
@@ -184,16 +194,17 @@ def _functions(
     for index, name in enumerate(names):
         op_type, defaults = _ACTIVATIONS[name.lower()]
         values = [next(rest, default) for rest, default in zip(given, defaults, strict=False)]
-        formula, _ = flatten(_activation(op_type, *values), supplied=1)
-        functions.append(compile_formula(formula, (FLOAT32,), f"activation{index}_"))
+        formula, _ = flatten(_activation(op_type, values, real), supplied=1)
+        functions.append(compile_formula(formula, (real,), f"activation{index}_"))
     return functions
 
 
-def _activation(op_type: str, *values: float) -> Expression:
+def _activation(op_type: str, values: Sequence[float], real: DType) -> Expression:
+    factors = [Scalar.of(value, real) for value in values]
     if op_type == "Affine":
-        return "Add", ("Mul", Input(0), values[0]), values[1]
+        return "Add", ("Mul", Input(0), factors[0]), factors[1]
     if op_type == "ScaledTanh":
-        return "Mul", ("Tanh", ("Mul", Input(0), values[1])), values[0]
+        return "Mul", ("Tanh", ("Mul", Input(0), factors[1])), factors[0]
     return op_type, Input(0), dict(zip(("alpha", "beta"), values, strict=False))
 
 
@@ -208,7 +219,7 @@ def _run_steps(
     **constants: Hashable,
 ) -> None:
     steps, ways, batch, hidden = y.shape
-    lanes = 4 if hidden % 4 == 0 else 1
+    lanes = 4 if hidden % 4 == 0 and state.dtype == FLOAT32 else 1
     team = choose_team(ctx.target, hidden // lanes)
     ctx.check_rounds(ceil_div(hidden // lanes, team.size))
     params: dict[str, Param] = {
@@ -239,6 +250,6 @@ def _run_steps(
 
 
 for _cell in _CELLS:
-    operator(_cell.name, types=FLOATS | {INT32}, pack=_pack_weight)(
+    operator(_cell.name, types=FLOATS | {INT32}, float64=True, pack=_pack_weight)(
         functools.partial(_recur, _cell)
     )

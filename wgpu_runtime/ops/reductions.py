@@ -152,9 +152,9 @@ def global_max_pool(ctx: Context, x: View) -> View:
     return reduce(ctx, Reduction("Max"), x, range(2, x.ndim))
 
 
-@operator("GlobalLpPool", types=FLOATS)
+@operator("GlobalLpPool", types=FLOATS, float64=True)
 def global_lp_pool(ctx: Context, x: View, *, p: int = 2) -> View:
     if p < 1:
         raise InputError(f"its p must be 1 or more, and is {p}")
-    power, root = (Formula.of("Pow", Input(0), Scalar.of(n, FLOAT32)) for n in (p, 1 / p))
+    power, root = (Formula.of("Pow", Input(0), Scalar.of(n, widened(x.dtype))) for n in (p, 1 / p))
     return reduce(ctx, Reduction("Add", MAGNITUDE.then(power), root), x, range(2, x.ndim))

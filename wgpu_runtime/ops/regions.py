@@ -9,6 +9,7 @@ from wgpu_runtime.gpu.kernel import Param
 from wgpu_runtime.ops.addresses import check_indices
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.mapping import THREADS, copy
+from wgpu_runtime.ops.reals import REALS
 from wgpu_runtime.ops.registry import operator
 from wgpu_runtime.ops.view import View, halves, widest_axis
 from wgpu_runtime.ops.windows import ChannelLanes, order_like
@@ -18,7 +19,7 @@ from wgpu_runtime.sizes import ceil_div
 _SPARE_ROUNDS = 100
 
 
-@operator("RoiAlign", types=FLOATS | {INT32, INT64})
+@operator("RoiAlign", types=FLOATS | {INT32, INT64}, float64=True)
 def roi_align(
     ctx: Context,
     x: View,
@@ -50,7 +51,7 @@ def roi_align(
     return _pool_regions(ctx, "sample/roi_align", x, regions, bins, own, **constants)
 
 
-@operator("MaxRoiPool", types=FLOATS)
+@operator("MaxRoiPool", types=FLOATS, float64=True)
 def max_roi_pool(
     ctx: Context, x: View, rois: View, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0
 ) -> View:
@@ -69,7 +70,7 @@ def _pool_regions(
     own: dict[str, Param],
     **constants: Hashable,
 ) -> View:
-    if not {x.dtype, regions["rois"].dtype} <= FLOATS:
+    if not {x.dtype, regions["rois"].dtype} <= REALS:
         raise InputError("its images and regions must be floats")
     if x.ndim != 4 or len(bins) != 2 or min(bins) < 1:
         raise InputError("it needs images of rank 4, and a positive height and width to give")
@@ -105,7 +106,7 @@ def _pool_regions(
                     some = {name: view.sliced(0, start, count) for name, view in regions.items()}
                     work.append((x, first_image, some, part.sliced(0, start, count)))
             continue
-        layout = ChannelLanes.of(x, part)
+        layout = ChannelLanes.of(x, part, regions["rois"].dtype in FLOATS)
         params: dict[str, Param] = {
             "count": math.prod(layout.shape),
             "shape": tuple(layout.shape[axis] for axis in order),

@@ -2,6 +2,7 @@
 
 These derive from shapes alone, so the host works them out, in float32 like ONNX Runtime: a
 position that rounds the other way would pick another pixel, and shaders cannot promise rounding.
+Data that float32 cannot hold is blended by positions and weights in float64.
 """
 
 import math
@@ -10,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wgpu_runtime.dtypes import FLOAT32, Array
+from wgpu_runtime.dtypes import Array
 from wgpu_runtime.errors import InputError
 
 #: A position this close to the middle between two pixels is a tie.
@@ -20,10 +21,11 @@ _TIE = 1e-6
 class Axis(NamedTuple):
     length: int
     resized: int
-    scale: np.float32
+    #: Its type is that of the weights.
+    scale: np.floating
     #: The region of interest, as shares of the length.
-    start: np.float32 = np.float32(0)
-    end: np.float32 = np.float32(1)
+    start: np.floating = np.float32(0)
+    end: np.floating = np.float32(1)
 
     @property
     def is_kept(self) -> bool:
@@ -60,6 +62,8 @@ class Sampling:
     exclude_outside: bool = False
 
     def taps(self, axis: Axis) -> Taps:
+        real = np.float32 if self.mode == "nearest" else type(axis.scale)
+        axis = Axis(axis.length, axis.resized, real(axis.scale), real(axis.start), real(axis.end))
         centres = self._centres(axis)[:, None]
         if self.mode == "nearest":
             positions, weights = self._nearest(centres, axis), np.ones(centres.shape)
@@ -67,19 +71,20 @@ class Sampling:
             positions, weights = self._filter(centres.astype(np.float64), axis)
         if self.transformation == "tf_crop_and_resize":
             weights = np.where((centres < 0) | (centres > axis.length - 1), np.nan, weights)
-        return Taps(positions.clip(0, axis.length - 1).astype(np.int64), weights.astype(FLOAT32))
+        return Taps(positions.clip(0, axis.length - 1).astype(np.int64), weights.astype(real))
 
     def _centres(self, axis: Axis) -> Array:
         length, resized, scale, start, end = axis
-        at, last = np.arange(resized, dtype=FLOAT32), np.float32(length - 1)
+        real = type(scale)
+        at, last = np.arange(resized, dtype=real), real(length - 1)
         match self.transformation:
             case "align_corners" | "pytorch_half_pixel" if resized == 1:
                 return at
             case "half_pixel" | "pytorch_half_pixel":
                 return (at + 0.5) / scale - 0.5
             case "half_pixel_symmetric":
-                shift = np.float32(length / 2) * (1 - np.float32(resized) / (scale * (last + 1)))
-                return (shift + (at.astype(np.float64) + 0.5) / scale - 0.5).astype(FLOAT32)
+                shift = real(length / 2) * (1 - real(resized) / (scale * (last + 1)))
+                return (shift + (at.astype(np.float64) + 0.5) / scale - 0.5).astype(real)
             case "tf_half_pixel_for_nn":
                 return (at + 0.5) / scale
             case "asymmetric":

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from wgpu_runtime.dtypes import (
+    COMPUTABLE,
     FLOAT32,
+    FLOAT64,
     FLOATS,
     INTEGERS,
     STORABLE,
-    UINT32,
     UINT64,
     Array,
     DType,
@@ -19,9 +20,13 @@ from wgpu_runtime.dtypes import (
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.gpu.kernel import Param
 from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.ops.casts import cast_formula, convert
 from wgpu_runtime.ops.context import Context
-from wgpu_runtime.ops.mapping import THREADS, as_bits, copy_into
+from wgpu_runtime.ops.exact_products import BEYOND_FLOAT32
+from wgpu_runtime.ops.formula import Formula, Term, Writer
+from wgpu_runtime.ops.mapping import THREADS, as_bits, copy_into, evaluate
 from wgpu_runtime.ops.movement import distinct_axes, integers, kept_order
+from wgpu_runtime.ops.reals import NO_FLOAT64, real_type, require_float64
 from wgpu_runtime.ops.registry import operator
 from wgpu_runtime.ops.resampling import Axis, Sampling, Taps
 from wgpu_runtime.ops.view import View, halves, widest_axis
@@ -31,13 +36,14 @@ from wgpu_runtime.sizes import ceil_div
 _MOST_TAPS = 16
 _MOST_UNROLLED = 4
 #: The types that float32 holds exactly.
-_BLENDABLE = FLOATS | {dtype for dtype in INTEGERS if dtype.itemsize <= 2}
+_BLENDABLE = COMPUTABLE - BEYOND_FLOAT32
 
 
 def _cannot_blend(layer: Layer, types: Sequence[DType | None]) -> str | None:
     blends = layer.attributes.get("mode", "nearest") != "nearest"
-    is_too_wide = types[0] is not None and types[0] not in _BLENDABLE
-    return f"no shader interpolates {types[0]}" if blends and is_too_wide else None
+    if not blends or types[0] is None or types[0] in _BLENDABLE:
+        return None
+    return NO_FLOAT64 if types[0] in BEYOND_FLOAT32 else f"no shader interpolates {types[0]}"
 
 
 @operator("Upsample", types=STORABLE, host=["scales"], check=_cannot_blend)
@@ -72,7 +78,7 @@ def resize(
     if crops and roi is not None and roi.size:
         if roi.size != 2 * len(chosen):
             raise InputError(f"its roi must hold a start and an end for each of the axes {chosen}")
-        for axis, start, end in zip(chosen, *roi.astype(FLOAT32).reshape(2, -1), strict=True):
+        for axis, start, end in zip(chosen, *roi.astype(FLOAT64).reshape(2, -1), strict=True):
             plan[axis] = plan[axis]._replace(start=start, end=end)
     filtering = bool(antialias), cubic_coeff_a, bool(exclude_outside)
     sampling = Sampling(mode, coordinate_transformation_mode, nearest_mode, *filtering)
@@ -85,6 +91,7 @@ def _plan(
     given = [values for values in (scales, sizes) if values is not None and np.size(values)]
     if len(given) != 1 or np.size(given[0]) != len(axes):
         raise InputError(f"it needs either scales or sizes, one for each of the axes {list(axes)}")
+    real = FLOAT64 if x.dtype in BEYOND_FLOAT32 else FLOAT32
     lengths = np.array([x.shape[axis] for axis in axes], FLOAT32)
     if given[0] is scales:
         factors = np.ravel(np.asarray(scales, FLOAT32))
@@ -95,15 +102,15 @@ def _plan(
         resized = integers(given[0])
         if any(n < 0 or (n and not length) for n, length in zip(resized, lengths, strict=True)):
             raise InputError(f"it cannot give the sizes {resized}")
-        factors = np.array(resized, FLOAT32) / np.maximum(lengths, 1)
+        factors = np.array(resized, real) / np.maximum(lengths, 1)
         if policy in ("not_larger", "not_smaller"):
             factors[:] = factors.min() if policy == "not_larger" else factors.max()
-            resized = integers(factors * lengths + 0.5)
+            resized = integers(factors.astype(FLOAT32) * lengths + 0.5)
         elif policy != "stretch":
             raise InputError(f"there is no keep_aspect_ratio_policy {policy!r}")
     return {
         axis: Axis(x.shape[axis], count, factor)
-        for axis, count, factor in zip(axes, resized, factors, strict=True)
+        for axis, count, factor in zip(axes, resized, factors.astype(real), strict=True)
     }
 
 
@@ -119,6 +126,11 @@ def _resize(
     # Scales that change no length change no value either, as in ONNX Runtime and PyTorch.
     if not taps or (tuple(shape) == x.shape and outside is None):
         return x
+    if sampling.mode != "nearest" and x.dtype in BEYOND_FLOAT32:
+        require_float64(ctx, FLOAT64)
+        if x.dtype != FLOAT64:
+            wide = _resize(ctx, evaluate(ctx, cast_formula(FLOAT64), x), plan, sampling, outside)
+            return evaluate(ctx, Formula.over(_saturated, 1, to=x.dtype), wide)
     order = kept_order(ctx, x)
     out = ctx.empty(shape, x.dtype, order)
     if all(along.repeats(x.shape[axis]) for axis, along in taps.items()):
@@ -129,10 +141,20 @@ def _resize(
         while len(taps) > 1 and math.prod(along.width for along in taps.values()) > _MOST_TAPS:
             axis = next(iter(taps))
             dims = (*x.shape[:axis], shape[axis], *x.shape[axis + 1 :])
-            source, x = x, ctx.empty(dims, FLOAT32, order)
-            _sample(ctx, source, x, {axis: taps.pop(axis)}, _words(outside, FLOAT32))
+            source, x = x, ctx.empty(dims, real_type(x.dtype), order)
+            _sample(ctx, source, x, {axis: taps.pop(axis)}, _words(outside, x.dtype))
         _sample(ctx, x, out, taps, _words(outside, out.dtype))
     return out
+
+
+def _saturated(writer: Writer, x: Term, *, to: DType) -> Term:
+    """The nearest integer of the type `to`."""
+    limits, rounded = np.iinfo(to), writer.apply("Round", x)
+    whole = convert(writer, rounded, to)
+    for limit, comparison in ((limits.min, "LessOrEqual"), (limits.max, "GreaterOrEqual")):
+        is_beyond = writer.apply(comparison, rounded, writer.like(x, float(limit)))
+        whole = writer.apply("Where", is_beyond, writer.scalar(limit, to), whole)
+    return whole
 
 
 def _words(value: float | None, dtype: DType, is_raw: bool = False) -> tuple[int, int] | None:
@@ -142,7 +164,7 @@ def _words(value: float | None, dtype: DType, is_raw: bool = False) -> tuple[int
     if dtype in INTEGERS:
         value = min(max(round(value), np.iinfo(dtype).min), np.iinfo(dtype).max)
     element: Any = np.asarray(value).astype(dtype)
-    if not is_raw:
+    if not is_raw and dtype != FLOAT64:
         element = element.astype(FLOAT32 if dtype in FLOATS else np.int32)
     bits = int.from_bytes(element.tobytes(), "little")
     return bits, bits >> 32
@@ -169,7 +191,7 @@ def _sample(
         1 if count == 1 else dim for count, dim in zip(out.shape, largest.shape, strict=True)
     ]
     axis = widest_axis(largest.restrided(lengths, largest.strides))
-    is_long = 8 * sum(along.positions.size for along in taps.values()) > limit
+    is_long = 2 * sum(along.weights.nbytes for along in taps.values()) > limit
     axis = max(taps, key=lambda at: taps[at].positions.size) if is_long else axis
     if (largest.span_bytes <= limit and not is_long) or out.shape[axis] == 1:
         _dispatch(ctx, x, out, taps, outside)
@@ -181,6 +203,12 @@ def _sample(
             first, length = int(positions.min()), int(np.ptp(positions)) + 1
             part[axis] = Taps(positions - first, weights)
         _sample(ctx, x.sliced(axis, first, length), out.sliced(axis, start, count), part, outside)
+
+
+def _table(taps: Taps, stride: int) -> Array:
+    """An offset and the bits of a weight for each tap, in integers as wide as the weights."""
+    words = np.dtype(f"u{taps.weights.itemsize}")
+    return np.stack([(taps.positions * stride).astype(words), taps.weights.view(words)], -1).ravel()
 
 
 def _dispatch(
@@ -195,10 +223,7 @@ def _dispatch(
         for view in (x, out)
     )
     resized = [axis for axis in order if axis in taps]
-    tables = [
-        np.stack([taps[a].positions * x_strides[a], taps[a].weights.view(UINT32)], -1).ravel()
-        for a in resized
-    ]
+    tables = [_table(taps[axis], x_strides[axis]) for axis in resized]
     widths = tuple(taps[axis].width for axis in resized)
     ctx.check_rounds(math.prod(widths))
     params: dict[str, Param] = {
@@ -213,7 +238,7 @@ def _dispatch(
     ctx.dispatch(
         "sample/resize",
         ceil_div(out.size // lanes, THREADS),
-        {"x": x, "table": ctx.upload(np.concatenate(tables).astype(UINT32).view(UINT64))},
+        {"x": x, "table": ctx.upload(np.concatenate(tables).view(UINT64))},
         {"y": out},
         params,
         vectors=("x", "y") if lanes == 4 else (),

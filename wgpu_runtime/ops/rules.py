@@ -110,7 +110,6 @@ simple("Ceil", reals="ceil({0})")
 simple("Round", floats="round({0})", reals="round_f64({0})")
 simple("Reciprocal", reals="1.0 / {0}")
 simple("Sqrt", reals="sqrt({0})")
-simple("Erf", float64_needs="erf_float64", reals="erf_of{w}({0})")
 for _name in ("Exp", "Log", "Tanh", "Sigmoid"):
     simple(_name, reals=_name.lower() + "_of{w}({0})")
 for _name in ("Sin", "Cos", "Tan"):
@@ -155,6 +154,7 @@ _floored_mod = expression(needs="functions", reals="mod_of{w}({0}, {1})")
 _real_power = expression(float64_needs="pow_float64", reals="pow_of{w}({0}, {1})")
 _with_sign = expression(reals="with_sign_of{w}({0}, {1})")
 _is_count = expression(BOOL, reals="({0} >= 0.0) & (floor({0}) == {0}) & ({0} <= 0x1p+64)")
+_real_erf = expression(float64_needs="erf_float64", reals="erf_of{w}({0})")
 _exact_gelu = expression(float64_needs="erf_float64", reals="gelu_erf{w}({0})")
 _tanh_gelu = expression(reals="{0} * sigmoid_of{w}(1.5957691216057308 * ({0} + 0.044715 * {0} * {0} * {0}))")  # noqa: E501
 # fmt: on
@@ -200,6 +200,14 @@ def clip(
             beyond += "" if x.dtype in INTEGERS else f" & !{is_nan(writer, x).code}"
             x = writer.let(f"select({x.code}, {bound.code}, {beyond})", x.dtype)
     return x
+
+
+@rule("Erf")
+def erf(writer: Writer, x: Term) -> Term:
+    if x.dtype not in INTEGERS:
+        return _real_erf(writer, x)
+    # Before opset 13 it takes integers. The float32 result is cut towards zero.
+    return convert(writer, _real_erf(writer, convert(writer, x, FLOAT32)), x.dtype)
 
 
 @rule("Gelu")

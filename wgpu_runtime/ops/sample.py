@@ -5,16 +5,19 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from wgpu_runtime.dtypes import COMPUTABLE, FLOAT32, FLOATS, Array, DType
+from wgpu_runtime.dtypes import COMPUTABLE, FLOAT64, FLOATS, Array, DType
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.gpu.kernel import Param
 from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.ops.casts import cast_formula
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.epilogue import ADD_BIAS, Epilogue
+from wgpu_runtime.ops.exact_products import WIDE_INTEGERS
 from wgpu_runtime.ops.fold import MOST_SCRATCH_BYTES
 from wgpu_runtime.ops.gemm import Form, multiply_matrices
-from wgpu_runtime.ops.mapping import THREADS, copy, fill, reshape
+from wgpu_runtime.ops.mapping import THREADS, copy, evaluate, fill, reshape
 from wgpu_runtime.ops.movement import integers
+from wgpu_runtime.ops.reals import NO_FLOAT64, REALS, real_type, require_float64
 from wgpu_runtime.ops.registry import operator
 from wgpu_runtime.ops.view import View, halves, pieces, widest_axis
 from wgpu_runtime.ops.windows import ChannelLanes, channels_last, make_window, order_like
@@ -24,14 +27,12 @@ from wgpu_runtime.sizes import ceil_div
 _CHANNEL_BLOCK = 4
 
 
-def _cannot_sample(layer: Layer, types: Sequence[DType | None]) -> str | None:
+def _blends_in_float64(layer: Layer, types: Sequence[DType | None]) -> str | None:
     blends = layer.attributes.get("mode") != "nearest"
-    if blends and types[0] is not None and types[0] not in FLOATS:
-        return f"no shader interpolates {types[0]}"
-    return None
+    return NO_FLOAT64 if blends and types[0] in WIDE_INTEGERS else None
 
 
-@operator("GridSample", types=COMPUTABLE, check=_cannot_sample)
+@operator("GridSample", types=COMPUTABLE, float64=True, check=_blends_in_float64)
 def grid_sample(
     ctx: Context,
     x: View,
@@ -45,9 +46,17 @@ def grid_sample(
     is_padding = padding_mode in ("zeros", "border", "reflection")
     if mode not in ("nearest", "linear", "cubic") or not is_padding:
         raise InputError(f"there is no mode {mode!r} with the padding_mode {padding_mode!r}")
-    suits = rank > 0 and grid.ndim == x.ndim and grid.dtype in FLOATS
+    suits = rank > 0 and grid.ndim == x.ndim and grid.dtype in REALS
     if not suits or (grid.shape[0], grid.shape[-1]) != (x.shape[0], rank):
         raise InputError(f"its grid must hold {rank} floats for each point of each image")
+    if mode != "nearest" and x.dtype not in REALS:
+        real = FLOAT64 if x.dtype in WIDE_INTEGERS else real_type(grid.dtype)
+        require_float64(ctx, real)
+        x, dtype = evaluate(ctx, cast_formula(real), x), x.dtype
+        out = grid_sample(
+            ctx, x, grid, align_corners=align_corners, mode=mode, padding_mode=padding_mode
+        )
+        return evaluate(ctx, cast_formula(dtype), out)
     order = order_like(x)
     out = ctx.empty((*x.shape[:2], *grid.shape[1:-1]), x.dtype, order)
     if not x.size or not out.size:
@@ -58,7 +67,7 @@ def grid_sample(
         x = copy(ctx, x)  # Only then can it be cut between channels.
     points = grid.unsqueezed(1).broadcast((*out.shape, rank))
     for image, target, part in _grid_pieces(x, out, points, limit):
-        layout = ChannelLanes.of(image, target)
+        layout = ChannelLanes.of(image, target, grid.dtype != FLOAT64)
         block = 1 if order[-1] == 1 else _CHANNEL_BLOCK
         shape = (layout.shape[0], ceil_div(layout.shape[1], block), *layout.shape[2:])
         params: dict[str, Param] = {
@@ -99,7 +108,7 @@ def _grid_pieces(x: View, out: View, points: View, limit: int) -> Iterator[tuple
         yield from _grid_pieces(image, target, part, limit)
 
 
-@operator("AffineGrid", types=FLOATS, host=["size"])
+@operator("AffineGrid", types=FLOATS, float64=True, host=["size"])
 def affine_grid(ctx: Context, theta: View, size: Array, *, align_corners: int = 0) -> View:
     dims = integers(size)
     rank = len(dims) - 2
@@ -122,7 +131,7 @@ def affine_grid(ctx: Context, theta: View, size: Array, *, align_corners: int = 
     return out
 
 
-@operator("DeformConv", types=FLOATS)
+@operator("DeformConv", types=FLOATS, float64=True)
 def deform_conv(
     ctx: Context,
     x: View,
@@ -155,7 +164,8 @@ def deform_conv(
     out = ctx.empty((batch, filters, *window.output), x.dtype, order)
     if not out.size:
         return out
-    lanes = 4 if math.gcd(each, channels // offset_group) % 4 == 0 else 1
+    real = real_type(x.dtype, offsets.dtype, *([mask.dtype] if mask else []))
+    lanes = 4 if math.gcd(each, channels // offset_group) % 4 == 0 and real != FLOAT64 else 1
     x = copy(ctx, x, order) if lanes == 4 and not x.has_vectors(1) else x
     right = reshape(ctx, w.permuted(order), (group, filters // group, taps * each)).permuted(
         (0, 2, 1)
@@ -164,8 +174,9 @@ def deform_conv(
     biases = [reshape(ctx, bias, rows.shape[1:]).broadcast(rows.shape)] if bias else []
     epilogue = (Epilogue(ADD_BIAS, tuple(biases)) if bias else Epilogue()).compile(x.dtype)
     reads = {"x": x, "offsets": offsets, **({"mask": mask} if mask else {})}
-    most = max(min(ctx.target.max_span, MOST_SCRATCH_BYTES) // max(4 * taps * channels, 1), 1)
-    windows = ctx.empty((min(most, pixels), group, taps * each), FLOAT32)
+    pixel_bytes = max(real.itemsize * taps * channels, 1)
+    most = max(min(ctx.target.max_span, MOST_SCRATCH_BYTES) // pixel_bytes, 1)
+    windows = ctx.empty((min(most, pixels), group, taps * each), real)
     for first in range(0, pixels, most):
         count = min(most, pixels - first)
         left = windows.sliced(0, 0, count)

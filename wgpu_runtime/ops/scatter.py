@@ -9,13 +9,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from wgpu_runtime.dtypes import BOOL, COMPUTABLE, STORABLE, UINT32, DType
+from wgpu_runtime.dtypes import BOOL, COMPUTABLE, FLOAT64, STORABLE, UINT32, DType
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.gpu.kernel import Param
 from wgpu_runtime.graph.layer import Layer
 from wgpu_runtime.ops.addresses import Addresses, close_together, out_of_range
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.mapping import THREADS, as_bits, copy, reshape
+from wgpu_runtime.ops.reals import NO_FLOAT64, require_float64
 from wgpu_runtime.ops.registry import operator
 from wgpu_runtime.ops.scan import Accumulator
 from wgpu_runtime.ops.sort import sort
@@ -35,9 +36,10 @@ def writable_copy(ctx: Context, x: View, *others: View) -> View:
 
 
 def _cannot_reduce(layer: Layer, types: Sequence[DType | None]) -> str | None:
-    is_opaque = types[0] is not None and types[0] not in COMPUTABLE
     reduces = layer.attributes.get("reduction", "none") != "none"
-    return f"no shader reduces {types[0]}" if is_opaque and reduces else None
+    if not reduces or types[0] is None or types[0] in COMPUTABLE:
+        return None
+    return NO_FLOAT64 if types[0] == FLOAT64 else f"no shader reduces {types[0]}"
 
 
 @operator("Scatter", "ScatterElements", types=STORABLE, check=_cannot_reduce)
@@ -100,7 +102,8 @@ def scatter(
     updates = copy(ctx, updates) if updates.span_bytes > limit else updates
     # Updates can be applied in batches, one after another, but for a mean.
     row_bytes = width * out.dtype.itemsize
-    batch = max(limit // (max(row_bytes, 4) if reduction == "none" else 8 * width), 1)
+    total_bytes = 16 if out.dtype == FLOAT64 else 8
+    batch = max(limit // (max(row_bytes, 4) if reduction == "none" else total_bytes * width), 1)
     batch = count if reduction == "mean" else batch
     height = max(limit // max(row_bytes, 4), 1)
     for start in range(0, count, batch):
@@ -150,13 +153,15 @@ def _reduce(
     ctx: Context, out: View, first: int, targets: View, order: View, updates: View, reduction: str
 ) -> None:
     """`targets` are sorted, and `order` says which update each belongs to."""
+    require_float64(ctx, out.dtype)
     combine = _COMBINE[reduction]
     if out.dtype == BOOL:
         out, updates = as_bits(out), as_bits(updates)
         combine = "Max" if combine in ("Add", "Max") else "Min"
     accumulator = None if reduction == "mean" else Accumulator.of(combine, out.dtype)
     size = updates.size if targets.size > _FAN_IN else 1
-    partial = ctx.empty((size,), accumulator.dtype) if accumulator else ctx.empty((size, 4), UINT32)
+    lanes = accumulator.lanes if accumulator else 4
+    partial = ctx.empty((size, lanes), accumulator.dtype if accumulator else UINT32)
     step = 1
     while step < max(targets.size, 2):
         params: dict[str, Param] = {
@@ -174,7 +179,7 @@ def _reduce(
             {"targets": targets, "order": order, "updates": updates},
             {"partial": partial, "y": out},
             params,
-            vectors=() if accumulator else ("partial",),
+            vectors=("partial",) if lanes == 4 else (),
             accumulator=accumulator,
         )
         step *= _FAN_IN

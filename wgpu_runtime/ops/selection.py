@@ -3,7 +3,17 @@
 import math
 from collections.abc import Hashable, Mapping
 
-from wgpu_runtime.dtypes import BOOL, INT32, INT64, STORABLE, UINT32, DType, Shape
+from wgpu_runtime.dtypes import (
+    BOOL,
+    COMPUTABLE,
+    FLOAT64,
+    INT32,
+    INT64,
+    STORABLE,
+    UINT32,
+    DType,
+    Shape,
+)
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.gpu.kernel import Param
 from wgpu_runtime.ops.casts import cast_formula
@@ -56,7 +66,7 @@ def true_positions(ctx: Context, mask: View) -> View:
     return out
 
 
-@operator("NonZero", reads_back=True)
+@operator("NonZero", types=COMPUTABLE | {FLOAT64}, reads_back=True)
 def non_zero(ctx: Context, x: View) -> View:
     positions = true_positions(ctx, x if x.dtype == BOOL else evaluate(ctx, cast_formula(BOOL), x))
     out = counted(ctx, (x.ndim, positions.size), INT64, x.ndim * x.size)
@@ -78,7 +88,7 @@ def compress(ctx: Context, x: View, condition: View, *, axis: int | None = None)
     return gather(ctx, x, true_positions(ctx, mask), axis=axis)
 
 
-@operator("Unique", reads_back=True)
+@operator("Unique", types=COMPUTABLE | {FLOAT64}, reads_back=True)
 def unique(ctx: Context, x: View, *, axis: int | None = None, sorted: int = 1) -> list[View]:
     x, axis = _along(ctx, x, axis)
     length, others = x.shape[axis], [each for each in range(x.ndim) if each != axis]
