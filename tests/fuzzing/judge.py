@@ -1,0 +1,208 @@
+"""Runs a model case in the runtime and in the oracles, and gives its verdict.
+
+Where results differ, each node is judged alone, on the operands that the runtime gave it. That
+names the operator, and tells a fault from a rounding error that a later Floor or ArgMax magnified.
+"""
+
+from collections import Counter
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import helper
+
+from fuzzing import oracles
+from fuzzing.agreement import difference, tolerance_of
+from fuzzing.child import Child, Died, Hung, Interrupted, Raised
+from fuzzing.excuses import Dispute, excuse_for
+from fuzzing.oracles import NoAnswer
+from fuzzing.outcomes import Outcome, Verdict, gist
+from fuzzing.subject import Refusal, run_model
+from wgpu_runtime.graph.nodes import nested_nodes
+
+_ORACLE_SECONDS = 2
+#: A Loop may be endless by its own terms, so it first gets only this long.
+_LOOP_SECONDS = 2
+_HALF_TOLERANCE = 1e-2
+
+
+class Judge:
+    def __init__(self, seconds):
+        self.seconds = seconds
+        self.oracle_crashes = Counter()
+        self._oracle = Child(interrupts=False)
+
+    def close(self):
+        self._oracle.close()
+
+    def verdict(self, case, subject):
+        """Lets the subject's Died, Hung and Raised through."""
+        expected = [self._ask(oracles.runtime, case.model, feed) for feed in case.feeds]
+        is_known = not any(isinstance(answer, NoAnswer) for answer in expected)
+        may_be_endless = b"Loop" in case.model and not is_known
+        try:
+            seconds = _LOOP_SECONDS if may_be_endless else self.seconds
+            answers = subject.call(seconds, run_model, case)
+        except Interrupted:
+            if may_be_endless or any(_why(answer) == "too large" for answer in expected):
+                return Verdict(Outcome.TOO_LARGE, "it came back at Ctrl-C")
+            raise
+        verdicts = [
+            self._judged(case._replace(feeds=[feed]), subject, ours, theirs)
+            for feed, ours, theirs in zip(case.feeds, answers, expected, strict=True)
+        ]
+        return max(verdicts, key=lambda verdict: verdict.outcome.rank)
+
+    def _ask(self, oracle, model, feed):
+        try:
+            return self._oracle.call(_ORACLE_SECONDS, oracle, model, feed)
+        except Hung:
+            return NoAnswer("too large", "it ran out of time")
+        except (Died, Raised) as error:
+            self.oracle_crashes[oracle.__name__] += 1
+            return NoAnswer("crash", str(error))
+
+    def _judged(self, case, subject, ours, theirs):
+        feed, first = case.feeds[0], _why(theirs)
+        if first == "too large":
+            is_refused = isinstance(ours, Refusal)
+            return Verdict(Outcome.TOO_LARGE if is_refused else Outcome.UNCHECKED, "too large")
+        if isinstance(ours, Refusal):
+            if ours.kind == "DeviceError":
+                return Verdict(Outcome.STRAY, gist(ours.message), ours.message)
+            is_strict = not first and not _why(self._ask(oracles.reference, case.model, feed))
+            outcome = Outcome.STRICT if is_strict else Outcome.REFUSED
+            return Verdict(outcome, gist(ours.message) if is_strict else ours.kind, ours.message)
+        tolerance = tolerance_of(feed.values())
+        if case.options["precision"] == "float16":
+            tolerance = max(tolerance, _HALF_TOLERANCE)
+        if first:
+            refusal, theirs = theirs, self._ask(oracles.reference, case.model, feed)
+            if _why(theirs) or (first == "invalid" and difference(ours, theirs, tolerance)):
+                outcome = Outcome.LENIENT if first == "invalid" else Outcome.UNCHECKED
+                kind = gist(refusal.message.split("Status Message:")[-1])
+                return Verdict(outcome, kind, f"{refusal.message}\n{theirs}\nours: {ours}")
+        if not difference(ours, theirs, tolerance):
+            return Verdict(Outcome.RIGHT, "onnx.reference" if first else "ONNX Runtime")
+        return self._by_node(case, subject, ours, theirs, tolerance)
+
+    def _by_node(self, case, subject, ours, theirs, tolerance):
+        detail = f"ours: {ours}\ntheirs: {theirs}"
+        try:
+            proto = onnx.ModelProto.FromString(case.model)
+        except DecodeError:
+            return Verdict(Outcome.WRONG, "a model that does not parse", detail)
+        graph = proto.graph
+        names = [name for node in graph.node for name in node.output if name]
+        names += [tensor.name for tensor in graph.initializer]
+        options = {**case.options, "takeover_weights": False, "host_fallback": True}
+        (inner,) = subject.call(self.seconds, run_model, case._replace(options=options), names)
+        if isinstance(inner, Refusal):
+            return Verdict(Outcome.WRONG, "no inner values", f"{detail}\n{inner.message}")
+        values = {**case.feeds[0], **dict(zip(dict.fromkeys(names), inner, strict=True))}
+        verdicts = [self._node(proto, node, values, tolerance) for node in graph.node]
+        if found := [verdict for verdict in verdicts if verdict]:
+            return max(found, key=lambda verdict: verdict.outcome.rank)
+        if not difference(ours, [values[output.name] for output in graph.output], tolerance):
+            return Verdict(Outcome.EXCUSED, "each node is right, and rounding errors grow", detail)
+        return self._of_fusion(case, values, theirs, tolerance, detail)
+
+    def _of_fusion(self, case, values, theirs, tolerance, detail):
+        """Each node is right when its result is asked for, and the whole is not."""
+        floats = [x for x in values.values() if tolerance_of([x])]
+        if not all(np.isfinite(x.astype(np.float64)).all() for x in floats):
+            return Verdict(Outcome.EXCUSED, "fusion regroups sums with infinities or NaN", detail)
+        step = max(tolerance, tolerance_of(floats)) / 8
+        generator = np.random.default_rng(0)
+        for _ in range(6):
+            nudged = {
+                name: np.asarray(x * generator.uniform(1 - step, 1 + step, x.shape), x.dtype)
+                if tolerance_of([x])
+                else x
+                for name, x in case.feeds[0].items()
+            }
+            moved = self._ask(oracles.runtime, case.model, nudged)
+            if _why(moved) == "gap":
+                moved = self._ask(oracles.reference, case.model, nudged)
+            if not _why(moved) and difference(moved, theirs, tolerance):
+                rule = "the oracle's result moves as much when its inputs are rounded"
+                return Verdict(Outcome.EXCUSED, rule, detail)
+        return Verdict(Outcome.WRONG, "each node is right alone, and the whole is not", detail)
+
+    def _node(self, proto, node, values, tolerance):
+        """None if ONNX Runtime, or failing that the reference, agrees with it."""
+        read = {name for inner in nested_nodes(node) for name in inner.input}
+        read |= {x.name for attribute in node.attribute for x in attribute.g.output}
+        feed = {name: values[name] for name in sorted(read & values.keys() - {*node.output})}
+        ours = [values[name] for name in node.output if name]
+        tolerance = max(tolerance, tolerance_of(feed.values()))
+        model = _alone(proto, node, feed)
+        theirs = first = self._ask(oracles.runtime, model, feed)
+        if not _why(first) and not difference(ours, first, tolerance):
+            return None
+        second = self._ask(oracles.reference, model, feed)
+        if not _why(second) and not difference(ours, second, tolerance):
+            rule = f"{node.op_type}: onnx.reference agrees, against ONNX Runtime"
+            return None if _why(first) else Verdict(Outcome.EXCUSED, rule, f"{ours}\n{first}")
+        wide = {name: _widened(x) for name, x in feed.items()}
+        third = self._ask(oracles.runtime, _alone(proto, node, wide, newest=28), wide)
+        if not _why(third):
+            with np.errstate(all="ignore"):
+                third = [
+                    x.astype(y.dtype) if isinstance(x, np.ndarray) else x
+                    for x, y in zip(third, ours, strict=True)
+                ]
+            if not difference(ours, third, tolerance):
+                return Verdict(Outcome.EXCUSED, "ONNX Runtime agrees in a type that it does better")
+        if _why(first):
+            theirs = second if _why(third) else third
+        if _why(theirs) or _why(first) == "invalid":
+            return Verdict(Outcome.UNCHECKED, f"{node.op_type} alone", f"{first}\n{second}")
+        operands = [values.get(name) for name in node.input]
+        opset = next((x.version for x in proto.opset_import if x.domain == node.domain), 0)
+        dispute = Dispute(node, opset, operands, ours, theirs, by_reference=theirs is second)
+        detail = (
+            f"{helper.printable_node(node)} at opset {opset}\noperands: {operands}\n"
+            f"ours: {ours}\nONNX Runtime: {first}\nreference: {second}"
+        )
+        if rule := excuse_for(dispute):
+            return Verdict(Outcome.EXCUSED, rule, detail)
+        how = difference(ours, theirs, tolerance)
+        return Verdict(Outcome.WRONG, f"{node.op_type}: {how}", detail)
+
+
+def _why(answer):
+    return answer.why if isinstance(answer, NoAnswer) else ""
+
+
+def _widened(value):
+    if not isinstance(value, np.ndarray):
+        return value
+    if value.dtype.name in ("float16", "bfloat16", "float64"):
+        with np.errstate(all="ignore"):
+            return value.astype(np.float32)
+    return value.astype(np.int32) if value.dtype.name in ("int16", "uint16") else value
+
+
+def _alone(proto, node, feed, newest=1000):
+    graph = onnx.GraphProto(name="alone", node=[node])
+    declared = {value.name: value.type for value in proto.graph.input}
+    for name, value in feed.items():
+        item = value[0] if isinstance(value, list) and value else value
+        if not isinstance(item, np.ndarray) or declared.get(name, onnx.TypeProto()).HasField(
+            "optional_type"
+        ):
+            graph.input.add(name=name, type=declared.get(name))
+            continue
+        element = helper.np_dtype_to_tensor_dtype(item.dtype)
+        kind = helper.make_tensor_type_proto(element, item.shape if item is value else None)
+        graph.input.add(
+            name=name, type=kind if item is value else helper.make_sequence_type_proto(kind)
+        )
+    graph.output.extend(onnx.ValueInfoProto(name=name) for name in node.output if name)
+    model = onnx.ModelProto(
+        ir_version=10, graph=graph, opset_import=proto.opset_import, functions=proto.functions
+    )
+    for entry in model.opset_import:
+        entry.version = min(entry.version, newest)
+    return model.SerializeToString()
