@@ -17,6 +17,7 @@ def quantize(model: Model, dtype: Literal["float16", "int8", "int4"]) -> Model:
     plain ONNX, and its weights stay narrow on the device.
     """
     check_model(model)
+    model = model._settled()
     if not isinstance(dtype, str) or dtype not in ("float16", "int8", "int4"):
         raise InputError(
             f'Weights cannot be quantised to {dtype!r}. Pass "float16", "int8" or "int4".'

@@ -36,7 +36,7 @@ def _nodes(text):
 
 
 def _body(text, inputs, outputs):
-    declared = [declare(name, (dtype, None)) for name, dtype in inputs.items()]
+    declared = [declare(name, like) for name, like in inputs.items()]
     results = [onnx.ValueInfoProto(name=name) for name in outputs.split()]
     return helper.make_graph(_nodes(text), "body", declared, results)
 
@@ -187,11 +187,15 @@ def _control_flow():
     inputs = {"x": grid(3, 2)}
     yield "if", build(nodes, inputs, "y", {"zero": real(0)}), inputs
     text = "again = Identity go\nnext = Add state x\nrow = Abs next"
-    body = _body(text, {"i": np.int64, "go": bool, "state": real}, "again next row")
+    body = _body(text, {"i": np.int64(0), "go": np.True_, "state": (real, None)}, "again next row")
     inputs = {"x": grid(2, 3), "rounds": np.array(3)}
     nodes = [node("Loop", "rounds true x", "y rows", body=body)]
     yield "loop", build(nodes, inputs, "y rows", {"true": np.array(True)}), inputs
-    body = _body("next = Max state item\nrow = Neg next", {"state": real, "item": real}, "next row")
+    body = _body(
+        "next = Max state item\nrow = Neg next",
+        dict.fromkeys(["state", "item"], (real, None)),
+        "next row",
+    )
     inputs = {"first": grid(3), "x": grid(4, 3)}
     nodes = [node("Scan", "first x", "y rows", body=body, num_scan_inputs=1)]
     yield "scan", build(nodes, inputs, "y rows"), inputs

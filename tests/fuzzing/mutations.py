@@ -159,7 +159,8 @@ def new_length(draft):
 
 def new_type(draft):
     """Every tensor of one type gets another."""
-    old, new = draft.array()[1].dtype, draft.pick(TYPES[:4] * 2 + TYPES)
+    first = draft.array()[1]
+    old, new = first.dtype, draft.pick(TYPES[:2] * 3 * is_real(first) + TYPES)
     for name, array in draft.arrays().items():
         if array.dtype == old:
             draft.put(name, _cast(array, new))

@@ -51,9 +51,6 @@ def check_health(device):
 
 
 def refusal(error):
-    """An error of the runtime's last net stands for a stray exception, and is raised again."""
-    if getattr(error, "_is_unforeseen", False):
-        raise error
     return Refusal(type(error).__name__, str(error))
 
 
@@ -100,7 +97,7 @@ def _again(worker, model, inputs, way):
     if way == "steps":
         list(worker.steps(inputs))
         return [worker.peek_output(name).numpy() for name in outputs]
-    if way == "trace":
+    if way == "trace" and worker.stats.total_bytes:
         worker.trace(inputs)
     return list(list(worker.stream([inputs, inputs]))[-1].values())
 

@@ -69,6 +69,7 @@ class ModelStorage:
         """Compile the model and place its weights. Given shapes, also plan its memory."""
         self._check()
         check_model(model)
+        model = model._settled()
         check_precision(precision)
         on_gpu = runs_on_gpu(backend, device, self._allocator)
         float64 = on_gpu and self._allocator._device._gpu.target.float64

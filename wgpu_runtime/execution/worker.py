@@ -5,11 +5,11 @@ import copy
 import dataclasses
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from wgpu_runtime.errors import InputError
+from wgpu_runtime.errors import InputError, NotPicklableError
 from wgpu_runtime.execution.inputs import check_together, named_inputs
 from wgpu_runtime.execution.program import HostLayer, suggest
 from wgpu_runtime.execution.results import Results
@@ -207,6 +207,12 @@ class Worker:
 
     def __exit__(self, *exception: object) -> None:
         self.dispose()
+
+    def __reduce__(self) -> NoReturn:
+        raise NotPicklableError(
+            "A Worker holds GPU memory, so it cannot be pickled or copied. Pickle its Model, and "
+            "make a Worker where it is to run."
+        )
 
     def __repr__(self) -> str:
         session = self._storage._prepared

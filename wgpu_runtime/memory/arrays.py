@@ -9,6 +9,7 @@ import numpy as np
 
 from wgpu_runtime.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INTEGERS, Array, DType, Shape
 from wgpu_runtime.errors import InputError
+from wgpu_runtime.limits import check_rank
 
 
 def as_shape(shape: int | Iterable[int], size: int | None = None) -> Shape:
@@ -22,6 +23,7 @@ def as_shape(shape: int | Iterable[int], size: int | None = None) -> Shape:
         dims = tuple(size // rest if dim == -1 else dim for dim in dims)
     if any(dim < 0 for dim in dims):
         raise InputError(f"The shape {dims} has a negative dimension. Use 0 or more.")
+    check_rank(len(dims), "The shape")
     return dims
 
 
@@ -45,6 +47,7 @@ def as_array(value: Any, what: str) -> Array:
         raise InputError(
             f"{what} is not an array: {error} Pass a NumPy array or evenly nested lists."
         ) from error
+    check_rank(array.ndim, what)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from wgpu_runtime.dtypes import BOOL, INT64
 from wgpu_runtime.errors import InputError
+from wgpu_runtime.graph.layer import TensorInfo
 from wgpu_runtime.ops.runner import Body, Runner, Value, control
 from wgpu_runtime.ops.stacking import Stack, join, pad_rows, part
 from wgpu_runtime.ops.view import normalize_axis
@@ -30,6 +31,7 @@ def loop(
     most = sys.maxsize if trips is None else runner.scalar(trips, "trip count")
     goes_on = condition is None or runner.scalar(condition, "condition")
     state, count = list(initial), len(initial)
+    _check_types(body.inputs[2:], state)
     stacks = [Stack(runner, info, most, exact=False) for info in body.outputs[1 + count :]]
     number_shape, condition_shape = (info._guess_shape(1) or () for info in body.inputs[:2])
     true = Value(np.ones(condition_shape, BOOL))
@@ -65,6 +67,13 @@ def scan(
     return final + [stack.result(axis, reverse=bool(way)) for stack, axis, way in triples]
 
 
+def _check_types(declared: Sequence[TensorInfo], given: Sequence[Value]) -> None:
+    """A body is compiled for the types that it declares."""
+    for info, value in zip(declared, given, strict=False):
+        if info.dtype is not None and value.is_tensor and value.dtype != info.dtype:
+            raise InputError(f"its body takes {info.dtype} for {info.name!r}, not {value.dtype}")
+
+
 def _one_each(given: Sequence[int], things: Sequence[object]) -> Sequence[int]:
     if given and len(given) != len(things):
         raise InputError(f"the axes or directions {list(given)} must have {len(things)} entries")
@@ -79,6 +88,7 @@ def _scan(
     axes: Sequence[int],
     directions: Sequence[int],
 ) -> tuple[list[Value], list[Stack]]:
+    _check_types(body.inputs, [*initial, *scanned])
     length, *others = {x.shape[axis] for x, axis in zip(scanned, axes, strict=True)}
     if others:
         raise InputError(f"its scan inputs have different lengths: {sorted([length, *others])}")

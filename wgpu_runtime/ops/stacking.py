@@ -24,6 +24,8 @@ def part(runner: Runner, x: Value, axis: int, start: int, count: int | None = No
 
 
 def join(runner: Runner, parts: Sequence[Value], axis: int, new_axis: bool) -> Value:
+    if not all(x.is_tensor for x in parts) or len({x.dtype for x in parts}) > 1:
+        raise InputError("it joins only tensors of one type")
     shapes = [x.shape for x in parts]
     axis = normalize_axis(axis, len(shapes[0]) + new_axis)
     others = {x if new_axis else (len(x), *x[:axis], *x[axis + 1 :]) for x in shapes}
@@ -51,12 +53,16 @@ class Stack:
         self._on_host: list[Value] = []
 
     def push(self, item: Value) -> None:
-        self._layout = self._layout or (item.shape, item.dtype)
-        if item.shape != self._layout[0]:
-            raise InputError(
-                f"its scan output {self._info.name!r} changed shape from {self._layout[0]} to "
-                f"{item.shape} in round {self._count}"
-            )
+        if not item.is_tensor:
+            raise InputError(f"its scan output {self._info.name!r} is not a tensor")
+        layout = item.shape, item.dtype
+        self._layout = self._layout or layout
+        for what, first, now in zip(("shape", "type"), self._layout, layout, strict=True):
+            if now != first:
+                raise InputError(
+                    f"its scan output {self._info.name!r} changed {what} from {first} to {now} in "
+                    f"round {self._count}"
+                )
         view = self._runner.place(item).view
         if view is None:
             self._on_host.append(item)
