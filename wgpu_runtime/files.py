@@ -1,8 +1,11 @@
-"""Writes a file whole or not at all."""
+"""Opens the files that users name, and writes a file whole or not at all."""
 
 import contextlib
+import errno
+import io
 import os
 import secrets
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
@@ -10,20 +13,59 @@ from typing import IO
 from wgpu_runtime.errors import InputError
 
 
+def as_path(path: object) -> Path:
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise InputError(f"{path!r:.80} is not a path. Pass the path of a file.")
+    return Path(os.path.expanduser(os.fsdecode(path)))
+
+
+def reason(error: Exception) -> str:
+    return str(getattr(error, "strerror", None) or error)
+
+
+def open_regular(path: Path) -> io.FileIO:
+    """Raises OSError for a pipe or a device, which could block or never end."""
+    _check_regular(path.stat())
+    return io.FileIO(path)
+
+
+def _check_regular(status: os.stat_result) -> None:
+    if not stat.S_ISREG(status.st_mode):
+        kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe, socket or device"
+        raise OSError(errno.EINVAL, f"it is {kind}, not a file")
+
+
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` only if the block ends without an error."""
-    target = Path(path).expanduser().resolve()
-    draft = target.with_name(f".{target.name[:64]}.{secrets.token_hex(4)}.tmp")
+    target = as_path(path)
+    try:
+        target = target.resolve()
+        old = target.stat() if target.exists() else None
+        if old:
+            _check_regular(old)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise _unwritable(path, error) from error
+    draft = target.with_name(f".{target.name[:48]}.{secrets.token_hex(4)}.tmp")
     try:
         with draft.open("xb") as file:
+            if old:
+                with contextlib.suppress(OSError):  # Some file systems have no modes.
+                    draft.chmod(stat.S_IMODE(old.st_mode))
             yield file
+            # A full disk may show only now.
+            file.flush()
+            os.fsync(file.fileno())
         draft.replace(target)
     except OSError as error:
-        raise InputError(
-            f"{path} cannot be written: {error.strerror or error}. Choose a file in a folder that "
-            "exists and has room."
-        ) from error
+        raise _unwritable(path, error) from error
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
+
+
+def _unwritable(path: object, error: Exception) -> InputError:
+    return InputError(
+        f"{path} cannot be written: {reason(error)}. Choose a file in a folder that exists and "
+        "has room."
+    )

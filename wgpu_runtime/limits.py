@@ -5,8 +5,9 @@ from wgpu_runtime.errors import UnsupportedError
 MAX_RANK = 16
 #: Those of subgraphs included, once local functions are inlined.
 MAX_NODES = 1_000_000
-#: Of subgraphs, and of sequence and optional types. Protobuf parses little more.
+#: Of subgraphs, and of sequence, optional and map types. Protobuf parses little more.
 MAX_NESTING = 24
+MAX_TYPE_NESTING = 8
 #: Of local functions that call each other.
 MAX_CALL_DEPTH = 100
 #: Protobuf's own limit, which external data does not count towards.

@@ -26,11 +26,7 @@ def function_body(
     for index, node in enumerate(function.node):
         node.name = f"{layer.name}/{node.op_type}_{index}"
         rename_values(node, lambda name: names[name] if name in names else local_name(name))
-        for inner in nested_nodes(node):
-            if any(attribute.ref_attr_name for attribute in inner.attribute):
-                resolved = list(_resolved_attributes(inner, attributes))
-                del inner.attribute[:]
-                inner.attribute.extend(resolved)
+        resolve_attributes(node, attributes)
     return list(function.node), {entry.domain: entry.version for entry in function.opset_import}
 
 
@@ -56,6 +52,16 @@ def _function(
         except (RuntimeError, ValueError, IndexError, onnx.shape_inference.InferenceError):
             return None  # It needs a type or a shape that is not known.
     return onnx.FunctionProto.FromString(serialized)
+
+
+def resolve_attributes(node: onnx.NodeProto, given: Mapping[str, onnx.AttributeProto]) -> None:
+    """Put the caller's attributes in place of the references to them, in subgraphs too."""
+    # Inner nodes first, so that a subgraph that the caller gave is not searched.
+    for inner in reversed(list(nested_nodes(node))):
+        if any(attribute.ref_attr_name for attribute in inner.attribute):
+            resolved = list(_resolved_attributes(inner, given))
+            del inner.attribute[:]
+            inner.attribute.extend(resolved)
 
 
 def _resolved_attributes(

@@ -5,31 +5,28 @@ from collections import Counter
 
 import onnx
 
-from wgpu_runtime.dtypes import Array
 from wgpu_runtime.graph.inference import SMALL_ELEMENTS
-from wgpu_runtime.graph.literals import constant_value, is_constant
-from wgpu_runtime.graph.nodes import nested_nodes, rename_values, subgraphs
+from wgpu_runtime.graph.literals import is_constant, open_constant
+from wgpu_runtime.graph.nodes import defined_names, nested_nodes, rename_values, subgraphs
 from wgpu_runtime.graph.source import Source
-from wgpu_runtime.graph.weights import read_sparse, read_tensor
+from wgpu_runtime.graph.weights import Weight, open_tensor, read_sparse
 
 
-def hoist_weights(main: onnx.GraphProto, weights: dict[str, Array], origin: Source) -> None:
+def hoist_weights(main: onnx.GraphProto, weights: dict[str, Weight], origin: Source) -> None:
     """Small ones stay, since type inference sees no values from outside a subgraph."""
     graphs = [g for top in main.node for node in nested_nodes(top) for g in subgraphs(node)]
     if not graphs:
         return
     definitions = Counter(weights.keys())
     for graph in (main, *graphs):
-        definitions.update(x.name for x in (*graph.input, *graph.initializer))
-        definitions.update(x.values.name for x in graph.sparse_initializer)
-        definitions.update(name for node in graph.node for name in node.output)
+        definitions.update(defined_names(graph))
     # Inner graphs first: what is renamed for an outer one must not be a name of their own.
-    for graph in reversed(graphs):
+    for serial, graph in enumerate(reversed(graphs)):
         names = {}
         for name, array in _take_weights(graph, origin).items():
             unique = name
             while definitions[unique] > (unique == name):
-                unique += "'"
+                unique += f"'{serial}"
             definitions[unique] += 1
             names[name], weights[unique] = unique, array
         for node in graph.node:
@@ -41,17 +38,19 @@ def hoist_weights(main: onnx.GraphProto, weights: dict[str, Array], origin: Sour
                 graph.node.add(op_type="Identity", input=[source], output=[output.name])
 
 
-def _take_weights(graph: onnx.GraphProto, origin: Source) -> dict[str, Array]:
-    taken = {x.values.name: read_sparse(x, x.values.name, origin) for x in graph.sparse_initializer}
+def _take_weights(graph: onnx.GraphProto, origin: Source) -> dict[str, Weight]:
+    taken: dict[str, Weight] = {
+        x.values.name: read_sparse(x, x.values.name, origin) for x in graph.sparse_initializer
+    }
     del graph.sparse_initializer[:]
     inputs = {x.name for x in graph.input}
     for index, tensor in reversed(list(enumerate(graph.initializer))):
         if math.prod(tensor.dims) > SMALL_ELEMENTS and tensor.name not in inputs:
-            taken[tensor.name] = read_tensor(tensor, tensor.name, origin)
+            taken[tensor.name] = open_tensor(tensor, tensor.name, origin)
             del graph.initializer[index]
     for index, node in reversed(list(enumerate(graph.node))):
         if is_constant(node):
-            name, array = constant_value(node, origin, {})
+            name, array = open_constant(node, origin, {})
             if array.size > SMALL_ELEMENTS:
                 taken[name] = array
                 del graph.node[index]

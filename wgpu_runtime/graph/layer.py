@@ -68,6 +68,12 @@ class TensorInfo(str):
         element = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
         return cls._from_onnx(name, onnx.helper.make_tensor_type_proto(element, array.shape))
 
+    def _named(self, name: str) -> Self:
+        """The same type under another name. The two share `_type`."""
+        info = type(self)(name)
+        vars(info).update(vars(self))
+        return info
+
     @property
     def name(self) -> str:
         return str(self)

@@ -1,6 +1,6 @@
 """Reads the values of Constant nodes."""
 
-from collections.abc import Mapping
+from collections.abc import Container
 
 import numpy as np
 import onnx
@@ -8,7 +8,7 @@ import onnx
 from wgpu_runtime.dtypes import Array
 from wgpu_runtime.errors import ModelError
 from wgpu_runtime.graph.source import Source
-from wgpu_runtime.graph.weights import read_sparse, read_tensor
+from wgpu_runtime.graph.weights import Weight, open_tensor, read_sparse, values_of
 
 _CONSTANT_TYPES = {"float": np.float32, "int": np.int64, "string": object}
 
@@ -17,19 +17,27 @@ def is_constant(node: onnx.NodeProto) -> bool:
     return node.op_type == "Constant" and node.domain in ("", "ai.onnx")
 
 
-def constant_value(
-    node: onnx.NodeProto, origin: Source, weights: Mapping[str, Array]
-) -> tuple[str, Array]:
-    if len(node.attribute) == len(node.output) == 1 and node.output[0] not in weights:
+def constant_value(node: onnx.NodeProto, origin: Source) -> tuple[str, Array]:
+    name, weight = open_constant(node, origin, ())
+    return name, values_of(weight)
+
+
+def open_constant(
+    node: onnx.NodeProto, origin: Source, taken: Container[str]
+) -> tuple[str, Weight]:
+    if len(node.attribute) == len(node.output) == 1 and node.output[0] not in taken:
         name, attribute = node.output[0], node.attribute[0]
         if attribute.name == "value":
-            return name, read_tensor(attribute.t, name, origin)
+            return name, open_tensor(attribute.t, name, origin)
         if attribute.name == "sparse_value":
             return name, read_sparse(attribute.sparse_tensor, name, origin)
-        if dtype := _CONSTANT_TYPES.get(attribute.name.removeprefix("value_").removesuffix("s")):
+        kind = onnx.AttributeProto.AttributeType.Name(attribute.type).lower()
+        dtype = _CONSTANT_TYPES.get(kind.removesuffix("s"))
+        if dtype and attribute.name == f"value_{kind}" and not attribute.ref_attr_name:
             array = np.array(onnx.helper.get_attribute_value(attribute), dtype)
             if dtype is object:
-                array = np.array(np.frompyfunc(bytes.decode, 1, 1)(array), object)
+                texts = [text.decode(errors="replace") for text in array.flat]
+                array = np.array(texts, object).reshape(array.shape)
             array.flags.writeable = False
             return name, array
     raise ModelError(

@@ -1,38 +1,40 @@
 """`load`: from a file to a checked `Model`."""
 
 import functools
+from collections import Counter
 
 import onnx
-import onnx.inliner
 from onnx import numpy_helper
 
-from wgpu_runtime.dtypes import Array
 from wgpu_runtime.errors import ModelError, UnsupportedError
 from wgpu_runtime.graph.hoisting import hoist_weights
 from wgpu_runtime.graph.inference import infer_types
+from wgpu_runtime.graph.inlining import inline_functions
 from wgpu_runtime.graph.layer import TensorInfo
-from wgpu_runtime.graph.literals import constant_value, is_constant
+from wgpu_runtime.graph.literals import is_constant, open_constant
 from wgpu_runtime.graph.model import Model
 from wgpu_runtime.graph.nodes import nested_nodes, sort_layers, subgraphs, to_layers
 from wgpu_runtime.graph.source import ModelSource, Source, read_model, reread_model
-from wgpu_runtime.graph.weights import HostWeights, read_sparse, read_tensor
+from wgpu_runtime.graph.weights import HostWeights, Weight, open_tensor, read_sparse, read_tensor
 
 
 def load(source: ModelSource) -> Model:
     """Read an ONNX model from a path, an hf://OWNER/NAME/FILE address, bytes or a ModelProto."""
     proto, origin = read_model(source)
-    version = _file_version(origin)
+    _check_opsets(proto, origin)
     skeleton, weights = _split(proto, origin)
-    graph = skeleton.graph
+    host = HostWeights(weights, functools.partial(_reread_weights, origin))
+    return assemble(origin.name, skeleton, host)
+
+
+def assemble(name: str, skeleton: onnx.ModelProto, host: HostWeights) -> Model:
+    """From a model whose functions are inlined and whose weights were taken out. It stays as is."""
+    graph, origin, weights = skeleton.graph, Source(name), host.unread()
     opsets = {entry.domain: entry.version for entry in skeleton.opset_import}
-    if opsets.get("", 0) > (newest := onnx.defs.onnx_opset_version()):
-        raise UnsupportedError(
-            f"{origin.name} uses opset {opsets['']}, and the installed onnx knows up to {newest}. "
-            "Upgrade onnx, or export the model with an older opset."
-        )
     inputs = tuple(_declared(value, origin) for value in graph.input if value.name not in weights)
+    _check_inputs(inputs, origin)
     outputs = tuple(_declared(value, origin) for value in graph.output)
-    from_nodes = {name for node in graph.node if is_constant(node) for name in node.output}
+    from_nodes = {made for node in graph.node if is_constant(node) for made in node.output}
     given = {*inputs, *(weights.keys() - from_nodes)}
     layers = sort_layers(to_layers(graph.node, opsets), given)
     defined = given.union(*(layer.outputs for layer in layers))
@@ -43,8 +45,29 @@ def load(source: ModelSource) -> Model:
                 "Export the model again."
             )
     types = infer_types(inputs, layers, weights, opsets)
-    host = HostWeights(weights, functools.partial(_reread_weights, origin, version))
-    return Model(origin.name, skeleton, inputs, outputs, tuple(layers), host, types)
+    return Model(name, skeleton, inputs, outputs, tuple(layers), host, types)
+
+
+def _check_opsets(proto: onnx.ModelProto, origin: Source) -> None:
+    newest = onnx.defs.onnx_opset_version()
+    for entry in (entry for holder in (proto, *proto.functions) for entry in holder.opset_import):
+        if entry.domain in ("", "ai.onnx") and entry.version > newest:
+            raise UnsupportedError(
+                f"{origin.name} uses opset {entry.version}, and the installed onnx knows up to "
+                f"{newest}. Upgrade onnx, or export the model with an older opset."
+            )
+        if not 0 <= entry.version < 1 << 31:
+            raise ModelError(
+                f"{origin.name} imports the impossible version {entry.version} of the operator set "
+                f"{entry.domain!r}. Export the model again."
+            )
+
+
+def _check_inputs(inputs: tuple[TensorInfo, ...], origin: Source) -> None:
+    for name, count in Counter(info.name for info in inputs).items():
+        if count > 1 or not name:
+            fault = f"declares the input {name!r} twice" if name else "has an input with no name"
+            raise ModelError(f"{origin.name} {fault}. Export the model again.")
 
 
 def _declared(value: onnx.ValueInfoProto, origin: Source) -> TensorInfo:
@@ -57,34 +80,33 @@ def _declared(value: onnx.ValueInfoProto, origin: Source) -> TensorInfo:
         ) from error
 
 
-def _split(proto: onnx.ModelProto, origin: Source) -> tuple[onnx.ModelProto, dict[str, Array]]:
+def _split(proto: onnx.ModelProto, origin: Source) -> tuple[onnx.ModelProto, dict[str, Weight]]:
     """A copy of the model without its weights, and those as arrays. `proto` stays as it is."""
     graph = proto.graph
-    weights = {t.name: read_tensor(t, t.name, origin) for t in graph.initializer}
+    weights = {t.name: open_tensor(t, t.name, origin) for t in graph.initializer}
     for sparse in graph.sparse_initializer:
         weights[sparse.values.name] = read_sparse(sparse, sparse.values.name, origin)
     skeleton = onnx.ModelProto(
         ir_version=proto.ir_version,
         opset_import=proto.opset_import,
-        functions=proto.functions,
         metadata_props=proto.metadata_props,
         graph=onnx.GraphProto(
             name=graph.name, input=graph.input, output=graph.output, node=graph.node
         ),
     )
-    if skeleton.functions:
-        try:
-            skeleton = onnx.inliner.inline_local_functions(skeleton)
-        except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
-            raise ModelError(
-                f"The functions of {origin.name} cannot be inlined: {error} Export it again."
-            ) from error
+    for field in ("producer_name", "domain", "model_version", "doc_string"):
+        if proto.HasField(field):
+            setattr(skeleton, field, getattr(proto, field))
+    if graph.doc_string:
+        skeleton.graph.doc_string = graph.doc_string
+    if proto.functions:
+        inline_functions(skeleton, proto.functions, origin.name)
     hoist_weights(skeleton.graph, weights, origin)
     for entry in skeleton.opset_import:
         entry.domain = "" if entry.domain == "ai.onnx" else entry.domain
     for node in skeleton.graph.node:
         if is_constant(node):
-            name, weights[name] = constant_value(node, origin, weights)
+            name, weights[name] = open_constant(node, origin, weights)
             del node.attribute[:]
         for inner in nested_nodes(node):
             inner.domain = "" if inner.domain == "ai.onnx" else inner.domain
@@ -95,25 +117,24 @@ def _split(proto: onnx.ModelProto, origin: Source) -> tuple[onnx.ModelProto, dic
 
 def _embed_external_data(node: onnx.NodeProto, origin: Source) -> None:
     tensors = [attribute.t for attribute in node.attribute if attribute.HasField("t")]
+    tensors += [tensor for attribute in node.attribute for tensor in attribute.tensors]
     tensors += [tensor for graph in subgraphs(node) for tensor in graph.initializer]
+    for attribute in node.attribute:
+        own = [attribute.sparse_tensor] * attribute.HasField("sparse_tensor")
+        for sparse in (*own, *attribute.sparse_tensors):
+            tensors += [sparse.values, sparse.indices]
     for tensor in tensors:
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             array = read_tensor(tensor, tensor.name, origin)
             tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
 
 
-def _file_version(origin: Source) -> tuple[int, int] | None:
-    if origin.path is None or not origin.path.is_file():
-        return None
-    status = origin.path.stat()
-    return status.st_size, status.st_mtime_ns
-
-
-def _reread_weights(origin: Source, version: tuple[int, int] | None) -> dict[str, Array]:
-    if version is None or _file_version(origin) != version:
-        state = "there is no file to read again" if version is None else "its file has changed"
+def _reread_weights(origin: Source) -> dict[str, Weight]:
+    again = origin.version and reread_model(origin)
+    if not again:
+        state = "its file has changed" if origin.version else "there is no file to read again"
         raise ModelError(
             f"A worker with takeover_weights=True freed the weights of {origin.name}, and "
             f"{state}. Load the model again, or leave takeover_weights off."
         )
-    return _split(reread_model(origin), origin)[1]
+    return _split(*again)[1]

@@ -12,6 +12,13 @@ from onnx import numpy_helper
 from wgpu_runtime.errors import ModelError
 from wgpu_runtime.graph.layer import Layer
 
+#: What onnx's C++ and its helpers raise for a bad node.
+ONNX_ERRORS = (
+    onnx.checker.ValidationError,
+    onnx.shape_inference.InferenceError,
+    *(ValueError, TypeError, LookupError, RuntimeError, OverflowError, MemoryError),
+)
+
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
     for attribute in node.attribute:
@@ -26,6 +33,13 @@ def nested_nodes(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
     while stack:
         yield (top := stack.pop())
         stack += [inner for graph in subgraphs(top) for inner in graph.node]
+
+
+def defined_names(graph: onnx.GraphProto) -> Iterator[str]:
+    """Without those of its subgraphs."""
+    yield from (value.name for value in (*graph.input, *graph.initializer))
+    yield from (sparse.values.name for sparse in graph.sparse_initializer)
+    yield from (name for node in graph.node for name in node.output)
 
 
 def rename_values(node: onnx.NodeProto, rename: Callable[[str], str]) -> None:
@@ -43,8 +57,7 @@ def rename_values(node: onnx.NodeProto, rename: Callable[[str], str]) -> None:
 def _captures(node: onnx.NodeProto) -> list[str]:
     found: list[str] = []
     for graph in subgraphs(node):
-        local = {value.name for value in graph.input} | {t.name for t in graph.initializer}
-        local.update(name for inner in graph.node for name in inner.output)
+        local = set(defined_names(graph))
         read = [name for inner in graph.node for name in (*inner.input, *_captures(inner))]
         read += [value.name for value in graph.output]
         found += [name for name in read if name and name not in local]
@@ -83,10 +96,10 @@ def to_layers(nodes: Sequence[onnx.NodeProto], opsets: Mapping[str, int]) -> lis
             if _can_be_checked(node, opset):
                 onnx.checker.check_node(node, context)
             attributes = {a.name: _attribute_value(a) for a in node.attribute}
-        except (onnx.checker.ValidationError, ValueError, TypeError, KeyError) as error:
+        except ONNX_ERRORS as error:
             raise ModelError(
                 f"The node {name!r} ({node.op_type}) is not valid ONNX: "
-                f"{str(error).splitlines()[0]} Export the model again."
+                f"{next(iter(str(error).splitlines()), error)} Export the model again."
             ) from error
         inputs, outputs = _without_trailing_gaps(node.input), _without_trailing_gaps(node.output)
         details = node.domain, MappingProxyType(attributes), opset, (name,), tuple(_captures(node))

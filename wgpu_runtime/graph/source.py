@@ -1,30 +1,45 @@
 """Finds a model's bytes and parses them, naming the cause when they are not a model."""
 
+import contextlib
 import os
 import posixpath
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, TypeAlias
 
 import onnx
 from google.protobuf.message import DecodeError
 
-from wgpu_runtime.errors import ModelError
+from wgpu_runtime.errors import ModelError, UnsupportedError
+from wgpu_runtime.files import open_regular, reason
+from wgpu_runtime.graph.data_file import DataFile, FileVersion
+from wgpu_runtime.graph.screening import screened
+from wgpu_runtime.limits import MAX_NESTING, MAX_PROTO_BYTES
 
 ModelSource: TypeAlias = (
     str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | onnx.ModelProto
 )
 
 _HUB_PREFIX = "hf://"
+#: Enough of a file to tell what else it is.
+_HEAD_BYTES = 256
 
 
-@dataclass(frozen=True)
+@dataclass
 class Source:
+    """Where a model comes from, and what one reading of it has opened and allocated."""
+
     #: What errors call it.
     name: str
     path: Path | None = None
     #: The hub's repository, revision and file.
     hub: tuple[str, str | None, str] | None = None
+    #: None unless the model was the whole content of `path`.
+    version: FileVersion | None = None
+    #: By the location that the model gives.
+    data_files: dict[str, DataFile] = field(default_factory=dict)
+    #: The size of its sparse weights so far.
+    dense_bytes: int = 0
 
     def sibling(self, relative: str) -> Path:
         assert self.path is not None
@@ -44,13 +59,14 @@ def read_model(source: ModelSource) -> tuple[onnx.ModelProto, Source]:
     if isinstance(source, bytes | bytearray | memoryview):
         content, origin = bytes(source), Source("the given bytes")
     elif isinstance(source, str | os.PathLike):
-        origin = _locate(os.fspath(source))
+        origin = _locate(os.fsdecode(source))
         content = _read_file(origin)
     elif hasattr(source, "read"):
         name = getattr(source, "name", None)
         is_file = isinstance(name, str) and os.path.isfile(name)
         origin = Source(str(name), Path(str(name)).absolute()) if is_file else Source("the stream")
         content = _read_stream(source, origin)
+        origin.version = _version_if_whole(origin.path, len(content))
     else:
         raise ModelError(
             f"A model cannot be loaded from {type(source).__name__}. Pass a path, an hf:// "
@@ -59,8 +75,23 @@ def read_model(source: ModelSource) -> tuple[onnx.ModelProto, Source]:
     return _parse(content, origin), origin
 
 
-def reread_model(origin: Source) -> onnx.ModelProto:
-    return _parse(_read_file(origin), origin)
+def reread_model(origin: Source) -> tuple[onnx.ModelProto, Source] | None:
+    """None if the file is no longer what it was."""
+    again = Source(origin.name, origin.path, origin.hub, data_files=dict(origin.data_files))
+    try:
+        content = _read_file(again)
+    except ModelError:
+        return None
+    return (_parse(content, again), again) if again.version == origin.version else None
+
+
+def _version_if_whole(path: Path | None, length: int) -> FileVersion | None:
+    """A stream may have started within its file, or have decompressed it."""
+    if path is not None:
+        with contextlib.suppress(OSError), open_regular(path) as file:
+            version = FileVersion.of(file)
+            return version if version.size == length else None
+    return None
 
 
 def _locate(text: str) -> Source:
@@ -93,11 +124,14 @@ def _download(repository: str, revision: str | None, file: str) -> Path:
 def _read_file(origin: Source) -> bytes:
     assert origin.path is not None
     try:
-        return origin.path.read_bytes()
+        with open_regular(origin.path) as file:
+            origin.version = FileVersion.of(file)
+            if origin.version.size > MAX_PROTO_BYTES:
+                raise _too_long(origin.version.size, file.read(_HEAD_BYTES), origin)
+            return file.readall()
     except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", None) or error
         raise ModelError(
-            f"{origin.name} cannot be read: {reason}. Check that the path names an ONNX file."
+            f"{origin.name} cannot be read: {reason(error)}. Give the path of an ONNX file."
         ) from error
 
 
@@ -113,27 +147,46 @@ def _read_stream(stream: IO[bytes], origin: Source) -> bytes:
 def _parse(content: bytes, origin: Source) -> onnx.ModelProto:
     if not content:
         raise ModelError(f"{origin.name} is empty. Download or export the model again.")
+    if len(content) > MAX_PROTO_BYTES:
+        raise _too_long(len(content), content[:_HEAD_BYTES], origin)
     try:
         model = onnx.ModelProto.FromString(content)
-    except DecodeError:
+    except DecodeError as error:
+        if "depth" in str(error).lower():
+            raise UnsupportedError(
+                f"{origin.name} is nested too deeply to be parsed. Subgraphs may be {MAX_NESTING} "
+                "deep: flatten its branches and loops."
+            ) from error
         model = onnx.ModelProto()
-    return _checked(model, content[:256], origin)
+    return _checked(model, content[:_HEAD_BYTES], origin)
 
 
 def _checked(model: onnx.ModelProto, head: bytes, origin: Source) -> onnx.ModelProto:
     if model.graph.output and model.opset_import:
-        return model
+        return screened(model, origin.name)
     if model.HasField("graph"):
         lacks = "operator set" if model.graph.output else "outputs"
         cause = f"declares no {lacks}: it is truncated or incomplete. Export the model again."
-    elif head.startswith(b"version https://git-lfs"):
-        cause = "is a Git LFS pointer, not the model. Fetch the real file with `git lfs pull`."
-    elif head.removeprefix(b"\xef\xbb\xbf").lstrip().lower().startswith((b"<!doctype", b"<html")):
-        cause = "is an HTML page, not a model. Download the raw file, not the page that shows it."
-    elif head.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x04")):
-        cause = "is a PyTorch or zip file, not ONNX. Export the model with torch.onnx.export."
-    elif head[8:10] == b'{"':
-        cause = "is a safetensors file, which has weights but no graph. Export the model to ONNX."
     else:
         cause = "is not an ONNX model, or is truncated. Download or export it again."
-    raise ModelError(f"{origin.name} {cause}")
+    raise ModelError(f"{origin.name} {_other_format(head) or cause}")
+
+
+def _too_long(size: int, head: bytes, origin: Source) -> ModelError:
+    cause = (
+        f"has {size:,} bytes, and an ONNX file holds at most {MAX_PROTO_BYTES:,}. If it is "
+        "external data, load the .onnx file beside it."
+    )
+    return ModelError(f"{origin.name} {_other_format(head) or cause}")
+
+
+def _other_format(head: bytes) -> str | None:
+    if head.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not the model. Fetch the real file with `git lfs pull`."
+    if head.removeprefix(b"\xef\xbb\xbf").lstrip().lower().startswith((b"<!doctype", b"<html")):
+        return "is an HTML page, not a model. Download the raw file, not the page that shows it."
+    if head.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
+        return "is a PyTorch or zip file, not ONNX. Export the model with torch.onnx.export."
+    if head[8:10] == b'{"':
+        return "is a safetensors file, which has weights but no graph. Export the model to ONNX."
+    return None

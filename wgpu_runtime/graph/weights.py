@@ -1,98 +1,208 @@
-"""Turns a model's tensors into read-only arrays, mapping external data instead of reading it."""
+"""Turns a model's tensors into read-only arrays. External data is read when it is needed."""
 
+import functools
 import math
-from collections.abc import Callable
-from pathlib import Path, PurePosixPath, PureWindowsPath
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import PurePosixPath, PureWindowsPath
+from typing import TypeAlias
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from wgpu_runtime.dtypes import COMPUTABLE, FLOAT64, Array
-from wgpu_runtime.errors import ModelError
+from wgpu_runtime.dtypes import COMPUTABLE, FLOAT64, Array, DType, Shape
+from wgpu_runtime.errors import ModelError, UnsupportedError
+from wgpu_runtime.files import reason
+from wgpu_runtime.graph.data_file import DataFile
 from wgpu_runtime.graph.source import Source
+from wgpu_runtime.limits import MAX_HOST_BYTES, check_rank
 
 _ALWAYS_KEPT_BYTES = 4096
+#: Some exporters write a file for each weight, and a process may open only so many.
+_MAX_OPEN_FILES = 16
+#: The types of which ONNX stores several in a byte.
+_PACKED_BITS = {
+    **dict.fromkeys(("int2", "uint2"), 2),
+    **dict.fromkeys(("int4", "uint4", "float4_e2m1fn"), 4),
+    **dict.fromkeys(("float6_e2m3fn", "float6_e3m2fn"), 6),
+}
 
 
-class HostWeights:
+class StoredWeight:
+    """One that stays in its file. The host has it only for as long as someone holds the array."""
+
+    def __init__(self, shape: Shape, dtype: DType, read: Callable[[], Array]) -> None:
+        self.shape = shape
+        self.dtype = dtype
+        self.size = math.prod(shape)
+        self._read = read
+        self._held: Callable[[], Array | None] = lambda: None
+
+    def array(self) -> Array:
+        array = self._held()
+        if array is None:
+            array = self._read()
+            array.flags.writeable = False
+            self._held = weakref.ref(array)
+        return array
+
+
+Weight: TypeAlias = Array | StoredWeight
+
+
+def values_of(weight: Weight) -> Array:
+    return weight.array() if isinstance(weight, StoredWeight) else weight
+
+
+def _gone() -> Mapping[str, Weight]:
+    raise ModelError(
+        "A worker with takeover_weights=True freed the model's weights, and there is no file to "
+        "read again. Load the model again, or leave takeover_weights off."
+    )
+
+
+class HostWeights(Mapping[str, Array]):
     """The host's copy of a model's weights, which a worker may take over."""
 
-    def __init__(self, arrays: dict[str, Array], reread: Callable[[], dict[str, Array]]) -> None:
+    def __init__(
+        self, arrays: Mapping[str, Weight], reread: Callable[[], Mapping[str, Weight]] = _gone
+    ) -> None:
         self.layouts = {name: (array.shape, array.dtype) for name, array in arrays.items()}
         self._arrays = arrays
         self._reread = reread
 
     def array(self, name: str) -> Array:
         arrays = self._arrays
-        if name not in arrays:
-            arrays = self._arrays = self._reread()
-        return arrays[name]
+        if name not in arrays and name in self.layouts:
+            arrays = self._arrays = {**self._reread(), **arrays}
+        return values_of(arrays[name])
+
+    def unread(self) -> dict[str, StoredWeight]:
+        return {
+            name: StoredWeight(shape, dtype, functools.partial(self.array, name))
+            for name, (shape, dtype) in self.layouts.items()
+        }
 
     def release(self) -> None:
         self._arrays = {
             name: array
             for name, array in self._arrays.items()
-            if array.nbytes <= _ALWAYS_KEPT_BYTES
+            if isinstance(array, StoredWeight) or array.nbytes <= _ALWAYS_KEPT_BYTES
         }
+
+    def __getitem__(self, name: str) -> Array:
+        return self.array(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.layouts
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.layouts)
+
+    def __len__(self) -> int:
+        return len(self.layouts)
 
 
 def read_tensor(tensor: onnx.TensorProto, name: str, source: Source) -> Array:
+    return values_of(open_tensor(tensor, name, source))
+
+
+def open_tensor(tensor: onnx.TensorProto, name: str, source: Source) -> Weight:
+    """Checks it, but leaves large external data unread."""
+    check_rank(len(tensor.dims), f"The weight {name!r} of {source.name}")
     try:
         if any(dim < 0 for dim in tensor.dims):
             raise ValueError("a dimension is negative")
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            array = _read_external(tensor, name, source)
-        else:
-            array = numpy_helper.to_array(tensor)
+            return _open_external(tensor, dtype, name, source)
+        if dtype.name in _PACKED_BITS and tensor.HasField("raw_data"):
+            _check_length(len(tensor.raw_data), tensor, dtype)
+        array = numpy_helper.to_array(tensor)
     except (ValueError, TypeError, KeyError, OverflowError) as error:
+        cause = f"the type {error} is unknown" if isinstance(error, KeyError) else error
         raise ModelError(
             f"The weight {name!r} of {source.name} has data that does not match its shape "
-            f"{tuple(tensor.dims)} and type: {error}. Export the model again."
+            f"{tuple(tensor.dims)} and type: {cause}. Export the model again."
         ) from error
     array.flags.writeable = False
     return array
 
 
 def read_sparse(sparse: onnx.SparseTensorProto, name: str, source: Source) -> Array:
+    label, shape = f"The sparse weight {name!r} of {source.name}", tuple(sparse.dims)
+    check_rank(len(shape), label)
     values = read_tensor(sparse.values, name, source)
-    indices = read_tensor(sparse.indices, name, source)
+    indices = read_tensor(sparse.indices, name, source) if values.size else np.empty(0, np.int64)
+    size = math.prod(shape)
+    source.dense_bytes += size * values.itemsize
+    if source.dense_bytes > MAX_HOST_BYTES and min(shape, default=0) >= 0:
+        raise UnsupportedError(
+            f"{label} has the shape {shape}. With it the sparse weights take "
+            f"{source.dense_bytes:,} bytes once dense, and the limit is {MAX_HOST_BYTES:,}. Store "
+            "them dense, as external data."
+        )
     try:
-        dense = np.zeros(tuple(sparse.dims), values.dtype)
+        if values.ndim != 1 or indices.shape not in ((values.size,), (values.size, len(shape))):
+            raise ValueError(f"it has values {values.shape} and indices {indices.shape}")
+        bounds = shape if indices.ndim == 2 else size
+        if indices.dtype.kind not in "iu" or ((indices < 0) | (indices >= bounds)).any():
+            raise ValueError("an index is out of range")
+        dense = np.full(shape, "", object) if values.dtype.kind == "O" else None
+        dense = np.zeros(shape, values.dtype) if dense is None else dense
         if indices.ndim == 1:
             dense.reshape(-1)[indices] = values
         else:
             dense[tuple(indices.T)] = values
     except (ValueError, IndexError, MemoryError) as error:
         raise ModelError(
-            f"The sparse weight {name!r} of {source.name} does not fit its shape: {error}. "
-            "Export the model again."
+            f"{label} does not fit its shape {shape}: {error}. Export the model again."
         ) from error
     dense.flags.writeable = False
     return dense
 
 
-def _read_external(tensor: onnx.TensorProto, name: str, source: Source) -> Array:
+def _stored_length(tensor: onnx.TensorProto, dtype: DType) -> int:
+    return (math.prod(tensor.dims) * _PACKED_BITS.get(dtype.name, 8 * dtype.itemsize) + 7) // 8
+
+
+def _check_length(length: int, tensor: onnx.TensorProto, dtype: DType) -> None:
+    if length != (needed := _stored_length(tensor, dtype)):
+        raise ValueError(f"it has {length:,} bytes, and needs {needed:,}")
+
+
+def _open_external(tensor: onnx.TensorProto, dtype: DType, name: str, source: Source) -> Weight:
+    if dtype.kind == "O":
+        raise ValueError("strings cannot be external data")
     entries = {entry.key: entry.value for entry in tensor.external_data}
-    path = _external_path(entries.get("location", ""), name, source)
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
-    is_plain = dtype in COMPUTABLE or dtype == FLOAT64
-    offset, available = int(entries.get("offset", 0)), path.stat().st_size
-    rest = math.prod(tensor.dims) * dtype.itemsize if is_plain else max(available - offset, 0)
-    length = int(entries.get("length", rest))
-    if offset < 0 or length < 0 or offset + length > available:
+    file = _data_file(entries.get("location", ""), name, source)
+    offset = int(entries.get("offset", 0))
+    length = int(entries.get("length", _stored_length(tensor, dtype)))
+    _check_length(length, tensor, dtype)
+    if offset < 0 or offset + length > file.version.size:
         raise ModelError(
-            f"The external data {path} is too short: the weight {name!r} needs bytes {offset:,} "
-            f"to {offset + length:,}, and it has {available:,}. Download or export it again."
+            f"The external data {file.path} is too short: the weight {name!r} needs bytes "
+            f"{offset:,} to {offset + length:,}, and it has {file.version.size:,}. Download or "
+            "export it again."
         )
-    raw = np.memmap(path, np.uint8, "r", offset, (length,)) if length else np.empty(0, np.uint8)
-    if is_plain:
-        return np.asarray(raw).view(dtype).reshape(tuple(tensor.dims))
-    inline = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=raw.tobytes())
+    shape = tuple(tensor.dims)
+    read = functools.partial(file.read, offset, length, name)
+    stored = StoredWeight(shape, dtype, functools.partial(_decode, read, shape, dtype))
+    return stored if length > _ALWAYS_KEPT_BYTES else stored.array()
+
+
+def _decode(read: Callable[[], Array], shape: Shape, dtype: DType) -> Array:
+    if dtype in COMPUTABLE or dtype == FLOAT64:
+        return read().view(dtype).reshape(shape)
+    element = onnx.helper.np_dtype_to_tensor_dtype(dtype)
+    inline = onnx.TensorProto(dims=shape, data_type=element, raw_data=read().tobytes())
     return numpy_helper.to_array(inline)
 
 
-def _external_path(location: str, name: str, source: Source) -> Path:
+def _data_file(location: str, name: str, source: Source) -> DataFile:
+    if location in source.data_files:
+        return source.data_files[location]
     if source.path is None:
         raise ModelError(
             f"The weight {name!r} is external data in {location!r}, but {source.name} has no "
@@ -105,13 +215,19 @@ def _external_path(location: str, name: str, source: Source) -> Path:
     )
     if relative.is_absolute() or PureWindowsPath(location).drive or ".." in relative.parts:
         raise escapes
-    path = source.sibling(str(relative))
-    if not path.is_file():
-        raise ModelError(
-            f"The external data {path} of the weight {name!r} is missing. Copy it beside the model."
-        )
     # In the Hugging Face cache, model and data are both links into one folder of blobs.
     folders = (source.path.parent.resolve(), source.path.resolve().parent)
-    if not any(path.resolve().is_relative_to(folder) for folder in folders):
-        raise escapes
-    return path
+    path = source.path.parent / relative
+    try:
+        real = source.sibling(str(relative)).resolve(strict=True)
+        if not any(real.is_relative_to(folder) for folder in folders):
+            raise escapes
+        file = DataFile(real, stays_open=len(source.data_files) < _MAX_OPEN_FILES)
+    except (OSError, ValueError, RuntimeError) as error:
+        is_missing = isinstance(error, FileNotFoundError)
+        state = "is missing" if is_missing else f"cannot be read: {reason(error)}"
+        raise ModelError(
+            f"The external data {path} of the weight {name!r} {state}. Copy it beside the model."
+        ) from error
+    source.data_files[location] = file
+    return file

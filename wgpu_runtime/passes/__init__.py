@@ -28,7 +28,7 @@ _FUSIONS = (
 def run_passes(
     graph: Graph, *, on_gpu: bool, host_fallback: bool, optimize: bool, precision: str
 ) -> None:
-    Lowering(on_gpu=on_gpu, optimize=optimize).lower(graph)
+    Lowering(graph, on_gpu=on_gpu, optimize=optimize).lower(graph)
     choose_sites(graph, on_gpu=on_gpu, host_fallback=host_fallback)
     for each in graph.with_subgraphs() if optimize and on_gpu else ():
         for fuse in _FUSIONS:

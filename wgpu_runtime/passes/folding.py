@@ -1,7 +1,8 @@
 """Removes the work that no run needs to do."""
 
+import enum
 import functools
-import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,11 +11,18 @@ from wgpu_runtime.errors import Error
 from wgpu_runtime.graph.constant import Constant
 from wgpu_runtime.graph.layer import Layer
 from wgpu_runtime.graph.nodes import subgraphs
+from wgpu_runtime.limits import MAX_FOLDED_BYTES, MAX_TOTAL_FOLDED_BYTES
 from wgpu_runtime.ops.host import HostOperator
 from wgpu_runtime.passes.graph import Graph
+from wgpu_runtime.passes.host_sizes import bytes_beyond
+from wgpu_runtime.passes.sites import reads_only_shape
 
-#: A layer is not folded if its result is larger than this and than its inputs.
-MAX_FOLDED_BYTES = 64 << 20
+#: Results up to this size are always folded, and are kept as they are.
+_SMALL_BYTES = 4096
+#: A larger one is computed again when it is needed, through at most this many layers.
+_LONGEST_RECIPE = 32
+#: Each weight may be folded this often, say cast, transposed and scaled, on top of the total limit.
+_FOLDS_PER_WEIGHT = 4
 
 _NEVER_PRECOMPUTED = frozenset(
     {
@@ -47,39 +55,68 @@ def drop_dead_layers(graph: Graph) -> None:
     graph.layers = kept[::-1]
 
 
-def fold_layer(graph: Graph, layer: Layer) -> bool:
-    """Make its outputs constants, if it reads nothing else and they are not too large."""
-    if not all(name in graph.constants for name in layer._reads) or not can_precompute(layer):
-        return False
-    parents = [graph.constants[name] for name in layer._reads]
-    limit = max(MAX_FOLDED_BYTES, sum(parent.nbytes for parent in parents))
-    if _expected_bytes(graph, layer, parents) > limit:
-        return False
-    try:
-        operator = graph.host_operator(layer)
-        results = operator(*(parent.array() for parent in parents))
-    except Error:
-        return False  # It is reported later, with whatever else is wrong.
-    if not all(isinstance(result, np.ndarray) for result in results):
-        return False
-    for index, (name, result) in enumerate(zip(layer.outputs, results, strict=True)):
-        compute = functools.partial(_one_result, operator, index)
-        key = graph.identity, name
-        graph.constants[name] = Constant(key, result.shape, result.dtype, compute, parents, result)
-    graph.constants.pop("", None)
-    return True
+class Fold(enum.Enum):
+    DONE = enum.auto()
+    IMPOSSIBLE = enum.auto()
+    TOO_LARGE = enum.auto()
+
+
+class Folder:
+    """Folds the layers of one model, within the limits."""
+
+    def __init__(self, graph: Graph) -> None:
+        weights = sum(constant.nbytes for constant in graph.constants.values())
+        self._room = MAX_TOTAL_FOLDED_BYTES + _FOLDS_PER_WEIGHT * weights
+        self._recipe_lengths: dict[Constant, int] = {}
+
+    def fold(self, graph: Graph, layer: Layer) -> Fold:
+        """Make its outputs constants, if it reads nothing else."""
+        if not all(name in graph.constants for name in layer._reads) or not can_precompute(layer):
+            return Fold.IMPOSSIBLE
+        parents = [graph.constants[name] for name in layer._reads]
+        read = sum(parent.nbytes for parent in set(parents))
+        limit = max(min(max(MAX_FOLDED_BYTES, read), self._room), _SMALL_BYTES)
+        if reads_only_shape(layer):
+            arrays = [np.broadcast_to(np.zeros((), x.dtype), x.shape) for x in parents]
+        else:
+            arrays = [parent.array() for parent in parents]
+        try:
+            if bytes_beyond(limit, layer, graph.opsets, arrays):
+                return Fold.TOO_LARGE
+            operator = graph.host_operator(layer)
+            results = operator(*arrays)
+        except Error:
+            return Fold.IMPOSSIBLE  # It is reported later, with whatever else is wrong.
+        if not all(isinstance(result, np.ndarray) for result in results):
+            return Fold.IMPOSSIBLE
+        # Those that cannot grow may still copy, or have met the total limit.
+        if (nbytes := sum(result.nbytes for result in results)) > limit:
+            return Fold.TOO_LARGE
+        self._room -= nbytes
+        self._store(graph, layer, operator, parents, results)
+        return Fold.DONE
+
+    def _store(
+        self,
+        graph: Graph,
+        layer: Layer,
+        operator: HostOperator,
+        parents: Sequence[Constant],
+        results: Sequence[Array],
+    ) -> None:
+        length = 1 + max((self._recipe_lengths.get(parent, 0) for parent in parents), default=0)
+        for index, (name, result) in enumerate(zip(layer.outputs, results, strict=True)):
+            identity = (graph.identity, name), result.shape, result.dtype
+            if result.nbytes <= _SMALL_BYTES or length > _LONGEST_RECIPE:
+                # A copy, since a view would keep all of its input alive.
+                kept = result.copy()
+                graph.constants[name] = Constant(*identity, functools.partial(np.asarray, kept))
+            else:
+                compute = functools.partial(_one_result, operator, index)
+                graph.constants[name] = Constant(*identity, compute, parents, result)
+                self._recipe_lengths[graph.constants[name]] = length
+        graph.constants.pop("", None)
 
 
 def _one_result(operator: HostOperator, index: int, *arrays: Array) -> Array:
     return operator(*arrays)[index]
-
-
-def _expected_bytes(graph: Graph, layer: Layer, parents: list[Constant]) -> int:
-    dtype = graph.dtype(layer.outputs[0])
-    if dtype is None:
-        return 0
-    # Inference cannot see a shape that was itself only just folded.
-    if layer.op_type in ("ConstantOfShape", "Expand", "Tile"):
-        count = math.prod(parents[-1].array().reshape(-1).tolist())
-        return count * dtype.itemsize * (parents[0].size if layer.op_type == "Tile" else 1)
-    return math.prod(graph.types[layer.outputs[0]]._guess_shape(1) or ()) * dtype.itemsize

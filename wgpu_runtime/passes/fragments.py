@@ -31,7 +31,7 @@ def add_nodes(
     sources: tuple[str, ...],
 ) -> list[Layer]:
     """The nodes as layers that read `given`. Their constants and types go into the graph."""
-    literals = dict(constant_value(node, origin, {}) for node in nodes if is_constant(node))
+    literals = dict(constant_value(node, origin) for node in nodes if is_constant(node))
     graph.constants.update((name, literal(array)) for name, array in literals.items())
     known = dict.fromkeys([*given, *literals])
     others = [node for node in nodes if not is_constant(node)]

@@ -16,6 +16,7 @@ from wgpu_runtime.graph.model import Model
 from wgpu_runtime.ops.host import HostOperator
 from wgpu_runtime.ops.registry import FUSED
 from wgpu_runtime.ops.runner import CONTROLS, Control
+from wgpu_runtime.passes.host_sizes import BoundedHostOperator
 
 #: Constants up to this size may be shapes or conditions, and are cheap to upload again.
 _HOST_BYTES = 4096
@@ -83,7 +84,7 @@ class Graph:
 
     def host_operator(self, layer: Layer) -> HostOperator:
         if layer not in self._host_operators:
-            self._host_operators[layer] = HostOperator(layer, self.opsets, self.types)
+            self._host_operators[layer] = BoundedHostOperator(layer, self.opsets, self.types)
         return self._host_operators[layer]
 
     def dtype(self, name: str) -> DType | None:

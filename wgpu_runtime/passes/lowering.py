@@ -1,24 +1,30 @@
 """Opens subgraphs, expands ONNX function bodies, and finds what derives from shapes alone."""
 
 import copy
+import dataclasses
 from collections.abc import Sequence
+from types import MappingProxyType
+
+from onnx import helper
 
 from wgpu_runtime.dtypes import FLOATS
 from wgpu_runtime.errors import Error
+from wgpu_runtime.graph.bodies import SUBGRAPH_ATTRIBUTES
 from wgpu_runtime.graph.functions import function_body
 from wgpu_runtime.graph.layer import Layer
 from wgpu_runtime.graph.source import Source
-from wgpu_runtime.passes.folding import can_precompute, drop_dead_layers, fold_layer
+from wgpu_runtime.passes.folding import Fold, Folder, can_precompute, drop_dead_layers
 from wgpu_runtime.passes.fragments import add_nodes
 from wgpu_runtime.passes.graph import Graph
 from wgpu_runtime.passes.sites import reads_only_shape, why_no_shader
-from wgpu_runtime.passes.subgraphs import SUBGRAPH_ATTRIBUTES, open_subgraph
+from wgpu_runtime.passes.subgraphs import open_subgraph
 
 
 class Lowering:
     """One walk in order, because each step of it depends on what was folded before."""
 
-    def __init__(self, *, on_gpu: bool, optimize: bool) -> None:
+    def __init__(self, graph: Graph, *, on_gpu: bool, optimize: bool) -> None:
+        self._folder = Folder(graph)
         self._on_gpu = on_gpu
         self._optimize = optimize
 
@@ -31,10 +37,13 @@ class Lowering:
         if control := graph.control(layer):
             graph.static.update(layer.outputs if control.is_static else ())
             return self._with_subgraphs(graph, layer)
-        if self._optimize and fold_layer(graph, layer):
+        layer = _plain_cast(graph, layer) if self._optimize else layer
+        fold = self._folder.fold(graph, layer) if self._optimize else Fold.IMPOSSIBLE
+        if fold is Fold.DONE:
             return []
         is_derived = all(map(graph.is_static, layer._reads)) and can_precompute(layer)
-        if is_derived or reads_only_shape(layer):
+        # What is too large to fold is data like any, and the device computes it.
+        if (is_derived and fold is not Fold.TOO_LARGE) or reads_only_shape(layer):
             graph.static.update(filter(None, layer.outputs))
         elif self._on_gpu and why_no_shader(graph, layer):
             return self._expanded(graph, layer)
@@ -84,6 +93,20 @@ class Lowering:
             graph.constants.popitem()
         graph.static.difference_update(outputs)
         return [layer]
+
+
+def _plain_cast(graph: Graph, layer: Layer) -> Layer:
+    """A Cast fuses and folds, where a CastLike waits for a second input that it never reads."""
+    dtype = graph.dtype(layer.inputs[1]) if layer._operator_name == "CastLike" else None
+    if dtype is None or layer._node is None:
+        return layer
+    to, inputs = helper.np_dtype_to_tensor_dtype(dtype), layer.inputs[:1]
+    node = helper.make_node("Cast", inputs, layer.outputs, layer.name, to=to)
+    node.attribute.extend(layer._node.attribute)
+    attributes = MappingProxyType({**layer.attributes, "to": to})
+    return dataclasses.replace(
+        layer, op_type="Cast", inputs=inputs, attributes=attributes, _node=node
+    )
 
 
 def _stays_on_host(graph: Graph, name: str) -> bool:

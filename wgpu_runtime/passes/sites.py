@@ -5,6 +5,7 @@ from collections import defaultdict
 from wgpu_runtime.dtypes import FLOAT64, FLOATS
 from wgpu_runtime.errors import UnsupportedError
 from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.ops.reals import NO_FLOAT64
 from wgpu_runtime.ops.registry import find_operator
 from wgpu_runtime.passes.graph import Graph, Site
 
@@ -86,8 +87,10 @@ def why_no_shader(graph: Graph, layer: Layer) -> str | None:
         and not graph.float64
         and any(t is not None and t == FLOAT64 for t in types)
     ):
-        return "the device has no float64"
-    return operator.refusal(layer, [graph.dtype(name) for name in layer.inputs])
+        return NO_FLOAT64
+    reason = operator.refusal(layer, [graph.dtype(name) for name in layer.inputs])
+    # Some operators compute with float64 only for certain attributes, and their checks say so.
+    return None if graph.float64 and reason == NO_FLOAT64 else reason
 
 
 def summarize(reasons: dict[Layer, str]) -> str:

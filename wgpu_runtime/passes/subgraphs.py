@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import onnx
 from onnx import helper
 
-from wgpu_runtime.errors import ModelError
+from wgpu_runtime.graph.bodies import body_input_types
 from wgpu_runtime.graph.layer import Layer, TensorInfo
 from wgpu_runtime.graph.nodes import rename_values
 from wgpu_runtime.graph.source import Source
@@ -14,17 +14,9 @@ from wgpu_runtime.graph.weights import read_tensor
 from wgpu_runtime.passes.fragments import add_nodes, literal
 from wgpu_runtime.passes.graph import Graph
 
-SUBGRAPH_ATTRIBUTES = {
-    "If": ("then_branch", "else_branch"),
-    "Loop": ("body",),
-    "Scan": ("body",),
-    "SequenceMap": ("body",),
-}
-
 
 def open_subgraph(graph: Graph, layer: Layer, attribute: str, outputs: Sequence[str] = ()) -> Graph:
     """Its values get names that are unique in the model, or `outputs` where those are given."""
-    _check_signature(layer, attribute)
     prefix = f"{layer.name}/{attribute}/"
     origin = Source(f"the subgraph {prefix[:-1]!r}")
     proto = _renamed(graph, layer.attributes[attribute], prefix)
@@ -32,7 +24,8 @@ def open_subgraph(graph: Graph, layer: Layer, attribute: str, outputs: Sequence[
     weights = {x.name: literal(read_tensor(x, x.name, origin)) for x in proto.initializer}
     graph.constants.update(weights)
     inputs = [x for x in proto.input if x.name not in weights]
-    for declared, given in zip(inputs, _input_types(graph, layer, inputs), strict=True):
+    types = body_input_types(layer, inputs, lambda name: graph.type_of(name)._type)
+    for declared, given in zip(inputs, types, strict=True):
         graph.types[declared.name] = TensorInfo._from_onnx(declared.name, given)
     body.inputs = tuple(x.name for x in inputs)
     # A value from outside leaves through a layer, which decides whether host or device has it.
@@ -56,41 +49,6 @@ def open_subgraph(graph: Graph, layer: Layer, attribute: str, outputs: Sequence[
     return body
 
 
-def _check_signature(layer: Layer, attribute: str) -> None:
-    proto, fault = layer.attributes.get(attribute), None
-    if not isinstance(proto, onnx.GraphProto):
-        fault = f"it has no subgraph {attribute!r}"
-    else:
-        count = len({x.name for x in proto.input} - {x.name for x in proto.initializer})
-        given = len(layer.inputs) - _has_lengths(layer)
-        scanned = layer.attributes.get("num_scan_inputs", 0)
-        inputs, fewest_outputs = {
-            "If": (0, len(layer.outputs)),
-            "Loop": (max(given, 2), 1 + max(given - 2, len(layer.outputs))),
-            "Scan": (given, max(given - scanned, len(layer.outputs))),
-        }.get(layer.op_type, (given, len(layer.outputs)))
-        if count != inputs or len(proto.output) < fewest_outputs:
-            fault = (
-                f"its {attribute} has {count} inputs and {len(proto.output)} outputs, and needs "
-                f"{inputs} and {fewest_outputs}"
-            )
-        elif layer.op_type == "Scan" and not 0 < scanned <= given:
-            fault = f"it cannot scan {scanned} of {given} inputs"
-        elif layer.op_type != "Loop" and not layer.inputs:
-            fault = "it has no input"
-        elif "" in layer.inputs[2 if layer.op_type == "Loop" else _has_lengths(layer) :]:
-            fault = "it leaves out an input that is not optional"
-    if fault:
-        raise ModelError(
-            f"The node {layer.name!r} ({layer.op_type}) is not valid ONNX: {fault}. "
-            "Export the model again."
-        )
-
-
-def _has_lengths(layer: Layer) -> bool:
-    return layer.op_type == "Scan" and layer.opset < 9
-
-
 def _renamed(graph: Graph, original: onnx.GraphProto, prefix: str) -> onnx.GraphProto:
     holder = helper.make_node("Holder", [], [], subgraph=original)
     own = {x.name for x in (*original.input, *original.initializer)}
@@ -102,46 +60,3 @@ def _renamed(graph: Graph, original: onnx.GraphProto, prefix: str) -> onnx.Graph
 def _best_type(inferred: TensorInfo, declared: onnx.ValueInfoProto) -> TensorInfo:
     is_known = inferred.shape is not None or not declared.type.tensor_type.elem_type
     return TensorInfo._from_onnx(declared.name, inferred._type if is_known else declared.type)
-
-
-def _input_types(
-    graph: Graph, layer: Layer, declared: Sequence[onnx.ValueInfoProto]
-) -> list[onnx.TypeProto]:
-    """From the layer's own inputs where those are known, since declared shapes are often stale."""
-    if layer.op_type == "If":
-        return []
-    given = [copy.deepcopy(graph.type_of(name)._type) for name in layer.inputs]
-    if layer.op_type == "Loop":
-        kinds = zip((onnx.TensorProto.INT64, onnx.TensorProto.BOOL), declared, strict=False)
-        ranks = [(kind, len(x.type.tensor_type.shape.dim)) for kind, x in kinds]
-        counters = [helper.make_tensor_type_proto(kind, [1] * rank) for kind, rank in ranks]
-        given = counters + [_without_shape(each) for each in given[2:]]
-    elif layer.op_type == "Scan":
-        given = given[_has_lengths(layer) :]
-        _drop_scanned_axes(layer, given)
-    else:
-        given = [x.sequence_type.elem_type if x.HasField("sequence_type") else x for x in given]
-    return [
-        outer if outer.WhichOneof("value") else _without_shape(inner.type)
-        for outer, inner in zip(given, declared, strict=True)
-    ]
-
-
-def _drop_scanned_axes(layer: Layer, types: Sequence[onnx.TypeProto]) -> None:
-    states = len(types) - layer.attributes["num_scan_inputs"]
-    axes = dict(enumerate(layer.attributes.get("scan_input_axes", ()), states))
-    for index, each in enumerate(types):
-        dims = each.tensor_type.shape.dim
-        for axis in [0] * _has_lengths(layer) + [axes.get(index, 0)] * (index >= states):
-            if -len(dims) <= axis < len(dims):
-                del dims[axis]
-
-
-def _without_shape(declared: onnx.TypeProto) -> onnx.TypeProto:
-    """A value that a loop carries may change its shape in every round."""
-    inner = result = copy.deepcopy(declared)
-    while (kind := inner.WhichOneof("value")) in ("sequence_type", "optional_type"):
-        inner = getattr(inner, kind).elem_type
-    if kind == "tensor_type":
-        inner.tensor_type.ClearField("shape")
-    return result
