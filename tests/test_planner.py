@@ -1,8 +1,11 @@
+import bisect
 import itertools
+import random
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from wgpu_runtime.memory import planner
 from wgpu_runtime.memory.planner import Request, live_bytes, plan_layout
 
 requests = st.lists(
@@ -45,3 +48,34 @@ def test_another_heuristic_wins_where_largest_first_does_not():
     # Largest first puts both 4s at offset 0, and then has to stack both 3s above them.
     requests = [Request(4, 0, 0), Request(3, 0, 1), Request(3, 1, 2), Request(4, 2, 2)]
     assert plan_layout(requests, 100, 1).buffer_sizes == (7,)
+
+
+def assert_apart(requests, layout, max_buffer):
+    """By a walk through time, since there are too many pairs."""
+    spans = [(*at, at.offset + x.nbytes) for x, at in zip(requests, layout.placements, strict=True)]
+    assert all(stop <= layout.buffer_sizes[buffer] for buffer, _, stop in spans)
+    assert all(stop <= max_buffer or start == 0 for _, start, stop in spans)
+    events = [(x.first, 0, span) for x, span in zip(requests, spans, strict=True)]
+    events += [(x.last, 1, span) for x, span in zip(requests, spans, strict=True)]
+    alive = []
+    for _, is_end, span in sorted(events):
+        at = bisect.bisect_left(alive, span)
+        alive[at : at + is_end] = [] if is_end else [span]
+        for low, high in itertools.pairwise(alive[max(at - 1, 0) : at + 2]):
+            assert low[0] != high[0] or low[2] <= high[1]
+
+
+@settings(max_examples=200)
+@given(requests, st.sampled_from([1024, 4096, 1 << 20]))
+def test_the_sweep_keeps_tensors_apart_and_within_limits(requests, max_buffer):
+    requests = [x._replace(nbytes=x.nbytes // 256 * 256 + 256) for x in requests]
+    assert_apart(requests, planner._sweep(requests, max_buffer), max_buffer)
+
+
+def test_thousands_of_tensors_alive_at_once_need_no_quadratic_search(monkeypatch):
+    monkeypatch.delattr(planner, "_place")
+    draw = random.Random(0).randint
+    wide = [Request(256 * draw(1, 40), step, step + draw(0, 6000)) for step in range(20_000)]
+    layout = plan_layout(wide, 1 << 22, 256)
+    assert_apart(wide, layout, 1 << 22)
+    assert sum(layout.buffer_sizes) <= 1.2 * max(live_bytes(wide))

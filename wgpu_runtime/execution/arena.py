@@ -1,7 +1,7 @@
 """The buffers that all of a worker's plans share."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from wgpu_runtime.dtypes import UINT8, DType
 from wgpu_runtime.errors import OutOfMemoryError
@@ -50,7 +50,7 @@ class Arena:
         assert tensor is not None and isinstance(tensor.data, BufferTensorData)
         return tensor.data
 
-    def ensure(self, sizes: Sequence[int], label: str) -> tuple[Buffer, ...]:
+    def ensure(self, sizes: Sequence[int], label: Callable[[], str]) -> tuple[Buffer, ...]:
         """Buffers of at least these sizes. Call it only while the arena is vacant."""
         held = [t.size if t is not None and t._is_valid else 0 for t in self._tensors]
         if sizes != self._last_sizes:
@@ -60,7 +60,7 @@ class Arena:
         self._tensors += [None] * (len(held) - len(self._tensors))
         if self._small_plans >= _SHRINK_AFTER:
             self._small_plans = 0
-            self._replace(sizes, label)
+            self._replace(sizes, label())
         elif any(size > have for size, have in zip(sizes, held, strict=False)):
             limit = self._allocator._device._gpu.target.max_binding
             roomy = [
@@ -70,10 +70,10 @@ class Arena:
                 for size, have in zip(sizes, held, strict=False)
             ]
             try:
-                self._replace(roomy, label)
+                self._replace(roomy, label())
             except OutOfMemoryError:
                 self.free()
-                self._replace(sizes, label)
+                self._replace(sizes, label())
         return tuple(self.data(index)._place.buffer for index in range(len(sizes)))
 
     def _replace(self, sizes: Sequence[int], label: str) -> None:

@@ -3,31 +3,37 @@
 import math
 import secrets
 import weakref
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict
 from collections.abc import Hashable, Mapping
+from typing import TypeVar
 
 import numpy as np
 
 from wgpu_runtime.dtypes import UINT32, Array, DType, Shape, as_bytes
+from wgpu_runtime.errors import OutOfMemoryError
 from wgpu_runtime.execution.arena import Arena
+from wgpu_runtime.execution.binding import Spot, bound_commands, poison, timed_commands
 from wgpu_runtime.execution.frame import Frame, Value, stand_in
 from wgpu_runtime.execution.machine import Machine, RunState
+from wgpu_runtime.execution.plans import Plan, Slot
 from wgpu_runtime.execution.program import Program, Segment, Step
-from wgpu_runtime.execution.progress import with_progress
-from wgpu_runtime.execution.recording import Plan, Slot, record
+from wgpu_runtime.execution.recording import Recorder, known_imports
 from wgpu_runtime.execution.weights import DeviceWeights
 from wgpu_runtime.gpu.buffer import Buffer
 from wgpu_runtime.gpu.launch import Launch
 from wgpu_runtime.gpu.lock import LOCK
 from wgpu_runtime.gpu.observers import notify, observers
-from wgpu_runtime.gpu.queue import Clear, Dispatch
-from wgpu_runtime.gpu.timing import Lap
+from wgpu_runtime.gpu.queue import Clear, Copy
 from wgpu_runtime.memory.allocator import TensorAllocator
 from wgpu_runtime.memory.buffer_data import BufferTensorData
 from wgpu_runtime.ops.eager import EagerContext
 from wgpu_runtime.ops.view import View
+from wgpu_runtime.sizes import round_up
 
 _MAX_PLANS = 64
+
+Key = TypeVar("Key")
+Item = TypeVar("Item")
 
 
 class Engine(Machine):
@@ -49,6 +55,7 @@ class Engine(Machine):
         self.guide: Plan | None = None
         self._upcoming: list[Slot] = []
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
+        self._recorders: OrderedDict[Segment, Recorder] = OrderedDict()
         self._word: BufferTensorData | None = None
         self._may_have_faults = False
         self._counter: BufferTensorData | None = None
@@ -66,6 +73,7 @@ class Engine(Machine):
     def dispose(self) -> None:
         self.guide = None
         self._plans.clear()
+        self._recorders.clear()
         self.arena.free()
         self.weights.release()
         for words in (self._word, self._counter):
@@ -160,25 +168,20 @@ class Engine(Machine):
     # The planned way.
 
     def plan(self, program: Program, segment: Segment, imports: Mapping[str, Array]) -> Plan:
-        key = (
-            segment,
-            *(
-                (x.shape, x.dtype, _content(x) if name in segment.by_value else None)
-                for name, x in imports.items()
-            ),
-        )
+        known = known_imports(segment, imports)
+        key = segment, *[value.content for value in known.values()]
         plan = self._plans.pop(key, None)
         if plan is None:
-            plan = record(program, segment, imports, self.target, self.weights, _Recording(self))
-            for slot in plan.slots:
-                slot.arena = self.arena
-        self._plans[key] = plan
-        if len(self._plans) > _MAX_PLANS:
-            self._plans.popitem(last=False)
+            recorder = self._recorders.pop(segment, None)
+            recorder = recorder or Recorder(program, segment, self.target, self.weights)
+            _keep(self._recorders, segment, recorder)
+            plan = recorder.record(known, _Recording(self))
+            plan.arena = self.arena
+        _keep(self._plans, key, plan)
         return plan
 
     def make_room(self, plan: Plan) -> tuple[Buffer, ...]:
-        if not plan.slots:
+        if not plan.sizes:
             return ()
         buffers = self.arena.ensure(plan.buffer_sizes, plan.label)
         self.buffers_used.update((buffer.id, buffer.nbytes) for buffer in buffers)
@@ -189,14 +192,22 @@ class Engine(Machine):
     def run_segment(self, frame: Frame, segment: Segment) -> None:
         imports = {name: _import(frame, segment, name) for name in segment.imports}
         plan = self.plan(frame.program, segment, imports)
-        buffers = self.make_room(plan)
-        commands = self._bound(plan, buffers)
+        try:
+            buffers = self.make_room(plan)
+        except OutOfMemoryError:
+            if plan.rooms.is_tight_for(plan.sizes):
+                raise
+            self._plans.popitem()
+            self._recorders.pop(segment, None)
+            plan = self.plan(frame.program, segment, imports)
+            buffers = self.make_room(plan)
+        commands = bound_commands(self.gpu, plan, buffers)
         self._may_have_faults |= plan.reports_faults
         if plan.is_random:
             self.run_counter()
-        self._feed(frame, plan)
+        self._feed(frame, plan, buffers)
         if observers:
-            commands, laps = self._timed(plan, commands)
+            commands, laps = timed_commands(self.gpu, plan, buffers)
             notify("replayed", self.gpu, segment, plan, buffers, laps)
         self.gpu.push(commands, plan.dispatches)
         self.dispatches += plan.dispatches
@@ -206,59 +217,27 @@ class Engine(Machine):
             frame.bind(name, Value(array))
         # A subgraph's results must outlast the plans that run after it.
         is_last = segment is frame.program.segments[-1] and not frame.program.results
-        for name, (slot, shape) in plan.exports.items():
-            data = self.arena.occupy(slot.placement, math.prod(shape), slot.dtype)
+        placements = plan.rooms.layout.placements
+        for name, (slot, form) in plan.results.items():
+            data = self.arena.occupy(placements[slot], math.prod(form.shape), form.stored)
             if not is_last:
                 data._leave_plan()
-            frame.bind_view(name, View.over(self._noted(data), shape))
+            frame.bind_view(name, View.over(self._noted(data), form.shape))
 
-    def _feed(self, frame: Frame, plan: Plan) -> None:
+    def _feed(self, frame: Frame, plan: Plan, buffers: tuple[Buffer, ...]) -> None:
         copies = []
         if self.gpu.poison:
-            self.gpu.push(self._poison(plan.slots))
-        for slot, source in plan.feeds:
+            self.gpu.push(poison(self.gpu, plan.slots))
+        for slot, source in plan.feeds.items():
+            buffer, offset = plan.rooms.layout.placements[slot]
             value = frame.whole(source) if isinstance(source, str) else Value(source)
             if value.view is None:
-                self.gpu.write(slot, as_bytes(value.host))
-            else:
-                copies.append((value.view, slot))
+                self.gpu.write(Spot(buffers[buffer], offset), as_bytes(value.host))
+            elif nbytes := round_up(plan.sizes[slot], 4):
+                place = value.view.data._place
+                copies.append(Copy(place.buffer, place.offset, buffers[buffer], offset, nbytes))
         # After the writes, which would otherwise have to submit these first.
-        for view, slot in copies:
-            view.data._copy_bytes_to(slot, view.size)
-
-    def _bound(self, plan: Plan, buffers: tuple[Buffer, ...]) -> list[Dispatch]:
-        if plan.bound is None or plan.bound[0] != buffers:
-            dying = defaultdict(list)
-            if self.gpu.poison:
-                exported = {export.slot for export in plan.exports.values()}
-                for slot in plan.slots:
-                    dying[slot.last].extend([slot] * (slot not in exported))
-            commands: list[Dispatch] = []
-            steps = sorted(plan.launches.keys() | {i for i in dying if i is not None})
-            for index in with_progress(steps, "Compiling shaders"):
-                commands += map(self.gpu.bind, plan.launches.get(index, ()))
-                commands += self._poison(dying[index])
-            plan.bound = buffers, commands
-        return plan.bound[1]
-
-    def _timed(
-        self, plan: Plan, commands: list[Dispatch]
-    ) -> tuple[list[Dispatch], dict[int, list[Lap]]]:
-        """The commands with a lap for each of the plan's launches, and each step's laps."""
-        gpu, timed, position = self.gpu, list(commands), 0
-        laps = defaultdict(list)
-        for index in sorted(plan.launches):
-            for launch in plan.launches[index]:
-                while gpu.poison and commands[position] != gpu.bind(launch):
-                    position += 1
-                laps[index].append(lap := Lap())
-                timed[position] = gpu.timed(commands[position], lap)
-                position += 1
-        return timed, laps
-
-    def _poison(self, slots: list[Slot]) -> list[Dispatch]:
-        gpu = self.gpu
-        return [gpu.bind(fill) for slot in slots for fill in gpu.poison_launches(slot, slot.nbytes)]
+        self.gpu.push(copies)
 
 
 class _Recording(RunState):
@@ -281,5 +260,7 @@ def _import(frame: Frame, segment: Segment, name: str) -> Array:
     return stand_in(value.shape, value.dtype)
 
 
-def _content(array: Array) -> Hashable:
-    return tuple(array.flat) if array.dtype.kind == "O" else array.tobytes()
+def _keep(cache: OrderedDict[Key, Item], key: Key, item: Item) -> None:
+    cache[key] = item
+    if len(cache) > _MAX_PLANS:
+        cache.popitem(last=False)

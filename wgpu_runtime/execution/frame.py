@@ -1,5 +1,6 @@
 """The named values of one execution, and the running of one layer over them."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -28,6 +29,7 @@ from wgpu_runtime.ops.view import View
 from wgpu_runtime.passes.sites import reads_only_shape
 
 
+@functools.lru_cache(maxsize=256)
 def stand_in(shape: Shape, dtype: DType) -> Array:
     """An array that has a shape and a type but takes no memory."""
     return np.broadcast_to(np.zeros((), dtype), shape)
@@ -275,11 +277,15 @@ class LayerContext(Context):
         self._machine = frame.machine
         self._step = step
         self.target = frame.machine.target
-        self.title = step.title if step else "a copy"
         self.opset = step.layer.opset if step else 0
         self.output_count = len(step.layer.outputs) if step else 1
         self.prefers_dense = step is None or not frame.exports.isdisjoint(step.layer.outputs)
         self.overwritten: list[str] = []
+
+    @functools.cached_property
+    def title(self) -> str:  # type: ignore[override]
+        self._machine.note_title()
+        return self._step.title if self._step else "a copy"
 
     def _as_scratch(self, data: BufferTensorData, shape: Shape) -> BufferTensorData:
         if self._step is not None:

@@ -61,5 +61,8 @@ class Machine(RunState):
         """Run it from a plan, if this machine keeps plans."""
         frame.run(segment.steps)
 
+    def note_title(self) -> None:
+        """The operator has read its layer's title, so its work may depend on that."""
+
     def note_name(self, name: str, view: View) -> None:
         """A name was bound to this view."""

@@ -2,10 +2,13 @@
 
 A pure function. The heuristics start from Pisarchyk and Lee, "Efficient Memory Management for
 Deep Neural Net Inference" (arXiv 2001.03288): place requests one by one, in some order, each in
-the tightest gap left by those that are alive at the same time.
+the tightest gap left by those that are alive at the same time. That is quadratic where many
+are, so large graphs start with a sweep through time, as a heap would meet the requests.
 """
 
+import bisect
 import itertools
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -14,8 +17,15 @@ from wgpu_runtime.sizes import round_up
 
 #: Placed requests are indexed by stretches of this many steps, so that a search stays local.
 _STRETCH = 32
-#: With more requests, only two orders are tried: a language model is planned at every token.
+#: With more requests, a sweep comes first, and only two orders are tried.
 _MANY_REQUESTS = 256
+#: Beyond this effort the sweep is all, which keeps the time about linear.
+_FREE_EFFORT = 2_000_000
+_EFFORT_A_REQUEST = 64
+#: What is growing gets this much room, so that a language model is seldom laid out anew.
+_HEADROOM = 1.5
+#: A layout with headroom is not worth a long search.
+_LOOSELY = 1.1
 
 
 class Request(NamedTuple):
@@ -44,25 +54,79 @@ def live_bytes(requests: Sequence[Request]) -> list[int]:
     return list(itertools.accumulate(changes))[:-1]
 
 
-def plan_layout(requests: Sequence[Request], max_buffer: int, alignment: int) -> Layout:
+def plan_layout(
+    requests: Sequence[Request], max_buffer: int, alignment: int, tolerance: float = 1.01
+) -> Layout:
     """Place every request, so that none shares a byte with another that is alive with it.
 
     Offsets are multiples of `alignment`. A buffer exceeds `max_buffer` only to hold a single
-    request that does, at offset 0.
+    request that does, at offset 0. The search ends within `tolerance` of the least possible size.
     """
-    aligned = [r._replace(nbytes=round_up(max(r.nbytes, 1), alignment)) for r in requests]
+    aligned = [Request(round_up(max(n, 1), alignment), first, last) for n, first, last in requests]
     load = live_bytes(aligned)
-    bound = max(load, default=0)
+    good_enough = max(load, default=0) * tolerance
     best: Layout | None = None
-    tries = 2 if len(requests) > _MANY_REQUESTS else None
-    for key in itertools.islice(_orders(aligned, load), tries):
-        layout = _place(aligned, sorted(range(len(aligned)), key=key), max_buffer)
+    for layout in _layouts(aligned, load, max_buffer):
         if best is None or sum(layout.buffer_sizes) < sum(best.buffer_sizes):
             best = layout
-        if sum(best.buffer_sizes) <= bound * 1.01:
+        if sum(best.buffer_sizes) <= good_enough:
             break
     assert best is not None
     return best
+
+
+class Rooms(NamedTuple):
+    """A layout that can serve other sizes too, as long as the lifetimes stay."""
+
+    layout: Layout
+    #: The sizes that it was made for, and how large each may get.
+    sizes: Sequence[int]
+    limits: Sequence[int]
+    has_headroom: bool
+
+    @classmethod
+    def tight(cls, requests: Sequence[Request], max_buffer: int, alignment: int) -> "Rooms":
+        sizes = [request.nbytes for request in requests]
+        limits = [round_up(size, alignment) for size in sizes]
+        return cls(plan_layout(requests, max_buffer, alignment), sizes, limits, False)
+
+    def is_tight_for(self, sizes: Sequence[int]) -> bool:
+        return not self.has_headroom and sizes == self.sizes
+
+    def suit(self, sizes: Sequence[int]) -> bool:
+        """Whether they all fit, and have not shrunk so far that memory should go back."""
+        return all(map(operator.le, sizes, self.limits)) and 2 * sum(sizes) >= sum(self.sizes)
+
+    def grown(
+        self, requests: Sequence[Request], latest: Sequence[int], max_buffer: int, alignment: int
+    ) -> "Rooms":
+        """New rooms. What has crept up since these were made, lately to `latest`, may go on so."""
+        sizes = [request.nbytes for request in requests]
+        wanted = [
+            max(size, min(int(lately * _HEADROOM), max_buffer)) if size > first else size
+            for size, lately, first in zip(sizes, latest, self.sizes, strict=True)
+        ]
+        if wanted == sizes:
+            return Rooms.tight(requests, max_buffer, alignment)
+        limits = [round_up(size, alignment) for size in wanted]
+        roomy = [Request(n, x.first, x.last) for n, x in zip(limits, requests, strict=True)]
+        return Rooms(plan_layout(roomy, max_buffer, alignment, _LOOSELY), sizes, limits, True)
+
+
+def _layouts(requests: Sequence[Request], load: Sequence[int], max_buffer: int) -> Iterator[Layout]:
+    orders = _orders(requests, load)
+    if len(requests) > _MANY_REQUESTS:
+        yield _sweep(requests, max_buffer)
+        is_crowded = _search_effort(requests) > _FREE_EFFORT + _EFFORT_A_REQUEST * len(requests)
+        orders = itertools.islice(orders, 0 if is_crowded else 2)
+    for key in orders:
+        yield _place(requests, sorted(range(len(requests)), key=key), max_buffer)
+
+
+def _search_effort(requests: Sequence[Request]) -> int:
+    """About how many neighbours `_place` would look at."""
+    stretched = [Request(1, first // _STRETCH, last // _STRETCH) for _, first, last in requests]
+    return sum(count * count for count in live_bytes(stretched)) // 2
 
 
 def _orders(
@@ -113,3 +177,69 @@ def _place(requests: Sequence[Request], order: Sequence[int], max_buffer: int) -
         for stretch in stretches:
             by_stretch[stretch].append(index)
     return Layout(tuple(sizes), tuple(placements[index] for index in range(len(requests))))
+
+
+def _sweep(requests: Sequence[Request], max_buffer: int) -> Layout:
+    heap = _Heap(max_buffer)
+    placements = [Placement(0, 0)] * len(requests)
+    # At each step, what lives longest goes first, and so lies below what is soon freed.
+    events = [(x.first, 0, -x.last, -x.nbytes, index) for index, x in enumerate(requests)]
+    events += [(x.last, 1, 0, 0, index) for index, x in enumerate(requests)]
+    for _, is_end, _, _, index in sorted(events):
+        if is_end:
+            heap.free(*placements[index], requests[index].nbytes)
+        else:
+            placements[index] = heap.take(requests[index].nbytes)
+    return Layout(tuple(heap.sizes), tuple(placements))
+
+
+class _Heap:
+    """Best fit, over buffers that grow at their ends."""
+
+    def __init__(self, max_buffer: int) -> None:
+        self.sizes: list[int] = []
+        self._max_buffer = max_buffer
+        #: Length, buffer and offset, in order; and the lengths by where they start and end.
+        self._gaps: list[tuple[int, int, int]] = []
+        self._starting: dict[tuple[int, int], int] = {}
+        self._ending: dict[tuple[int, int], int] = {}
+
+    def take(self, nbytes: int) -> Placement:
+        found = bisect.bisect_left(self._gaps, (nbytes,))
+        if found < len(self._gaps):
+            length, buffer, offset = self._gaps[found]
+            self._remove(length, buffer, offset)
+            if length > nbytes:
+                self._add(length - nbytes, buffer, offset + nbytes)
+            return Placement(buffer, offset)
+        # The longest gap at an end needs the least growth.
+        options = []
+        for buffer, size in enumerate(self.sizes):
+            size = min(size, self._max_buffer)
+            offset = size - self._ending.get((buffer, size), 0)
+            if offset == 0 or offset + nbytes <= self._max_buffer:
+                options.append((offset - size, buffer, offset))
+        shortfall, buffer, offset = min(options, default=(0, len(self.sizes), 0))
+        if shortfall:
+            self._remove(-shortfall, buffer, offset)
+        if buffer == len(self.sizes):
+            self.sizes.append(0)
+        self.sizes[buffer] = max(self.sizes[buffer], offset + nbytes)
+        return Placement(buffer, offset)
+
+    def free(self, buffer: int, offset: int, nbytes: int) -> None:
+        """What lies beyond `max_buffer` serves no other request, so it makes no gap."""
+        nbytes = min(nbytes, self._max_buffer)
+        if after := self._starting.get((buffer, offset + nbytes), 0):
+            self._remove(after, buffer, offset + nbytes)
+        if before := self._ending.get((buffer, offset), 0):
+            self._remove(before, buffer, offset - before)
+        self._add(before + nbytes + after, buffer, offset - before)
+
+    def _add(self, length: int, buffer: int, offset: int) -> None:
+        bisect.insort(self._gaps, (length, buffer, offset))
+        self._starting[buffer, offset] = self._ending[buffer, offset + length] = length
+
+    def _remove(self, length: int, buffer: int, offset: int) -> None:
+        del self._gaps[bisect.bisect_left(self._gaps, (length, buffer, offset))]
+        del self._starting[buffer, offset], self._ending[buffer, offset + length]
