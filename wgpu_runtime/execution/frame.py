@@ -17,6 +17,7 @@ from wgpu_runtime.execution.control import run_control
 from wgpu_runtime.execution.machine import Machine
 from wgpu_runtime.execution.program import Program, Step, suggest
 from wgpu_runtime.gpu.launch import Launch
+from wgpu_runtime.limits import MAX_RANK, check_rank
 from wgpu_runtime.memory.allocator import AllocScope, TensorAllocator
 from wgpu_runtime.memory.array_data import ArrayTensorData
 from wgpu_runtime.memory.buffer_data import BufferTensorData
@@ -249,6 +250,8 @@ class Frame:
         results = operator.run(ctx, *inputs, **layer.attributes)
         views = [results] if isinstance(results, View) else results
         for name, view in zip(layer.outputs, views, strict=False):
+            if view.ndim > MAX_RANK:
+                check_rank(view.ndim, f"The tensor {name!r} of {step.title}")
             if name:
                 is_ready = view.is_whole or name not in self.exports
                 self.bind_view(name, view if is_ready else copy(ctx, view))

@@ -1,7 +1,7 @@
 """Records one step alone, in terms of its operands, so that alike steps can share the result."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -93,7 +93,7 @@ class Recipe(NamedTuple):
     #: Where each is: an operand, a weight of a subgraph, or None on the host alone.
     places: tuple[int | Claim | None, ...]
     #: Recipes of one step that agree in this give all tensors the same lifetimes.
-    structure: Hashable
+    structure: object
     #: It holds for this step alone, and not for others of its kind.
     is_personal: bool
 
