@@ -27,6 +27,11 @@ def isolated(check, *arguments):
     return script(f"from {check.__module__} import {name}; {name}(*{arguments!r})").stderr
 
 
+def poll(tensor):
+    while not tensor.data.schedule_async_download(tensor.size):
+        pass
+
+
 class Busy:
     """One of everything on a device, with work submitted, work queued and readbacks under way."""
 
@@ -39,8 +44,7 @@ class Busy:
         self.faulty = wr.Worker(lookup(), device=device)
         self.faulty.execute([7])
         self.arrived = wr.tensor(X, device)
-        while not self.arrived.data.schedule_async_download(X.size):
-            pass
+        poll(self.arrived)
         self.peeked_at = wr.Worker(mlp(), device=device)
         self.peeked_at.execute(X)
         self.polled = self.peeked_at.peek_output()
@@ -61,7 +65,7 @@ class Busy:
             self.queued.numpy,
             self.queued.deep_copy,
             lambda: self.queued[::-1],
-            lambda: self.owned.prepare_cache_for_access(blocking=False),
+            lambda: poll(self.owned),
             lambda: asyncio.run(self.awaited),
             lambda: self.data.download(4),
             lambda: self.data.upload([1, 2], 2),
