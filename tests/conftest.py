@@ -7,6 +7,9 @@ import pytest
 
 import wgpu_runtime as wr
 
+# Or every process that imports onnxruntime, the tests' oracle, reports to its maker.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,
