@@ -30,8 +30,9 @@ the host or fail.
 
 "Types" are those that the kernel takes for any input, within what ONNX allows there: "floats" are
 float32, float16 and bfloat16, "integers" have 8 to 64 bits, and "small types" are the 8-bit floats
-and the 2- and 4-bit types. float64* needs a device that computes with it. A shape that depends on
-data reads a count back: see [control flow](control-flow.md).
+and the 2- and 4-bit types. float64* needs a device that computes with it, and so do a few
+attributes: see [types](types.md). A shape that depends on data reads a count back: see
+[control flow](control-flow.md).
 """
 
 

@@ -48,7 +48,12 @@ def test_pow_of_mixed_types(apply):
     assert y.tolist() == [np.float32(float(np.float32(1e30)) ** (1 + 2.0**-25))]
 
 
-def test_erf_and_gelu(apply):
+def test_erf_and_gelu(device):
+    """One of the devices has no float64, so this holds the host to it too."""
+
+    def apply(op_type, x):
+        return run_float64(*single(op_type, x), device)[0]
+
     sizes = np.concatenate([np.linspace(0, 9, 5000), np.geomspace(1e-200, 1e200, 500), [np.inf]])
     x = np.concatenate([sizes, -sizes, [np.nan]])
     np.testing.assert_allclose(apply("Erf", x), np.vectorize(math.erf)(x), rtol=2e-15)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wgpu_runtime.dtypes import FLOAT32, INT32
+from wgpu_runtime.dtypes import FLOATS, INT32, DType
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.ops.attention import MAX_HEAD_SIZE, attend
 from wgpu_runtime.ops.context import Context
@@ -18,7 +18,8 @@ from wgpu_runtime.ops.formula import Input, Scalar
 from wgpu_runtime.ops.mapping import reshape
 from wgpu_runtime.ops.matmul import product
 from wgpu_runtime.ops.movement import concat
-from wgpu_runtime.ops.normalize import over_rows
+from wgpu_runtime.ops.normalize import over_rows, softmax
+from wgpu_runtime.ops.reals import real_type
 from wgpu_runtime.ops.reduce import Reduction, reduce
 from wgpu_runtime.ops.view import View
 
@@ -110,6 +111,7 @@ def attend_heads(
     scale = 1 / math.sqrt(max(size, 1)) if scale is None else scale
     is_fused = (
         not softcap
+        and q.dtype in FLOATS
         and sinks is None
         and stage is None
         and max(size, value_size) <= MAX_HEAD_SIZE
@@ -121,7 +123,7 @@ def attend_heads(
         band = band._replace(right=None)
     if band.left is not None or band.right is not None:
         masks = [*masks, _band_mask(ctx, band, batch, queries, keys)]
-    mask = _combine(ctx, masks, biases, as_bias=not is_fused)
+    mask = _combine(ctx, masks, biases, real_type(q.dtype), as_bias=not is_fused)
 
     def grouped(x: View) -> View:
         return reshape(ctx, x, (batch, key_heads, heads // key_heads, *x.shape[2:]))
@@ -163,22 +165,27 @@ def _scores(
     bias: View | None,
     sinks: View | None,
 ) -> tuple[Expression, Expression, Expression, View]:
-    """The scores at each `Stage`, in float32. Those before the last are yet to be computed."""
+    """The scores at each `Stage`, widened. Those before the last are yet to be computed."""
+    real = real_type(q.dtype)
+    zero, cap, factor = (Scalar.of(value, real) for value in (0, softcap, scale))
     k = k.permuted((0, 1, 2, 4, 3))
     scaled = product(
-        ctx, q, k, k.shape, as_epilogue(("Mul", cast(Input(0), FLOAT32), scale)), Epilogue()
+        ctx, q, k, k.shape, as_epilogue(("Mul", cast(Input(0), real), factor)), Epilogue()
     )
-    capped: Expression = ("Mul", ("Tanh", ("Div", scaled, softcap)), softcap) if softcap else scaled
+    capped: Expression = ("Mul", ("Tanh", ("Div", scaled, cap)), cap) if softcap else scaled
     masked: Expression = ("Add", capped, bias) if bias else capped
     logits = compute(ctx, masked if isinstance(masked, tuple) else ("Sum", masked))
     keys = logits.shape[4]
     if sinks is not None:
-        logits = concat(ctx, logits, compute(ctx, cast(sinks, FLOAT32)), axis=4)
-    weights = over_rows(ctx, "normalize/softmax", logits, 4, {}, {}, {}, logarithm=False)
+        logits = concat(ctx, logits, compute(ctx, cast(sinks, real)), axis=4)
+    if real in FLOATS:
+        weights = over_rows(ctx, "normalize/softmax", logits, 4, {}, {}, {}, logarithm=False)
+    else:
+        weights = softmax(ctx, logits, axis=4)
     weights = weights.sliced(4, 0, keys)
     if bias is not None and bias.size:
-        sees_nothing = "Equal", reduce(ctx, Reduction("Max"), bias, [4]), -math.inf
-        weights = compute(ctx, ("Where", sees_nothing, 0.0, weights))
+        sees_nothing = "Equal", reduce(ctx, Reduction("Max"), bias, [4]), Scalar.of(-math.inf, real)
+        weights = compute(ctx, ("Where", sees_nothing, zero, weights))
     return scaled, capped, masked, weights
 
 
@@ -198,14 +205,20 @@ def _band_mask(ctx: Context, band: Band, batch: int, queries: int, keys: int) ->
 
 
 def _combine(
-    ctx: Context, masks: Sequence[Expression], biases: Sequence[Expression], *, as_bias: bool
+    ctx: Context,
+    masks: Sequence[Expression],
+    biases: Sequence[Expression],
+    real: DType,
+    *,
+    as_bias: bool,
 ) -> View | None:
     if not masks:
         return compute(ctx, _fold("Add", biases)) if biases else None
     keep = _fold("And", masks)
     if not biases and not as_bias:
         return compute(ctx, keep)
-    return compute(ctx, ("Where", keep, _fold("Add", biases) if biases else 0.0, -math.inf))
+    kept = _fold("Add", biases) if biases else Scalar.of(0, real)
+    return compute(ctx, ("Where", keep, kept, Scalar.of(-math.inf, real)))
 
 
 def _fold(op_type: str, parts: Sequence[Expression]) -> Expression:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import onnx
 
-from wgpu_runtime.dtypes import BOOL, FLOAT32, FLOATS, INT32, INT64, DType
+from wgpu_runtime.dtypes import BOOL, COMPUTABLE, FLOAT64, FLOATS, INT32, INT64, DType
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.gpu.kernel import Param
 from wgpu_runtime.graph.layer import Layer
@@ -23,6 +23,7 @@ from wgpu_runtime.ops.heads import (
 )
 from wgpu_runtime.ops.mapping import THREADS
 from wgpu_runtime.ops.movement import pad
+from wgpu_runtime.ops.reals import NO_FLOAT64, real_type, require_float64
 from wgpu_runtime.ops.registry import operator
 from wgpu_runtime.ops.view import View
 from wgpu_runtime.sizes import ceil_div
@@ -33,10 +34,10 @@ FLOATS_AND_INDICES = FLOATS | {INT32, INT64}
 
 def _wide_softmax(layer: Layer, types: Sequence[DType | None]) -> str | None:
     is_wide = layer.attributes.get("softmax_precision") == onnx.TensorProto.DOUBLE
-    return "no shader computes its softmax in float64" if is_wide else None
+    return NO_FLOAT64 if is_wide else None
 
 
-@operator("Attention", types=FLOATS_AND_INDICES | {BOOL}, check=_wide_softmax)
+@operator("Attention", types=COMPUTABLE, float64=True, check=_wide_softmax)
 def attention(
     ctx: Context,
     q: View,
@@ -67,6 +68,9 @@ def attention(
     new_keys = k.shape[2]
     k, v = with_past(ctx, k, v, past_key, past_value)
     batch, queries, keys = q.shape[0], q.shape[2], k.shape[2]
+    is_wide = softmax_precision == onnx.TensorProto.DOUBLE
+    real = FLOAT64 if is_wide else real_type(q.dtype, v.dtype)
+    require_float64(ctx, real)
     band = Band(
         offset=keys - new_keys if lengths is None else -queries,
         left=None if left_window_size < 0 else left_window_size,
@@ -76,14 +80,12 @@ def attention(
     masks: list[Expression] = []
     biases: list[Expression] = []
     if mask is not None:
-        (masks if mask.dtype == BOOL else biases).append(_padded_mask(ctx, mask, keys))
+        (masks if mask.dtype == BOOL else biases).append(_padded_mask(ctx, mask, keys, real))
     if lengths is not None and band.right != 0:
         masks.append(("Less", counting(ctx, 0, keys), per_batch(ctx, lengths, batch)))
     out, *scores = attend_heads(
         ctx,
-        q,
-        k,
-        v,
+        *(compute(ctx, cast(x, real)) if real == FLOAT64 else x for x in (q, k, v)),
         scale=scale,
         masks=masks,
         biases=biases,
@@ -91,13 +93,14 @@ def attention(
         softcap=max(softcap, 0.0),
         stage=Stage(qk_matmul_output_mode) if ctx.output_count > 3 else None,
     )
+    out, *scores = (compute(ctx, cast(x, q.dtype)) for x in (out, *scores))
     return [merge_heads(ctx, out) if is_merged else out, k, v, *scores]
 
 
-def _padded_mask(ctx: Context, mask: View, keys: int) -> View:
+def _padded_mask(ctx: Context, mask: View, keys: int, real: DType) -> View:
     """A mask that ends before the last key hides the rest."""
-    if mask.dtype not in FLOATS | {BOOL}:
-        mask = compute(ctx, cast(mask, FLOAT32))
+    if mask.dtype not in ({BOOL} if real == FLOAT64 else {BOOL, *FLOATS}):
+        mask = compute(ctx, cast(mask, real))
     if not mask.ndim or mask.shape[-1] >= keys:
         return mask
     hidden = 0.0 if mask.dtype == BOOL else -math.inf
