@@ -78,7 +78,7 @@ def _sampled(x: Array, axes: Sequence[_Taps]) -> Array:
     total: Any = 0
     for corner in itertools.product(*axes):
         pixels, weights = zip(*corner, strict=True)
-        total = total + math.prod(weights)[..., None] * widened(padded[(images, *pixels)])
+        total = total + np.prod(weights, 0)[..., None] * widened(padded[(images, *pixels)])
     return np.asarray(total)
 
 
