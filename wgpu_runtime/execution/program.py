@@ -11,7 +11,7 @@ from wgpu_runtime.gpu.lock import LOCK
 from wgpu_runtime.graph.layer import Layer
 from wgpu_runtime.graph.model import Model
 from wgpu_runtime.ops.host import HostOperator
-from wgpu_runtime.ops.registry import Operator, Packing, find_operator
+from wgpu_runtime.ops.registry import Operator, Packing, find_operator, revision
 from wgpu_runtime.ops.runner import Control
 from wgpu_runtime.passes import run_passes
 from wgpu_runtime.passes.graph import Graph, Site
@@ -139,7 +139,7 @@ class Program:
 
 def compile_program(model: Model, outputs: Sequence[str], options: Options) -> Program:
     """The model's workers share their programs, which hold nothing of a device."""
-    key = tuple(outputs), options
+    key = tuple(outputs), options, revision()
     with LOCK:
         program: Program | None = model._programs.pop(key, None)
     if program is None:

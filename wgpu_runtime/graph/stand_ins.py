@@ -20,6 +20,8 @@ class _Like(NamedTuple):
 
 _SAME, _TYPED = _Like(has_same_shape=True), _Like()
 _STATISTIC = _Like(cast=onnx.TensorProto.FLOAT)
+#: Its outputs are its first inputs, changed.
+_USERS_KERNEL = "wgpu_runtime.custom", "Kernel"
 _MICROSOFT = {
     **dict.fromkeys(("Gelu", "BiasGelu", "FastGelu", "QuickGelu", "RotaryEmbedding"), (_SAME,)),
     **dict.fromkeys(
@@ -41,6 +43,8 @@ _OUTPUTS: dict[tuple[str, str], tuple[_Like, ...]] = {
 
 def for_inference(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
     outputs = _OUTPUTS.get((node.domain, node.op_type), ())
+    if (node.domain, node.op_type) == _USERS_KERNEL:
+        outputs = tuple(_Like(index, has_same_shape=True) for index in range(len(node.output)))
     if not outputs or any(like.source >= len(node.input) for like in outputs):
         yield node
         return

@@ -101,9 +101,13 @@ class Context(abc.ABC):
         ]
         fault_word = None
         if fault is not None:
-            params = {**params, "fault_code": fault_code(f"In {self.title}, {fault}")}
+            params = {**params, "fault_code": self._fault_code(fault)}
             fault_word = Span(self._fault_word()._place, 0, 0)
         self._launch(make_launch(template, groups, operands, params, constants, fault_word))
+
+    def _fault_code(self, fault: str) -> int:
+        """For the next launch, as its last uniform."""
+        return fault_code(f"In {self.title}, {fault}")
 
     def launch(self, launch: SelfBinding) -> None:
         """Run a user's kernel. On its way to `Gpu.bind` it passes for any other launch."""

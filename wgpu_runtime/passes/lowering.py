@@ -13,6 +13,7 @@ from wgpu_runtime.graph.bodies import SUBGRAPH_ATTRIBUTES
 from wgpu_runtime.graph.functions import function_body
 from wgpu_runtime.graph.layer import Layer
 from wgpu_runtime.graph.source import Source
+from wgpu_runtime.ops.registry import as_custom
 from wgpu_runtime.passes.folding import Fold, Folder, can_precompute, drop_dead_layers
 from wgpu_runtime.passes.fragments import add_nodes
 from wgpu_runtime.passes.graph import Graph
@@ -34,6 +35,8 @@ class Lowering:
         drop_dead_layers(graph)
 
     def _lowered(self, graph: Graph, layer: Layer) -> Sequence[Layer]:
+        if self._on_gpu and (custom := as_custom(layer)):
+            return [custom]
         if control := graph.control(layer):
             graph.static.update(layer.outputs if control.is_static else ())
             return self._with_subgraphs(graph, layer)
