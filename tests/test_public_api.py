@@ -23,7 +23,7 @@ def describe():
         for name in module.__all__:
             value, title = getattr(module, name), f"{module.__name__}.{name}"
             if not inspect.isclass(value):
-                yield title + signature(value)
+                yield title + (signature(value) if callable(value) else "")
                 continue
             yield title
             ours = [kind for kind in value.__mro__ if kind.__module__.startswith("wgpu_runtime")]

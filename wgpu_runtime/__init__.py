@@ -13,6 +13,12 @@ __version__ = "0.1.0"
 
 _find_sibling_packages()
 
+
+def load_ipython_extension(shell: object) -> None:
+    """`%load_ext wgpu_runtime` adds the `%%wgsl` cell magic."""
+    _import_module("wgpu_runtime.widgets.magic").register(shell)
+
+
 if _TYPE_CHECKING:  # With __getattr__, a type checker would accept any misspelt name.
     from wgpu_runtime._api import *
 else:
@@ -23,7 +29,7 @@ else:
         globals().update(public, __all__=sorted(public))
 
     def __getattr__(name: str) -> object:
-        if name in ("backend", "widgets"):
+        if name in ("backend", "ray", "widgets"):
             return _import_module(f"wgpu_runtime.{name}")
         if name == "__all__" or not name.startswith("_"):
             _load_api()

@@ -27,6 +27,8 @@ from wgpu_runtime.memory.data import TensorData
 from wgpu_runtime.memory.device import Device, default_device
 from wgpu_runtime.memory.tensor import Tensor, TensorFloat, TensorInt, tensor
 from wgpu_runtime.quantization import quantize
+from wgpu_runtime.script.compiling import CompiledFunction, compile
 from wgpu_runtime.script.custom_operators import *
 from wgpu_runtime.script.images import *
 from wgpu_runtime.script.kernels import *
+from wgpu_runtime.script.namespace import *

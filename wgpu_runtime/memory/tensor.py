@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Coroutine, Iterable, Iterator
+from contextvars import ContextVar
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self
 
 import numpy as np
 
 from wgpu_runtime.dtypes import FLOAT32, INT32, Array, DType, Shape, storable
-from wgpu_runtime.errors import BadIndexError, InputError, TensorDisposedError
+from wgpu_runtime.errors import BadIndexError, InputError, NotPicklableError, TensorDisposedError
 from wgpu_runtime.gpu.lock import LOCK
 from wgpu_runtime.gpu.observers import notify, observers
 from wgpu_runtime.memory.array_data import ArrayTensorData
@@ -16,13 +17,18 @@ from wgpu_runtime.memory.arrays import as_array, as_shape, convert, flat_range, 
 from wgpu_runtime.memory.buffer_data import BufferTensorData
 from wgpu_runtime.memory.data import TensorData
 from wgpu_runtime.memory.device import Device, device_or_default
+from wgpu_runtime.memory.foreign import from_other_library
+from wgpu_runtime.memory.operators import ArrayOperators, script
 from wgpu_runtime.memory.stats import LiveTensor, user_line
 
 if TYPE_CHECKING:
     from wgpu_runtime.memory.allocator import TensorAllocator
 
+#: The graph that array functions add to while `compile` traces a function. See script/traced.py.
+active_trace: ContextVar[Any] = ContextVar("active_trace", default=None)
 
-class Tensor:
+
+class Tensor(ArrayOperators):
     """A row-major array over the first elements of `data`.
 
     Most come from `tensor`, a worker or an allocator. After its release, any use but `shape`,
@@ -79,6 +85,15 @@ class Tensor:
         return self._size
 
     @property
+    def ndim(self) -> int:
+        return len(self._shape)
+
+    @property
+    def device(self) -> Device | None:
+        """None for a tensor in host memory."""
+        return data._device if isinstance(data := self.data, BufferTensorData) else None
+
+    @property
     def dtype(self) -> DType:
         return self._dtype
 
@@ -121,6 +136,23 @@ class Tensor:
 
         return arrival()
 
+    def item(self) -> Any:
+        """Its only element, as a Python number. Blocks."""
+        if self._size != 1:
+            raise InputError(
+                f"A tensor with {self._size} elements is no single number or truth. Pick one "
+                "element, or reduce them, as with t.any()."
+            )
+        return self.numpy().item()
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def to_device(self, device: Device, /) -> "Tensor":
+        """Itself if it is there already, else a copy made through the host."""
+        is_there = active_trace.get() or self.device is device_or_default(device)
+        return self if is_there else tensor(self.numpy(), device)
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise InputError("A tensor's values reach NumPy only as a copy. Drop copy=False.")
@@ -153,12 +185,9 @@ class Tensor:
 
     def shallow_reshape(self, shape: int | Iterable[int]) -> Self:
         """The same data and cache in another shape. Either tensor may be disposed first."""
-        dims = as_shape(shape, self._size)
-        if math.prod(dims) != self._size:
-            raise InputError(
-                f"The tensor {self._title()} has {self._size} elements, so it cannot take the "
-                f"shape {dims}. Keep the product of the dimensions."
-            )
+        if builder := active_trace.get():
+            return builder.traced(self).shallow_reshape(shape)
+        dims = self._reshaped(shape)
         with LOCK:
             reshaped = self._internal(self.data, dims, self._name)._expose()
             if self._owner is not None:
@@ -167,6 +196,8 @@ class Tensor:
 
     def deep_copy(self) -> Self:
         """An independent tensor that is the caller's, copied where the data is."""
+        if builder := active_trace.get():
+            return builder.traced(self).deep_copy()
         data = self.data
         copy: TensorData = (
             data._copy(self._size)
@@ -179,6 +210,18 @@ class Tensor:
         """Release the tensor. Its data goes to the pool with the last one. Safe to repeat."""
         self._release("Tensor.dispose()")
 
+    def __copy__(self) -> Self:
+        return self.deep_copy()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self.deep_copy()
+
+    def __reduce__(self) -> NoReturn:
+        raise NotPicklableError(
+            "A Tensor's memory belongs to one process, so it cannot be pickled. Pickle "
+            "tensor.numpy()."
+        )
+
     def __enter__(self) -> Self:
         return self
 
@@ -186,6 +229,8 @@ class Tensor:
         self.dispose()
 
     def __getitem__(self, index: Any) -> Any:
+        if self._needs_operators(index):
+            return script("_getitem")(self, index)
         offset = self._offset_of(index)
         if offset is not None:
             return self.data._cached(self._size)[offset]
@@ -194,7 +239,13 @@ class Tensor:
         return read_part(self, index)
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        offset = self._offset_of(index)
+        is_on_device = isinstance(value, Tensor) and value.device and self.device
+        if self._needs_operators(index):
+            script("_setitem")(self, index, value)
+            return
+        if is_on_device:
+            value = value.astype(self._dtype, copy=False)
+        offset = None if is_on_device else self._offset_of(index)
         if offset is not None:
             self._write_element(offset, value)
             return
@@ -211,12 +262,21 @@ class Tensor:
         return (self[index] for index in range(len(self)))
 
     def __bool__(self) -> bool:
-        if self._size != 1:
-            raise InputError(
-                f"The truth of a tensor with {self._size} elements is ambiguous. Test "
-                "`t is not None`, or t.numpy().any()."
-            )
-        return bool(self.flat[0])
+        return bool(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __index__(self) -> int:
+        if self._shape or self._dtype.kind not in "iu":
+            raise TypeError(f"Only an integer tensor of rank 0 is an index, not {self._title()}.")
+        return int(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
 
     def __repr__(self) -> str:
         data = self._data
@@ -260,6 +320,25 @@ class Tensor:
                 self._owner._take_in(data)
             data._release(reason, keep)
 
+    def _reshaped(self, shape: int | Iterable[int]) -> Shape:
+        dims = as_shape(shape, self._size)
+        if math.prod(dims) != self._size:
+            raise InputError(
+                f"The tensor {self._title()} has {self._size} elements, so it cannot take the "
+                f"shape {dims}. Keep the product of the dimensions."
+            )
+        return dims
+
+    def _needs_operators(self, index: Any) -> bool:
+        """Whether this is part of a trace, or picks elements of the device by arrays."""
+        if active_trace.get():
+            return True
+        items = index if isinstance(index, tuple) else (index,)
+        return self.data.on_gpu and not all(
+            item is None or item is ... or isinstance(item, slice) or _is_integer(item)
+            for item in items
+        )
+
     def _offset_of(self, index: Any) -> int | None:
         """The offset of one element, if `index` is an integer for every axis."""
         items = index if isinstance(index, tuple) else (index,)
@@ -276,6 +355,11 @@ class Tensor:
         element = convert(as_array(value, "The value"), self._dtype, "The value")
         if element.size != 1:
             raise InputError(f"One element cannot take {element.size} values. Assign a scalar.")
+        if active_trace.get():
+            self.shallow_reshape(self._size)[offset] = element
+            return
+        if not data._cached(self._size).flags.writeable:
+            data._cache = np.array(data._cache)  # A compiled function watches the old one.
         data._cached(self._size)[offset] = element.reshape(())
         data._cache_is_dirty = True
 
@@ -322,8 +406,14 @@ def _uploaded(array: Array, device: Device | None) -> BufferTensorData:
 
 
 def tensor(array: Any, device: Device | None = None) -> Tensor:
-    """Upload a copy of an array, a nested list or a number. Python floats become float32."""
-    values = with_default_type(array)
+    """Upload a copy of a number, a nested list, or anything with `__array__` or `__dlpack__`.
+
+    Python floats become float32.
+    """
+    is_there = isinstance(array, Tensor) and array.device and device in (None, array.device)
+    if active_trace.get() or is_there:
+        return script("asarray")(array, copy=True)
+    values = with_default_type(from_other_library(array))
     return Tensor(_uploaded(values, device), values.shape)
 
 

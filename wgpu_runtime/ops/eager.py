@@ -1,7 +1,11 @@
 """Runs operators at once on users' tensors, outside any model."""
 
 import math
+import secrets
+import weakref
 from typing import Self
+
+import numpy as np
 
 from wgpu_runtime.dtypes import UINT32, Array, DType, Shape
 from wgpu_runtime.gpu.launch import Launch
@@ -14,6 +18,9 @@ from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.formula import Formula, Input
 from wgpu_runtime.ops.mapping import copy, evaluate_into
 from wgpu_runtime.ops.view import View
+
+#: The fault words of finished work. Nothing writes to them again, so results can share them.
+_settled_words: weakref.WeakSet[BufferTensorData] = weakref.WeakSet()
 
 
 class EagerContext(Context):
@@ -41,10 +48,23 @@ class EagerContext(Context):
         self._device._gpu.run(launch)
 
     def _fault_word(self) -> BufferTensorData:
-        if self._word is None:
-            self._word = self._allocate((1,), UINT32)
+        if self._word is None or self._word in _settled_words:
+            inherited, self._word = self._word, self._allocate((1,), UINT32)
             self._device._gpu.push([Clear(self._word._place.buffer)])
+            if inherited is not None:
+                self.merge_faults(inherited, self._word)
         return self._word
+
+    def _settle(self) -> BufferTensorData | None:
+        if self._word is not None:
+            _settled_words.add(self._word)
+        return self._word
+
+    def read(self, view: View) -> Array:
+        return self.result(copy(self, view)).numpy()
+
+    def run_counter(self) -> View:
+        return self.upload(np.array([secrets.randbits(32), secrets.randbits(32)], UINT32))
 
     def upload(self, array: Array) -> View:
         view = self.empty(array.shape, array.dtype)
@@ -56,8 +76,11 @@ class EagerContext(Context):
         data = tensor.data
         assert isinstance(data, BufferTensorData)
         data._flush_cache()
-        if data._fault_word is not None:
-            self.merge_faults(data._fault_word, self._fault_word())
+        word = data._fault_word
+        if self._word is None and word is not None and word in _settled_words:
+            self._word = word
+        elif word is not None and word is not self._word:
+            self.merge_faults(word, self._fault_word())
         return View.over(data, tensor.shape)
 
     def merge_faults(self, source: BufferTensorData, target: BufferTensorData) -> None:
@@ -68,5 +91,12 @@ class EagerContext(Context):
         """A view as a new tensor that shares memory with no other."""
         if view.data._tensors or not view.is_whole:
             view = copy(self, view)
-        view.data._fault_word = self._word
+        view.data._fault_word = self._settle()
         return Tensor(view.data, view.shape)
+
+    def wrote(self, tensor: Tensor) -> None:
+        """Call it after work that changed a tensor of `view_of`."""
+        data = tensor.data
+        assert isinstance(data, BufferTensorData)
+        data._cache = data._scheduled = None
+        data._fault_word = self._settle()

@@ -1,0 +1,86 @@
+"""Checks a function of tensors against NumPy: eagerly, compiled, and as saved ONNX."""
+
+import ml_dtypes
+import numpy as np
+import onnx
+from hypothesis import strategies as st
+
+import wgpu_runtime as wr
+from wgpu_runtime.graph.writing import embed_weights
+
+REALS = ["f4", "f2", "f8"]
+INTEGERS = ["i4", "i8", "u1", "i1", "i2", "u2", "u4", "u8"]
+TYPES = [*REALS, *INTEGERS, "?"]
+
+#: Of each result, and then of the largest one where sums cancel.
+TOLERANCES = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 1.2e-5, "float64": 1e-13}
+
+_AWKWARD = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 2.0, 3.0, 1e-4, 300.0, np.inf, -np.inf, np.nan]
+
+
+def shapes(min_rank=0, max_rank=3, min_side=0):
+    sides = st.sampled_from([3, 2, 5, 4, 1, 8, int(min_side)])
+    return st.lists(sides, min_size=min_rank, max_size=max_rank).map(tuple)
+
+
+def values(shape, dtype, seed=0, awkward=True):
+    """Mostly small numbers, some at the ends of the type's range."""
+    random, dtype = np.random.default_rng([seed, *shape]), np.dtype(dtype)
+    if dtype.kind == "b":
+        return np.asarray(random.random(shape) < 0.5)
+    if dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        plain = random.integers(max(limits.min, -9), 10, shape, dtype)
+        special = np.array([limits.min, limits.max, limits.max // 3, 0], dtype)
+    else:
+        plain, special = 2 * random.standard_normal(shape), np.array(_AWKWARD)
+    is_special = random.random(shape) < 0.4 * awkward
+    return np.asarray(np.where(is_special, random.choice(special, shape), plain)).astype(dtype)
+
+
+@st.composite
+def arrays(draw, types=TYPES, shape=None, awkward=True, **ranks):
+    shape = draw(shapes(**ranks)) if shape is None else shape
+    return values(shape, draw(st.sampled_from(types)), draw(st.integers(0, 99)), awkward)
+
+
+def assert_equal(actual, expected, sums=False):
+    if isinstance(expected, tuple | list):
+        assert len(actual) == len(expected)
+        for pair in zip(actual, expected, strict=True):
+            assert_equal(*pair, sums)
+        return
+    if not isinstance(actual, np.generic):
+        assert isinstance(actual, wr.Tensor) and actual.data.on_gpu
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    if expected.dtype.kind in "biu":
+        np.testing.assert_array_equal(actual, expected)
+        return
+    tolerance = TOLERANCES[expected.dtype.name]
+    # An adapter may take what is below float32's normal range for zero.
+    floor = max(float(ml_dtypes.finfo(expected.dtype).smallest_subnormal), 1.2e-38)
+    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    largest = np.abs(expected[np.isfinite(expected)]).max(initial=1)
+    np.testing.assert_allclose(actual, expected, tolerance, tolerance * largest if sums else floor)
+
+
+def as_onnx(model):
+    proto = model._without_weights()
+    embed_weights(proto, {name: model._weights.array(name) for name in model._weights.layouts})
+    return proto
+
+
+def check(device, function, *operands, sums=False, compiles=True):
+    """`function(xp, *operands)` must give the same with `xp` as NumPy and as this package."""
+
+    def uploaded():
+        return [wr.tensor(x, device) if isinstance(x, np.ndarray) else x for x in operands]
+
+    with np.errstate(all="ignore"):
+        expected = function(np, *(np.copy(x) if isinstance(x, np.ndarray) else x for x in operands))
+    assert_equal(function(wr, *uploaded()), expected, sums)
+    if compiles:
+        compiled = wr.compile(lambda *given: function(wr, *given))
+        assert_equal(compiled(*uploaded()), expected, sums)
+        onnx.checker.check_model(as_onnx(compiled), full_check=True)

@@ -1,0 +1,455 @@
+import numpy as np
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as npst
+
+import wgpu_runtime as wr
+from scripts import INTEGERS, REALS, TYPES, arrays, assert_equal, check, shapes, values
+from wgpu_runtime.script import creation, manipulation, products, searching, statistics
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore:Array functions run on")
+
+CASES = {}
+
+
+def case(*names):
+    """`function(draw, name)` gives the arguments and the options of one call."""
+    return lambda function: CASES.update(dict.fromkeys(names, function))
+
+
+def an_axis(x):
+    return st.integers(-x.ndim, x.ndim - 1)
+
+
+def some_axes(x):
+    return st.none() | npst.valid_tuple_axes(x.ndim) | (an_axis(x) if x.ndim else st.none())
+
+
+dtypes = st.sampled_from(TYPES).map(np.dtype)
+
+
+@case("zeros", "ones", "full")
+def _(draw, name):
+    return [draw(shapes()), *[3] * (name == "full")], {"dtype": draw(dtypes)}
+
+
+@case("zeros_like", "ones_like", "full_like")
+def _(draw, name):
+    return [draw(arrays()), *[3] * (name == "full_like")], {"dtype": draw(st.none() | dtypes)}
+
+
+@case("arange")
+def _(draw, name):
+    ends = draw(st.lists(st.integers(-9, 9), min_size=2, max_size=2))
+    step = draw(st.sampled_from([1, -2, 3, 0.25]))
+    return [*ends, step], {"dtype": draw(st.sampled_from(REALS + ["i8"] * (step != 0.25)))}
+
+
+@case("linspace")
+def _(draw, name):
+    options = {"endpoint": draw(st.booleans()), "dtype": draw(st.sampled_from([*REALS, "i4"]))}
+    return [draw(st.integers(-9, 9)), 2.5, draw(st.integers(0, 9))], options
+
+
+@case("eye")
+def _(draw, name):
+    options = {"k": draw(st.integers(-9, 9)), "dtype": draw(dtypes)}
+    return list(draw(shapes(1, 2))), options
+
+
+@case("tril", "triu")
+def _(draw, name):
+    return [draw(arrays(min_rank=2))], {"k": draw(st.integers(-9, 9))}
+
+
+@case("asarray", "astype")
+def _(draw, name):
+    x = draw(arrays(awkward=False))
+    return [np.asarray(abs(x)), draw(dtypes)], {}
+
+
+@case("from_dlpack", "matrix_transpose")
+def _(draw, name):
+    return [draw(arrays(min_rank=2))], {}
+
+
+@case("reshape")
+def _(draw, name):
+    x = draw(arrays())
+    return [x, draw(st.sampled_from([x.shape[::-1], (1, x.size), -1]))], {}
+
+
+@case("expand_dims")
+def _(draw, name):
+    x = draw(arrays())
+    return [x], {"axis": draw(st.integers(-x.ndim - 1, x.ndim) | st.just((0, -1)))}
+
+
+@case("squeeze")
+def _(draw, name):
+    return [draw(arrays())[None, ..., None]], {"axis": draw(st.sampled_from([None, 0, (0, -1)]))}
+
+
+@case("permute_dims")
+def _(draw, name):
+    x = draw(arrays(max_rank=4))
+    return [x, tuple(draw(st.permutations(range(x.ndim))))], {}
+
+
+@case("moveaxis")
+def _(draw, name):
+    x = draw(arrays(min_rank=1, max_rank=4))
+    count = draw(st.integers(1, x.ndim))
+    return [x, *(tuple(draw(st.permutations(range(x.ndim)))[:count]) for _ in range(2))], {}
+
+
+@case("broadcast_to", "broadcast_arrays")
+def _(draw, name):
+    found = draw(npst.mutually_broadcastable_shapes(num_shapes=2, min_side=0, max_side=4))
+    a, b = (draw(arrays(shape=shape)) for shape in found.input_shapes)
+    return [a, found.result_shape if name == "broadcast_to" else b], {}
+
+
+@case("meshgrid")
+def _(draw, name):
+    vectors = draw(st.lists(arrays(min_rank=1, max_rank=1), min_size=1, max_size=3))
+    return vectors, {"indexing": draw(st.sampled_from(["xy", "ij"]))}
+
+
+@case("concat", "stack")
+def _(draw, name):
+    x = draw(arrays(min_rank=1))
+    axis, shape = draw(an_axis(x)), list(x.shape)
+    shape[axis] += draw(st.integers(0, 2)) * (name == "concat")
+    others = draw(st.lists(arrays(shape=tuple(shape)), max_size=2))
+    return [[x, *others]], {"axis": None if name == "concat" and len(others) == 2 else axis}
+
+
+@case("unstack", "sort")
+def _(draw, name):
+    x = draw(arrays(min_rank=1, min_side=name == "unstack"))
+    return [x], {"axis": draw(an_axis(x))}
+
+
+@case("argsort")
+def _(draw, name):
+    x = draw(arrays(min_rank=1))
+    return [x], {"axis": draw(an_axis(x)), "stable": True}
+
+
+@case("flip")
+def _(draw, name):
+    x = draw(arrays())
+    return [x], {"axis": draw(some_axes(x))}
+
+
+@case("roll")
+def _(draw, name):
+    x = draw(arrays(min_rank=1))
+    axis = draw(st.none() | an_axis(x) | st.tuples(an_axis(x), an_axis(x)))
+    return [x, draw(st.integers(-9, 9) | st.just((1, -3)))], {"axis": axis}
+
+
+@case("tile")
+def _(draw, name):
+    return [draw(arrays()), tuple(draw(st.lists(st.integers(0, 3), max_size=3)))], {}
+
+
+@case("repeat")
+def _(draw, name):
+    x = draw(arrays(min_rank=1))
+    axis = draw(st.none() | an_axis(x))
+    length = x.size if axis is None else x.shape[axis]
+    return [x, draw(st.integers(0, 3) | st.just([i % 3 for i in range(length)]))], {"axis": axis}
+
+
+@case("take", "take_along_axis")
+def _(draw, name):
+    x = draw(arrays(min_rank=1, min_side=1))
+    axis = draw(an_axis(x))
+    shape = [draw(st.sampled_from([dim, 1])) for dim in x.shape]
+    shape[axis] = draw(st.integers(0, 4))
+    indices = values(shape if name != "take" else draw(shapes(max_rank=2)), "i8", awkward=False)
+    indices = np.asarray(indices % (2 * x.shape[axis]) - x.shape[axis])
+    return [x, indices.astype(draw(st.sampled_from(["i8", "i4", "i1"])))], {"axis": axis}
+
+
+@case("sum", "prod", "mean", "std", "var", "all", "any", "count_nonzero", "max", "min")
+def _(draw, name):
+    is_exact = name in ("all", "any", "count_nonzero", "max", "min")
+    # NumPy rounds a float16 product at each step.
+    types = [dtype for dtype in TYPES if dtype != "f2" or name != "prod"]
+    x = draw(arrays(types, awkward=is_exact, min_side=name in ("max", "min")))
+    options = {"axis": draw(some_axes(x)), "keepdims": draw(st.booleans())}
+    if name in ("std", "var"):
+        options["correction"] = draw(st.sampled_from([0, 1]))
+    return [x], options
+
+
+@case("argmax", "argmin")
+def _(draw, name):
+    x = draw(arrays(min_rank=1, min_side=1))
+    return [x], {"axis": draw(st.none() | an_axis(x)), "keepdims": draw(st.booleans())}
+
+
+@case("cumulative_sum", "cumulative_prod")
+def _(draw, name):
+    x = draw(arrays(["f4", "f8", "?", *INTEGERS], min_rank=1, awkward=False))
+    return [x], {"axis": draw(an_axis(x)), "include_initial": draw(st.booleans())}
+
+
+@case("diff")
+def _(draw, name):
+    x = draw(arrays(min_rank=1, awkward=False))
+    ends = draw(st.sampled_from([{}, {"prepend": 1}, {"append": x}]))
+    return [x], {"n": draw(st.integers(0, 3)), "axis": draw(an_axis(x)), **ends}
+
+
+@case("nonzero")
+def _(draw, name):
+    return [draw(arrays(min_rank=1))], {}
+
+
+@case("searchsorted")
+def _(draw, name):
+    table = np.sort(draw(arrays(min_rank=1, max_rank=1)))
+    return [table, draw(arrays([table.dtype]))], {"side": draw(st.sampled_from(["left", "right"]))}
+
+
+@case("matmul", "vecdot")
+def _(draw, name):
+    signature = getattr(np, name).signature
+    found = draw(npst.mutually_broadcastable_shapes(signature=signature, min_side=0, max_side=5))
+    types = [draw(dtypes), draw(dtypes)]
+    return [draw(arrays(types, shape, awkward=False)) for shape in found.input_shapes], {}
+
+
+@case("tensordot")
+def _(draw, name):
+    rows, inner, columns = (draw(shapes(max_rank=2)) for _ in range(3))
+    a, b = (draw(arrays(["f4", "i8"], x, False)) for x in (rows + inner, inner + columns))
+    listed = list(range(a.ndim - 1, len(rows) - 1, -1)), list(range(len(inner)))[::-1]
+    return [a, b], {"axes": draw(st.sampled_from([len(inner), listed]))}
+
+
+MAKERS = ("zeros", "ones", "full", "arange", "linspace", "eye")
+
+
+@pytest.mark.parametrize("name", CASES)
+@given(data=st.data())
+def test_a_function_is_numpys(software_device, name, data):
+    arguments, options = CASES[name](data.draw, name)
+    is_listed = name in ("concat", "stack")
+
+    def call(xp, *given):
+        where = {"device": software_device} if xp is wr and name in MAKERS else {}
+        return getattr(xp, name)(*([given] if is_listed else given), **options, **where)
+
+    sums = name in statistics.__all__ + products.__all__
+    check(software_device, call, *(arguments[0] if is_listed else arguments), sums=sums)
+
+
+def test_every_function_has_a_case():
+    modules = creation, manipulation, products, searching, statistics
+    names = {name for module in modules for name in module.__all__}
+    assert names - CASES.keys() == {"empty", "empty_like"}
+
+
+def test_empty_shows_no_other_tensors_values(fresh_device):
+    wr.full(5, 7.0, device=fresh_device).dispose()
+    assert 7 not in wr.empty(5, device=fresh_device)
+    like = wr.empty_like(wr.zeros((2, 0), wr.int8, device=fresh_device))
+    assert (like.shape, like.dtype, like.device) == ((2, 0), np.int8, fresh_device)
+
+
+def test_floats_default_to_float32_and_integers_to_int64():
+    floats = wr.zeros(1), wr.ones(1), wr.eye(1), wr.arange(1.0), wr.linspace(0, 1, 2)
+    floats += wr.full(1, 0.5), wr.asarray([0.5]), wr.where([True], 1.0, 0), wr.add(1.0, 2.0)
+    assert {x.dtype for x in floats} == {wr.float32}
+    assert wr.arange(1).dtype == wr.full(1, 1).dtype == wr.where([True], 1, 0).dtype == wr.int64
+    assert wr.asarray([0.1], wr.float64).item() == 0.1
+
+
+def test_sorting_downwards_keeps_equal_values_in_order():
+    x = wr.tensor([1.0, 3.0, np.nan, 1.0, 3.0])
+    assert wr.argsort(x, descending=True).tolist() == [2, 1, 4, 0, 3]
+    assert wr.sort(x, descending=True).tolist()[1:] == [3, 3, 1, 1]
+
+
+def test_only_reshapes_share_their_data():
+    x = wr.zeros((2, 1))
+    sharing = wr.reshape(x, -1), wr.squeeze(x), wr.expand_dims(x), x.reshape(1, 2), wr.asarray(x)
+    copies = wr.reshape(x, -1, copy=True), x.astype(x.dtype), wr.roll(x, 0), wr.sum(x, ()), +x
+    copies += wr.flip(x, ()), wr.permute_dims(x, (0, 1)), wr.broadcast_to(x, x.shape), x[...]
+    copies += wr.concat([x]), wr.stack([x]), wr.tile(x, 1), wr.repeat(x, 1), wr.tensor(x)
+    x += 1
+    assert {each.sum().item() for each in sharing} == {2}
+    assert {each.sum().item() for each in copies} == {0}
+
+
+def test_questions_about_types():
+    x = wr.zeros(1, wr.int8)
+    assert wr.result_type(x, wr.uint8) == wr.int16 and wr.result_type(x, 3) == wr.int8
+    assert wr.result_type(wr.bfloat16, 0.5) == wr.bfloat16
+    assert wr.can_cast(x, wr.float16) and not wr.can_cast(wr.int64, wr.int32)
+    assert wr.iinfo(x).max == 127 and wr.finfo(wr.float16).max == 65504
+    assert wr.isdtype(wr.bfloat16, "real floating") and not wr.isdtype(
+        wr.bool, ("numeric", wr.int8)
+    )
+    assert x.__array_namespace__() is wr
+
+
+indices = st.sampled_from([0, -1, slice(None), slice(1, None), slice(None, None, -2), None, ...])
+indices |= st.sampled_from([[0, -1, 1], [[1], [0]], [], True, "mask", "mask of two axes"])
+
+
+@given(st.data(), st.lists(indices, max_size=4), st.booleans())
+def test_any_index_reads_and_writes_as_in_numpy(software_device, data, items, on_device):
+    x = data.draw(arrays(["f4", "u1", "i8"], min_rank=2, max_rank=4, min_side=2))
+    masks = {"mask": values(x.shape[:1], "?"), "mask of two axes": values(x.shape[:2], "?")}
+    items = [
+        masks[i] if isinstance(i, str) else np.array(i, int) if type(i) is list else i
+        for i in items
+    ]
+    try:
+        part = x[tuple(items)].shape
+    except IndexError:
+        assume(False)
+    fill = data.draw(arrays([x.dtype], data.draw(st.sampled_from([part, part[-1:], ()]))))
+
+    def read_and_write(xp, x, fill, *given):
+        index = given if on_device else tuple(items)
+        before = xp.asarray(x[index], copy=True)
+        x[index] = fill
+        return [x] if before.ndim == 0 else [x, before]
+
+    has_mask = any(getattr(item, "dtype", None) == np.bool_ for item in items)
+    check(software_device, read_and_write, x, fill, *items, compiles=not (on_device and has_mask))
+
+
+def test_indices_on_the_device_are_not_read_back_and_fail_when_the_result_is(software_device):
+    x, far = wr.arange(4.0, device=software_device), wr.tensor([1, 4], software_device)
+    huge = wr.tensor(np.array([2**64 - 1], "u8"), software_device)
+    for result in (x[far], wr.take(x, far), x[huge]):
+        later = wr.sum(result * 2 + result)
+        with pytest.raises(wr.InputError, match="out of range"):
+            later.numpy()
+    assert x[far - 1].tolist() == [0, 3]
+
+
+def test_a_mask_assigns_one_value_without_counting(software_device):
+    def clamp(xp, x):
+        x[x < 0] = 0
+        x[x[:, 0] > 1] = xp.asarray([1, 2, 3], dtype=x.dtype, copy=True, **here(xp))
+        return x
+
+    def here(xp):
+        return {"device": software_device} if xp is wr else {}
+
+    check(software_device, clamp, values((9, 3), "f4"))
+
+
+def test_numpys_own_functions_read_back_and_never_write():
+    x = wr.tensor([[1.0, 2.0]])
+    results = np.sum(x, axis=0), np.exp(x), np.concatenate([x, x]), np.maximum(np.ones(2), x)
+    assert {type(result) for result in results} == {np.ndarray}
+    total = view = np.ones((1, 2))
+    total += x
+    assert total is view and total.tolist() == [[2, 3]] and np.shape(x) == (1, 2)
+    for write in (lambda: np.add(1, total, out=x), lambda: np.copyto(x, total)):
+        with pytest.raises(TypeError):
+            write()
+    assert (float(x.max()), int(x.argmax()), f"{x.mean():.2f}") == (2, 1, "1.50")
+    assert x != None and x not in (None, "x") and {x: 1}[x]  # noqa: E711
+
+
+def test_any_onnx_operator_runs_on_tensors(software_device):
+    x = values((2, 5), "f4", awkward=False)
+
+    def top_two(x):
+        return wr.op("TopK", wr.op("Softmax", x, axis=-1), np.array([2]), outputs=2)
+
+    shares = np.exp(x) / np.exp(x).sum(-1, keepdims=True)
+    expected = -np.sort(-shares)[:, :2], np.argsort(-x)[:, :2]
+    for function in (top_two, wr.compile(top_two)):
+        assert_equal(function(wr.tensor(x, software_device)), expected)
+    with pytest.raises(wr.InputError, match="axes"):
+        wr.op("Softmax", x, axes=1)
+    with pytest.raises(wr.UnsupportedError, match="Softmux"):
+        wr.op("Softmux", x)
+
+
+class OnlyDLPack:
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
+
+
+class OnlyArray:
+    def __array__(self, dtype=None, copy=None):
+        return np.arange(3, dtype="i2")
+
+
+def test_other_libraries_arrays_are_taken():
+    source = np.arange(6, dtype="f2").reshape(2, 3).T
+    assert_equal(wr.tensor(OnlyDLPack(source)), source)
+    assert_equal(wr.tensor(OnlyArray()) + OnlyArray(), np.array([0, 2, 4], "i2"))
+    with pytest.raises(wr.InputError, match="OnlyDLPack cannot be read"):
+        wr.tensor(OnlyDLPack(np.array(["text"])))
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda x: x + wr.zeros(2), wr.InputError, r"add\(float32\[2, 3\], float32\[2\]\).*broadc"),
+        (lambda x: x @ x, wr.InputError, "cannot be multiplied"),
+        (lambda x: x.sum(2), wr.InputError, "axis 2 is out of range"),
+        (lambda x: x.sum("0"), wr.InputError, "must be an integer"),
+        (lambda x: x[:0].max(), wr.InputError, "empty axis"),
+        (lambda x: x & x, wr.InputError, "not defined for these types"),
+        (lambda x: x.astype(wr.uint8) + 256, wr.InputError, "uint8 cannot hold the number 256"),
+        (lambda x: x.astype(wr.int8) ** -1, wr.InputError, "no negative power"),
+        (lambda x: wr.concat([]), wr.InputError, "at least one"),
+        (lambda x: wr.sin("x"), wr.InputError, "cannot hold"),
+        (lambda x: x[[0.5]], IndexError, "integers"),
+        (lambda x: x[[2]], IndexError, "out of bounds"),
+        (lambda x: bool(x > 0), wr.InputError, "any()"),
+        (lambda x: wr.zeros((1 << 20, 1 << 20)), wr.OutOfMemoryError, "at most"),
+        (lambda x: wr.arange(1 << 40), wr.OutOfMemoryError, "at most"),
+        (lambda x: (x.dispose(), x + 1), wr.TensorDisposedError, "dispose"),
+    ],
+)
+def test_misuse_is_named(call, error, message):
+    with pytest.raises(error, match=message):
+        call(wr.ones((2, 3)))
+
+
+def test_tensors_of_two_devices_do_not_meet(software_device, hardware_device):
+    a, b = wr.ones(2, device=software_device), wr.ones(2, device=hardware_device)
+    for call in (
+        wr.add,
+        wr.matmul,
+        lambda a, b: wr.stack([a, b]),
+        lambda a, b: a.__setitem__(..., b),
+    ):
+        with pytest.raises(wr.InputError, match="to_device"):
+            call(a, b)
+    assert (a + b.to_device(software_device)).tolist() == [2, 2]
+
+
+def test_eager_steps_go_out_in_batches_and_memory_stays_level(fresh_device, monkeypatch):
+    queue, submits = fresh_device._gpu.handle.queue, []
+    submit = queue.submit
+    monkeypatch.setattr(queue, "submit", lambda work: (submits.append(1), submit(work)))
+    x, levels = wr.ones(64, device=fresh_device), []
+    for _ in range(10_000):
+        x = x * 0.5 + 1
+        levels.append(fresh_device.stats.total_bytes)
+    assert max(levels) == max(levels[:3]) and len(submits) < 400
+    assert x.tolist() == [2] * 64

@@ -1,0 +1,216 @@
+import collections
+import gc
+import threading
+
+import numpy as np
+import onnx
+import pytest
+from graphs import build, floats, ints, node, noise, oracle
+
+import wgpu_runtime as wr
+from scripts import assert_equal
+
+
+def classifier(opset=21):
+    weights = {"w": noise(64, 40), "b": noise(40)}
+    nodes = [node("Gemm", "x w b", "logits"), node("Softmax", "logits", "y")]
+    return build(nodes, {"x": ("f4", ["batch", 64])}, "y logits", weights, opset)
+
+
+def diffuse(u):
+    u[1:-1, 1:-1] += 0.2 * (
+        u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2] - 4 * u[1:-1, 1:-1]
+    )
+
+
+def test_it_is_traced_once_fused_and_replayed(fresh_device):
+    calls = []
+
+    @wr.compile
+    def function(x, y):
+        """Its own words."""
+        calls.append(x.shape)
+        return wr.tanh(x * 2 + y) * wr.exp(-y)
+
+    a, b = noise(3, 4), noise(4)
+    x, y = wr.tensor(a, fresh_device), wr.tensor(b, fresh_device)
+    function(x, y).numpy()
+    before = fresh_device.stats
+    assert_equal(function(x, y=y), np.tanh(a * 2 + b) * np.exp(-b))
+    assert fresh_device.stats.dispatches == before.dispatches + 1
+    assert fresh_device.stats.buffers_created == before.buffers_created
+    assert calls == [(3, 4)] and function.__doc__ == "Its own words."
+    assert len(fresh_device.live_tensors()) == 2
+
+
+def test_other_shapes_types_and_arguments_are_traced_anew():
+    scale = wr.compile(lambda x, factor: x * factor)
+    for x in (ints(1, 2), floats(1, 2), floats(3)):
+        for factor in (1, 1.0, True, 2, 0.0, -0.0):
+            result = scale(x, factor).numpy()
+            assert (result.dtype, result.tobytes()) == ((x * factor).dtype, (x * factor).tobytes())
+    with pytest.raises(wr.InputError, match="cannot take a set"):
+        scale(x, {1})
+
+
+def test_arguments_and_results_keep_their_structure():
+    Pair = collections.namedtuple("Pair", "low high")
+
+    class Summary:
+        @wr.compile
+        def of(self, parts, *, options):
+            joined = wr.concat(parts) + options["shift"]
+            return {"range": Pair(joined.min(), joined.max()), "count": joined.size, "same": joined}
+
+    result = Summary().of([floats(1), floats(5, 3)], options={"shift": np.float32(1)})
+    assert (result["range"].low.item(), result["range"].high.item(), result["count"]) == (2, 6, 3)
+    assert Summary.of.inputs == ("parts_0", "parts_1", "options_shift")
+    assert Summary.of.outputs == ("range_low", "range_high", "same")
+
+
+def test_results_are_independent_of_inputs_of_each_other_and_of_later_calls():
+    function = wr.compile(lambda x, unused: (x, x, x + 1, wr.ones(2)))
+    x = wr.tensor([1.0, 2.0])
+    first = function(x, x)
+    first[0][...], first[3][...] = 7, 7
+    second = function(x + 1, x)
+    assert [t.tolist() for t in (x, *first)] == [[1, 2], [7, 7], [1, 2], [2, 3], [7, 7]]
+    assert [t.tolist() for t in second] == [[2, 3], [2, 3], [3, 4], [1, 1]]
+
+
+def test_writes_to_an_argument_reach_the_caller(device):
+    expected, array = noise(9, 12), noise(9, 12)
+    tensor, compiled = wr.tensor(expected, device), wr.compile(diffuse)
+    for _ in range(3):
+        assert (diffuse(expected), compiled(tensor), compiled(array)) == (None, None, None)
+    assert_equal(tensor, expected, sums=True)
+    np.testing.assert_allclose(array, expected, atol=1e-5)
+    with pytest.raises(wr.InputError, match="shares its data"):
+        wr.compile(lambda a, b: diffuse(a))(tensor, tensor.reshape(-1))
+
+
+def test_a_captured_tensor_is_a_weight_that_never_goes_stale(fresh_device):
+    w, traces = wr.ones(2, device=fresh_device), []
+    function = wr.compile(lambda x: (traces.append(1), x * w[::-1])[1])
+
+    def written(index, value):
+        w[index] = value
+        w.upload_if_dirty()
+
+    changes = (
+        lambda: None,
+        lambda: w.__iadd__(1),
+        lambda: written(0, 5),
+        lambda: w.__setitem__(1, 6),
+        lambda: written(slice(1), 7),
+        lambda: w.data.upload([8], 1),
+    )
+    for change in changes:
+        change()
+        for _ in range(2):
+            result = function(floats(1, 10))
+            assert result.device is fresh_device
+            np.testing.assert_array_equal(result.numpy(), floats(1, 10) * w.numpy()[::-1])
+    assert len(traces) == len(changes) and function.inputs == ("x",)
+
+
+def test_it_is_a_model_that_runs_plans_and_saves_as_plain_onnx(tmp_path):
+    def normalise(x):
+        y = wr.zeros_like(x)
+        y[:, ::2] = (x - x.mean(1, keepdims=True))[:, 1::2]
+        return {"y": y, "best": wr.argmax(x, 1)}
+
+    x = noise(3, 6)
+    compiled, expected = wr.compile(normalise, x), normalise(wr.tensor(x))
+    assert isinstance(compiled, wr.Model) and wr.plan(compiled).peak_bytes > 0
+    worker = wr.Worker(compiled)
+    compiled.save(tmp_path / "f.onnx")
+    compiled(noise(1, 2))
+    assert compiled.inputs[0].shape == (1, 2) and compiled.model_for(x).inputs[0].shape == (3, 6)
+    onnx.checker.check_model(tmp_path / "f.onnx", full_check=True)
+    for results in (oracle(onnx.load(tmp_path / "f.onnx"), {"x": x}), worker.run(x).values()):
+        assert_equal(list(expected.values()), list(results), sums=True)
+    with pytest.raises(wr.InputError, match="no graph yet"):
+        wr.Worker(wr.compile(normalise))
+
+
+@pytest.mark.parametrize("opset", [9, 21, 23])
+def test_a_model_is_called_at_once_or_becomes_part_of_the_graph(device, opset, tmp_path):
+    proto, pixels = classifier(opset), noise(2, 8, 8, dtype="u1")
+    model = wr.load(proto)
+
+    def best(pixels):
+        shares, _ = model(pixels.reshape(-1, 64) / 255)
+        again, _ = model(x=wr.flip(pixels, 0).reshape(-1, 64) / 255)
+        return wr.argsort(shares, descending=True)[:, :3], shares + again
+
+    shares = oracle(proto, {"x": (pixels.reshape(-1, 64) / 255).astype("f4")})[0]
+    expected = np.argsort(-shares)[:, :3], shares + shares[::-1]
+    compiled = wr.compile(best)
+    assert_equal(best(wr.tensor(pixels, device)), expected, sums=True)
+    assert_equal(compiled(wr.tensor(pixels, device)), expected, sums=True)
+    compiled.save(tmp_path / "f.onnx")
+    assert_equal(compiled(pixels), oracle(onnx.load(tmp_path / "f.onnx"), {"pixels": pixels}), True)
+
+
+def test_an_old_opset_keeps_its_meaning_inside():
+    model = wr.load(build([node("Softmax", "x", "y", axis=1)], {"x": noise(1, 2, 2)}, opset=12))
+    assert_equal(wr.compile(model)(wr.zeros((1, 2, 2))), np.full((1, 2, 2), 0.25, "f4"))
+
+
+def test_traces_share_a_models_weights_and_free_them_when_dropped(fresh_device):
+    model = wr.load(classifier())
+    function = wr.compile(lambda x, model=model: model(x + 1))
+    gc.disable()
+    try:
+        model(wr.zeros((1, 64), device=fresh_device))
+        weight_bytes = fresh_device.stats.weight_bytes
+        for batch in (1, 2, 3):
+            function(wr.zeros((batch, 64), device=fresh_device))
+        assert fresh_device.stats.weight_bytes == weight_bytes > 0
+        del function, model
+        assert fresh_device.stats.weight_bytes == 0
+    finally:
+        gc.enable()
+
+
+def test_a_shape_that_depends_on_data_can_be_returned_but_not_asked_for():
+    model = wr.load(build([node("NonZero", "x", "y")], {"x": ("f4", ["n"])}))
+    function = wr.compile(lambda x: model(x - 1) * 10)
+    assert [function(x).tolist() for x in (floats(1, 2, 3), floats(0, 1, 1))] == [[[10, 20]], [[0]]]
+    for asks in (lambda x: model(x).shape, lambda x: x[x > 0]):
+        with pytest.raises(wr.UnsupportedError, match="depends on data"):
+            wr.compile(asks)(floats(1, 2))
+
+
+def test_what_cannot_be_traced_is_refused_and_eager_work_goes_on():
+    outside, kept = wr.zeros(2), []
+    model = wr.load(classifier())
+    cases = {
+        "no values": [lambda x: x if x[0] > 0 else -x, np.exp, lambda x: x.numpy(), float],
+        "from outside": [outside.__iadd__, lambda x: outside.reshape(-1).__setitem__(0, x[0])],
+        "nothing to compile": [kept.append],
+        "exists only there": [lambda x: x + kept[0]],
+        "model takes": [model, lambda x: model(x, x)],
+    }
+    cases["no values"][-1] = lambda x: float(x[0])
+    for message, functions in cases.items():
+        for function in functions:
+            with pytest.raises(wr.InputError, match=message):
+                wr.compile(function)(floats(1, 2))
+    with pytest.raises(wr.InputError, match="exists only there"):
+        kept[0] + 1
+    assert (outside + 1).tolist() == [1, 1]
+
+
+def test_threads_trace_and_call_at_once():
+    shared, results = wr.compile(lambda x: wr.compile(wr.square)(x) + 1), {}
+
+    def work(n):
+        results[n] = [(shared(wr.full(1 + n % 2, n)) - 1).tolist() for _ in range(10)]
+
+    threads = [threading.Thread(target=work, args=(n,)) for n in range(8)]
+    for method in ("start", "join"):
+        for thread in threads:
+            getattr(thread, method)()
+    assert results == {n: [[n * n] * (1 + n % 2)] * 10 for n in range(8)}

@@ -1,0 +1,160 @@
+"""Python's operators and NumPy's usual methods for `Tensor`. Each calls an array function."""
+
+import functools
+from collections.abc import Callable
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from wgpu_runtime.memory.tensor import Tensor
+
+Axes = int | tuple[int, ...] | None
+
+#: The functions that NumPy calls for an operator, and which have the same name here.
+_OPERATOR_NAMES = (
+    "add subtract multiply divide floor_divide remainder pow matmul bitwise_and bitwise_or "
+    "bitwise_xor bitwise_left_shift bitwise_right_shift equal not_equal less less_equal greater "
+    "greater_equal"
+)
+_OPERATOR_UFUNCS = {getattr(np, name): name for name in _OPERATOR_NAMES.split()}
+
+
+@functools.cache
+def script(name: str) -> Any:
+    """Array functions are built on tensors, so they are imported when they are first used."""
+    return getattr(import_module("wgpu_runtime.script.namespace"), name)
+
+
+def _is_operand(value: object) -> bool:
+    kinds = int, float, complex, list, tuple, range
+    return isinstance(value, kinds) or any(hasattr(value, x) for x in ("__array__", "__dlpack__"))
+
+
+def _binary(name: str, reflected: bool = False) -> Callable[[Any, Any], "Tensor"]:
+    def method(self: Any, other: Any) -> Any:
+        if not _is_operand(other):
+            return NotImplemented
+        return script(name)(other, self) if reflected else script(name)(self, other)
+
+    return method
+
+
+def _arithmetic(name: str) -> tuple[Callable[[Any, Any], "Tensor"], ...]:
+    def in_place(self: Any, other: Any) -> Any:
+        return script("_update")(name, self, other) if _is_operand(other) else NotImplemented
+
+    return _binary(name), _binary(name, reflected=True), in_place
+
+
+def _on_host(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_on_host, value))
+    return np.asarray(value) if isinstance(value, ArrayOperators) else value
+
+
+def _call_numpy(function: Any, arguments: Any, options: dict[str, Any], in_place: bool) -> Any:
+    out = options.get("out")
+    targets = *(out if isinstance(out, tuple) else (out,)), *arguments[:in_place]
+    if any(isinstance(target, ArrayOperators) for target in targets):
+        return NotImplemented  # NumPy would write to a copy.
+    return function(*_on_host(arguments), **{key: _on_host(x) for key, x in options.items()})
+
+
+class ArrayOperators:
+    """Operators give tensors. NumPy's own functions read the values back, and give arrays."""
+
+    __add__, __radd__, __iadd__ = _arithmetic("add")
+    __sub__, __rsub__, __isub__ = _arithmetic("subtract")
+    __mul__, __rmul__, __imul__ = _arithmetic("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _arithmetic("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _arithmetic("floor_divide")
+    __mod__, __rmod__, __imod__ = _arithmetic("remainder")
+    __pow__, __rpow__, __ipow__ = _arithmetic("pow")
+    __matmul__, __rmatmul__, __imatmul__ = _arithmetic("matmul")
+    __and__, __rand__, __iand__ = _arithmetic("bitwise_and")
+    __or__, __ror__, __ior__ = _arithmetic("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _arithmetic("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _arithmetic("bitwise_left_shift")
+    __rshift__, __rrshift__, __irshift__ = _arithmetic("bitwise_right_shift")
+    __lt__, __le__ = _binary("less"), _binary("less_equal")
+    __gt__, __ge__ = _binary("greater"), _binary("greater_equal")
+    __eq__ = _binary("equal")  # type: ignore[assignment]
+    __ne__ = _binary("not_equal")  # type: ignore[assignment]
+    __hash__ = object.__hash__
+
+    def __neg__(self) -> "Tensor":
+        return script("negative")(self)
+
+    def __pos__(self) -> "Tensor":
+        return script("positive")(self)
+
+    def __abs__(self) -> "Tensor":
+        return script("abs")(self)
+
+    def __invert__(self) -> "Tensor":
+        return script("bitwise_invert")(self)
+
+    def __contains__(self, value: Any) -> bool:
+        return _is_operand(value) and bool((self == value).any())
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        return import_module("wgpu_runtime")
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        is_operator = method == "__call__" and not options and ufunc in _OPERATOR_UFUNCS
+        if is_operator and not isinstance(inputs[0], ArrayOperators):
+            return script(_OPERATOR_UFUNCS[ufunc])(*inputs)  # This is `array + tensor`.
+        return _call_numpy(getattr(ufunc, method), inputs, options, method == "at")
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
+        writers = np.copyto, np.put, np.putmask, np.place, np.put_along_axis, np.fill_diagonal
+        if function in (np.shape, np.ndim):
+            return getattr(self, function.__name__)
+        return _call_numpy(function, arguments, options, function in writers)
+
+    @property
+    def T(self) -> "Tensor":
+        """With its axes in reverse order."""
+        return self.transpose()
+
+    @property
+    def mT(self) -> "Tensor":
+        """With its last two axes swapped."""
+        return script("matrix_transpose")(self)
+
+    def astype(self, dtype: Any, *, copy: bool = True) -> "Tensor":
+        return script("astype")(self, dtype, copy=copy)
+
+    def reshape(self, *shape: Any) -> "Tensor":
+        """Shares the data, as `shallow_reshape` does."""
+        return script("reshape")(self, shape[0] if len(shape) == 1 else shape)
+
+    def transpose(self, *axes: Any) -> "Tensor":
+        given = axes[0] if len(axes) == 1 and np.iterable(axes[0]) else axes
+        return script("permute_dims")(self, given or None)
+
+    def sum(self, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> "Tensor":
+        return script("sum")(self, axis, dtype=dtype, keepdims=keepdims)
+
+    def mean(self, axis: Axes = None, *, keepdims: bool = False) -> "Tensor":
+        return script("mean")(self, axis, keepdims=keepdims)
+
+    def max(self, axis: Axes = None, *, keepdims: bool = False) -> "Tensor":
+        return script("max")(self, axis, keepdims=keepdims)
+
+    def min(self, axis: Axes = None, *, keepdims: bool = False) -> "Tensor":
+        return script("min")(self, axis, keepdims=keepdims)
+
+    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> "Tensor":
+        return script("argmax")(self, axis, keepdims=keepdims)
+
+    def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> "Tensor":
+        return script("argmin")(self, axis, keepdims=keepdims)
+
+    def any(self, axis: Axes = None, *, keepdims: bool = False) -> "Tensor":
+        return script("any")(self, axis, keepdims=keepdims)
+
+    def all(self, axis: Axes = None, *, keepdims: bool = False) -> "Tensor":
+        return script("all")(self, axis, keepdims=keepdims)

@@ -1,0 +1,218 @@
+"""What a function gets in place of tensors while `compile` traces it, and the graph that grows."""
+
+import functools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn, Self
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from wgpu_runtime.dtypes import INT64, Array, DType, Shape
+from wgpu_runtime.errors import InputError, UnsupportedError
+from wgpu_runtime.graph.constant import Constant
+from wgpu_runtime.graph.layer import TensorInfo
+from wgpu_runtime.memory.buffer_data import BufferTensorData
+from wgpu_runtime.memory.device import Device
+from wgpu_runtime.memory.tensor import Tensor
+
+#: Array functions are written in this version of ONNX's operators.
+OPSET = 21
+
+
+@dataclass(eq=False)
+class Cell:
+    """Stands for a tensor's data: the value of the graph that it holds now. Reshapes share it."""
+
+    name: str
+    shape: Shape | None
+    #: It belongs to a tensor from outside the function.
+    is_captured: bool = False
+
+
+class Traced(Tensor):
+    """A shape and a type, with no values. The shape is unknown where it depends on data."""
+
+    def __init__(self, builder: "Builder", cell: Cell, dtype: DType, shape: Shape | None) -> None:
+        self._builder = builder
+        self._cell = cell
+        self._dtype = dtype
+        self._known_shape = shape
+        self._name = ""
+
+    @property
+    def _shape(self) -> Shape:  # type: ignore[override]
+        if self._known_shape is None:
+            raise UnsupportedError(
+                "The shape of this tensor depends on data, so it is not known while a function is "
+                "compiled. Return the tensor, and go on with it outside the function."
+            )
+        return self._known_shape
+
+    @property
+    def _size(self) -> int:  # type: ignore[override]
+        return math.prod(self._shape)
+
+    @property
+    def data(self) -> NoReturn:
+        self._builder.check(self)
+        raise InputError(
+            "A tensor has no values while its function is compiled, so Python and NumPy cannot "
+            "read them. Use array functions, such as where() for a branch, or move this part "
+            "outside the function."
+        )
+
+    @property
+    def device(self) -> Device | None:
+        return self._builder.device
+
+    def shallow_reshape(self, shape: int | Iterable[int]) -> Self:
+        return type(self)(self._builder, self._cell, self._dtype, self._reshaped(shape))
+
+    def deep_copy(self) -> Self:
+        cell = Cell(self._builder.name_of(self), self._known_shape)
+        return type(self)(self._builder, cell, self._dtype, self._known_shape)
+
+    def __repr__(self) -> str:
+        shape = "[...]" if self._known_shape is None else list(self._known_shape)
+        return f"Tensor({self._dtype}{shape}, traced)"
+
+    def _repr_html_(self) -> None:  # type: ignore[override]
+        return None
+
+    def _release(self, reason: str) -> None:
+        """The plan frees it."""
+
+    def _lives_on(self, device: Device) -> bool:
+        return False
+
+
+class Builder:
+    """The nodes and weights of one trace."""
+
+    def __init__(self, device: Device | None) -> None:
+        self.device = device
+        self.nodes: list[onnx.NodeProto] = []
+        self.weights: dict[str, Array] = {}
+        #: The weights that are another model's, and share its uploads.
+        self.borrowed: dict[str, Constant] = {}
+        #: Of every value, since ONNX's inference knows nothing of users' operators.
+        self.types: dict[str, TensorInfo] = {}
+        self.opsets = {"": OPSET}
+        #: The data of each captured tensor, and the host cache that it has until it changes.
+        self.captures: list[tuple[BufferTensorData, Array]] = []
+        self.is_open = True
+        self._taken: dict[str, int] = {}
+        self._by_content: dict[object, str] = {}
+        self._captured: dict[Tensor, Traced] = {}
+
+    def fresh_name(self, hint: str) -> str:
+        name = hint
+        while name in self._taken:
+            self._taken[hint] += 1
+            name = f"{hint}_{self._taken[hint]}"
+        self._taken[name] = 0
+        return name
+
+    def value(self, name: str, dtype: DType, shape: Shape | None) -> Traced:
+        if shape is not None or name not in self.types:  # Inference may know the rank.
+            self.types[name] = _declaration(name, dtype, shape)
+        return Traced(self, Cell(name, shape), dtype, shape)
+
+    def constant(self, array: Array) -> Traced:
+        key = (array.dtype, array.shape, array.tobytes()) if array.size <= 64 else object()
+        if key not in self._by_content:
+            name = self._by_content[key] = self.fresh_name("constant")
+            self.weights[name] = np.array(array, order="C")
+            self.weights[name].flags.writeable = False
+        return self.value(self._by_content[key], array.dtype, array.shape)
+
+    def traced(self, operand: Tensor | Array) -> Traced:
+        if isinstance(operand, Traced):
+            self.check(operand)
+            return operand
+        if not isinstance(operand, Tensor):
+            return self.constant(operand)
+        if operand not in self._captured:
+            data = operand.data
+            made = self._captured[operand] = self.constant(operand.numpy())
+            made._cell.is_captured = True
+            if isinstance(data, BufferTensorData):
+                self.device = self.device or data._device
+                self.watch(data, operand.size)
+        return self._captured[operand]
+
+    def watch(self, data: BufferTensorData, count: int) -> None:
+        """Every write to the device drops the host cache, and `Tensor` replaces a frozen one."""
+        data._flush_cache()
+        data._cached(count)
+        if data._cache is not None:
+            data._cache.flags.writeable = False
+            self.captures.append((data, data._cache))
+
+    def check(self, tensor: Traced) -> None:
+        if tensor._builder is not self or not self.is_open:
+            raise InputError(
+                "This tensor was made while a function was compiled, and exists only there. "
+                "Return it from that function instead of keeping it."
+            )
+
+    def name_of(self, operand: Tensor | Array) -> str:
+        tensor = self.traced(operand)
+        cell, shape = tensor._cell, tensor._known_shape
+        if cell.shape == shape:
+            return cell.name
+        target = self.name_of(np.array(shape, INT64))
+        (name,) = self.add_node("Reshape", [cell.name, target], 1, "", {"allowzero": 1})
+        return self.value(name, tensor.dtype, shape)._cell.name
+
+    def add_node(
+        self,
+        op_type: str,
+        inputs: Sequence[str],
+        outputs: int,
+        domain: str,
+        attributes: Mapping[str, Any],
+    ) -> list[str]:
+        names = [self.fresh_name(op_type.lower()) for _ in range(outputs)]
+        self.nodes.append(make_node(op_type, inputs, names, domain, attributes))
+        self.require(domain, opset_of(op_type, domain))
+        return names
+
+    def require(self, domain: str, version: int) -> None:
+        self.opsets[domain] = max(self.opsets.get(domain, 0), version)
+
+
+def _declaration(name: str, dtype: DType, shape: Shape | None) -> TensorInfo:
+    element = helper.np_dtype_to_tensor_dtype(dtype)
+    return TensorInfo._from_onnx(name, helper.make_tensor_type_proto(element, shape))
+
+
+def make_node(
+    op_type: str,
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    domain: str,
+    attributes: Mapping[str, Any],
+) -> onnx.NodeProto:
+    node = onnx.NodeProto(
+        op_type=op_type, input=inputs, output=outputs, name=outputs[0], domain=domain
+    )
+    for name, value in attributes.items():
+        value = numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
+        is_empty = isinstance(value, list | tuple) and not value
+        kind = onnx.AttributeProto.INTS if is_empty else None
+        node.attribute.append(helper.make_attribute(name, value, attr_type=kind))
+    return node
+
+
+@functools.cache
+def opset_of(op_type: str, domain: str) -> int:
+    """The version in which scripts use an operator: `OPSET`, or the first that has it."""
+    oldest = 1 if domain else OPSET
+    if not onnx.defs.has(op_type, domain):
+        return oldest
+    versions = range(oldest, max(oldest, onnx.defs.onnx_opset_version()) + 1)
+    return next(version for version in versions if onnx.defs.has(op_type, version, domain))
