@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
 from typing import Self
 
 import numpy as np
@@ -177,8 +178,9 @@ class BufferTensorData(TensorData):
                 notify("released", claim, self._released_by)
             claim.give_back(keep)
 
-    def __del__(self) -> None:
-        if self._claim is not None:
+    def __del__(self, _finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # Late in the exit, this module's names are gone.
+        if self._claim is not None and not _finalizing():
             if observers:
                 reason = "the end of its last reference"
                 LOCK.defer(functools.partial(notify, "released", self._claim, reason))

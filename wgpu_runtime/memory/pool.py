@@ -1,6 +1,7 @@
 """Hands out whole device buffers, keeps idle ones for reuse, and holds to a budget."""
 
 import contextlib
+import weakref
 from typing import Literal, Protocol, TypeAlias
 
 from wgpu_runtime.errors import DeviceError, OutOfMemoryError, TensorDisposedError
@@ -34,8 +35,9 @@ class Claim(Place, Protocol):
 class Lease:
     """A claim on a whole buffer of a pool."""
 
-    __slots__ = ("buffer", "label", "pool", "purpose")
+    __slots__ = ("__weakref__", "buffer", "label", "pool", "purpose", "ticket")
     offset = 0
+    ticket: "weakref.ref[Lease]"
 
     def __init__(self, pool: "Pool", buffer: Buffer, purpose: Purpose, label: object) -> None:
         self.pool = pool
@@ -59,13 +61,19 @@ class Pool:
         self.active: dict[Purpose, int] = {"weight": 0, "activation": 0, "staging": 0}
         self.peak_bytes = self.buffers_created = self.hits = 0
         self.closed = False
-        self.leases: set[Lease] = set()
+        self._out: dict[weakref.ref[Lease], tuple[Buffer, Purpose]] = {}
+        #: Leases that were dropped and not given back, as when Ctrl-C came before one had a holder.
+        self._orphans: list[weakref.ref[Lease]] = []
         #: Weights that live in the device's pool but count against this budget, with user counts.
         self._charged: dict[Lease, int] = {}
         self.charged_bytes = 0
         self._idle = {False: IdleBlocks[Buffer](), True: IdleBlocks[Buffer]()}
         self._most_in_use = 0
         self._abandoned: list[tuple[Lease, native.Signal]] = []
+
+    @property
+    def leases(self) -> list[Lease]:
+        return [lease for ticket in self._out if (lease := ticket())]
 
     @property
     def cached_bytes(self) -> int:
@@ -152,29 +160,31 @@ class Pool:
 
     def _enter(self, lease: Lease) -> None:
         lease.pool = self
-        self.leases.add(lease)
+        lease.ticket = weakref.ref(lease, self._orphans.append)
+        self._out[lease.ticket] = lease.buffer, lease.purpose
         self.active[lease.purpose] += lease.buffer.nbytes
         self.peak_bytes = max(self.peak_bytes, self.total_bytes)
         in_use = self.active["activation"] + self.active["staging"]
         self._most_in_use = max(self._most_in_use, in_use)
 
-    def _leave(self, lease: Lease) -> None:
-        self.leases.remove(lease)
-        self.active[lease.purpose] -= lease.buffer.nbytes
+    def _leave(self, ticket: "weakref.ref[Lease]") -> Buffer:
+        buffer, purpose = self._out.pop(ticket)
+        self.active[purpose] -= buffer.nbytes
+        return buffer
 
     def adopt(self, lease: Lease) -> None:
         """Take over a lease from another pool of the same device."""
         with LOCK:
-            if not self.gpu.lifetime.disposed:
-                lease.pool._leave(lease)
+            if lease.ticket in lease.pool._out:
+                lease.pool._leave(lease.ticket)
                 self._enter(lease)
 
     def give_back(self, lease: Lease, keep: bool) -> None:
         with LOCK:
-            if self.gpu.lifetime.disposed:
+            if lease.ticket not in self._out:
                 return
             over_budget = self.budget_bytes is not None and self.total_bytes > self.budget_bytes
-            self._leave(lease)
+            self._leave(lease.ticket)
             if keep and not (self.closed or over_budget or lease.purpose == "weight"):
                 self._poison(lease)
                 self._idle[lease.buffer.mappable].put(lease.buffer)
@@ -204,12 +214,15 @@ class Pool:
 
     def abandon(self, lease: Lease, mapped: native.Signal) -> None:
         """Take back a staging buffer whose mapping, which cannot be cancelled, may be pending."""
-        if not self.gpu.lifetime.disposed:
+        if lease.ticket in self._out:
             self._abandoned.append((lease, mapped))
             self.reap(wait=self.closed)
 
     def reap(self, wait: bool = False) -> None:
         with LOCK:
+            while self._orphans:
+                if (ticket := self._orphans.pop()) in self._out and not self._is_abandoned(ticket):
+                    self.gpu.destroy_buffer(self._leave(ticket))
             if not self._abandoned:
                 return
             native.poll(self.gpu.handle)
@@ -224,6 +237,10 @@ class Pool:
                     if is_mapped := is_alive and mapped.failure is None:
                         native.unmap(lease.buffer.handle)
                     lease.give_back(keep=is_mapped)
+
+    def _is_abandoned(self, ticket: "weakref.ref[Lease]") -> bool:
+        """The garbage collector clears a ticket before the finalizers that bring a lease back."""
+        return any(lease.ticket is ticket for lease, _ in self._abandoned)
 
     def trim(self) -> None:
         with LOCK:
@@ -241,7 +258,7 @@ class Pool:
 
     def forget_all(self) -> None:
         """The device was disposed of, and has destroyed every buffer itself."""
-        for holder in (self.leases, self._charged, self._abandoned):
+        for holder in (self._out, self._charged, self._abandoned):
             holder.clear()
         self._idle = {mappable: IdleBlocks() for mappable in self._idle}
         self.active = dict.fromkeys(self.active, 0)

@@ -1,7 +1,8 @@
 """Copies device bytes to the host through pooled staging buffers."""
 
 import functools
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -104,6 +105,6 @@ class Readback:
         for lease, mapped, _ in staged:
             LOCK.defer(functools.partial(lease.pool.abandon, lease, mapped))
 
-    def __del__(self) -> None:
-        if self._queued or self._staged:
+    def __del__(self, _finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if (self._queued or self._staged) and not _finalizing():
             self.cancel()
