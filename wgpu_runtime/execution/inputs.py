@@ -134,7 +134,7 @@ def stand_ins(model: Model, needed: Collection[str], shapes: Mapping[str, Any]) 
     if not isinstance(shapes, Mapping):
         raise InputError(f"The shapes must be a dict by input name. {_takes(model)}")
     dims = {declared_input(model, name): as_shape(shape) for name, shape in shapes.items()}
-    arrays = {}
+    arrays, needed = {}, dict.fromkeys(needed)
     for info in model.inputs:
         is_fixed = info.shape is not None and all(isinstance(dim, int) for dim in info.shape)
         shape = dims.get(info, info._guess_shape(1) if is_fixed else None)

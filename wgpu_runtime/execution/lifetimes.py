@@ -40,9 +40,9 @@ class Life:
             return "user"
         if not self.names:
             return "scratch"
-        if self.names[0].name in self.program.inputs:
+        if self.names[0].name in self.program.input_set:
             return "input"
-        is_output = any(alias.name in self.program.outputs for alias in self.names)
+        is_output = any(alias.name in self.program.output_set for alias in self.names)
         return "output" if is_output else "intermediate"
 
 

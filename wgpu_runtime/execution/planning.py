@@ -1,7 +1,9 @@
 """`plan`: a model's memory plan, with no adapter and nothing allocated."""
 
+import contextlib
+import dataclasses
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from wgpu_runtime.dtypes import UINT32, Array
 from wgpu_runtime.errors import UnsupportedError
@@ -20,6 +22,12 @@ from wgpu_runtime.graph.inference import infer_types
 from wgpu_runtime.graph.layer import TensorInfo
 from wgpu_runtime.graph.model import Model
 from wgpu_runtime.memory.buffer_data import BufferTensorData
+
+_LARGEST = Target(2 * LARGEST_BINDING, LARGEST_BINDING)
+
+
+class _DependsOnDataError(UnsupportedError):
+    pass
 
 
 class _NoState(RunState):
@@ -41,14 +49,37 @@ def plan(
     """
     check_model(model)
     check_precision(precision)
-    target = Target() if is_baseline(limits) else Target(2 * LARGEST_BINDING, LARGEST_BINDING)
-    program = compile_program(
-        model, [x.name for x in model.outputs], Options(True, True, True, precision)
-    )
+    model = model._settled()
+    target = Target() if is_baseline(limits) else _LARGEST
+    program = _compiled(model, target, precision)
     values = stand_ins(model, program.inputs, {} if shapes is None else shapes)
-    known: set[str] = set()
     weights = Weights()
-    plans = []
+    plans = list(_plans(model, program, target, weights, values))
+    return trace_of(program, plans, weights.nbytes, title_of(model))
+
+
+def known_layouts(model: Model, shapes: Mapping[str, Iterable[int]]) -> dict[str, Array]:
+    """Arrays with the shapes and types of the outputs, as far as the inputs' shapes decide them."""
+    target = dataclasses.replace(_LARGEST, float64=True)
+    program = _compiled(model, target, "float32")
+    values = stand_ins(model, program.inputs, shapes)
+    values.update({name: stand_in(x.shape, x.dtype) for name, x in program.constants.items()})
+    with contextlib.suppress(_DependsOnDataError):
+        for _ in _plans(model, program, target, Weights(), values):
+            pass
+    return values
+
+
+def _compiled(model: Model, target: Target, precision: str) -> Program:
+    options = Options(True, True, True, precision, target.float64)
+    return compile_program(model, [x.name for x in model.outputs], options)
+
+
+def _plans(
+    model: Model, program: Program, target: Target, weights: Weights, values: dict[str, Array]
+) -> Iterator[Plan]:
+    """Adds what each segment exports to `values`."""
+    known: set[str] = set()
     for segment in program.segments:
         if not segment.recordable:
             values.update(_inferred_results(model, program, segment, values))
@@ -56,11 +87,10 @@ def plan(
         if unknown := segment.by_value - known:
             raise _depends_on_data(min(unknown))
         imports = {name: values[name] for name in segment.imports}
-        plans.append(made := record(program, segment, imports, target, weights, _NoState()))
+        yield (made := record(program, segment, imports, target, weights, _NoState()))
         values.update(made.host_exports)
         known.update(made.host_exports)
         values.update({name: stand_in(x.shape, x.slot.dtype) for name, x in made.exports.items()})
-    return trace_of(program, plans, weights.nbytes, title_of(model))
 
 
 def _inferred_results(
@@ -82,7 +112,7 @@ def _inferred_results(
 
 
 def _depends_on_data(name: str) -> UnsupportedError:
-    return UnsupportedError(
+    return _DependsOnDataError(
         f"The shapes from {name!r} on depend on the inputs' values, so they cannot be planned "
         "ahead. Run the model and read worker.stats."
     )

@@ -88,6 +88,7 @@ class Program:
         self.segments = tuple(_segment(steps, graph) for steps in _cut(self.steps, graph))
         read = {name for layer in self.layers for name in layer._reads}.union(self.outputs)
         self.inputs = tuple(name for name in graph.inputs if name in read)
+        self.input_set, self.output_set = frozenset(self.inputs), frozenset(self.outputs)
         #: Of a subgraph: all that it takes and gives.
         self.parameters = tuple(map(graph.type_of, graph.inputs))
         self.results = graph.declared_outputs

@@ -11,7 +11,7 @@ from wgpu_runtime.errors import InputError
 from wgpu_runtime.execution import trace_json
 from wgpu_runtime.execution.perfetto import perfetto_text
 from wgpu_runtime.execution.values import Digest, Recipe
-from wgpu_runtime.files import replacing
+from wgpu_runtime.files import as_path, replacing
 from wgpu_runtime.memory.planner import Request, live_bytes
 from wgpu_runtime.sizes import format_bytes
 
@@ -134,7 +134,7 @@ class Trace:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the format that the name ends in: .html, .json, .svg or .perfetto.json."""
-        name = os.fspath(path).lower()
+        name = as_path(path).name.lower()
         if name.endswith(".perfetto.json"):
             text = perfetto_text(self)
         elif name.endswith(".json"):
@@ -145,11 +145,11 @@ class Trace:
             text = import_module("wgpu_runtime.widgets.picture").picture(self)
         else:
             raise InputError(
-                f"{os.fspath(path)} names no format of a trace. End it in .html (the explorer), "
+                f"{path} names no format of a trace. End it in .html (the explorer), "
                 ".json (for Trace.load), .svg (a picture) or .perfetto.json."
             )
         with replacing(path) as file:
-            file.write(text.encode())
+            file.write(text.encode(errors="backslashreplace"))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:

@@ -4,10 +4,11 @@ import base64
 import json
 import math
 import os
-from pathlib import Path
+import sys
 from typing import TYPE_CHECKING, Any
 
 from wgpu_runtime.errors import InputError
+from wgpu_runtime.files import as_path, open_regular, reason
 
 if TYPE_CHECKING:
     from wgpu_runtime.execution.trace import Trace
@@ -72,18 +73,24 @@ def dumps(trace: "Trace") -> str:
 
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The checked fields of a file, with tuples for its lists."""
-    name, remedy = os.fspath(path), "Give a file that Trace.save wrote as .json."
+    name, remedy = as_path(path), "Give a file that Trace.save wrote as .json."
     try:
-        document = json.loads(Path(path).expanduser().read_bytes())
-    except OSError as error:
-        raise InputError(f"{name} cannot be read: {error.strerror}. {remedy}") from error
+        with open_regular(name) as file:
+            content = file.readall()
+    except (OSError, ValueError) as error:
+        raise InputError(f"{name} cannot be read: {reason(error)}. {remedy}") from error
+    try:
+        document = json.loads(content)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{name} is not JSON, or is truncated. {remedy}") from error
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise InputError(f"{name} is not a trace. {remedy}")
-    if document.get("version") != VERSION:
+    version = document.get("version")
+    if type(version) is not int or version < 1:
+        raise InputError(f"{name} is damaged: it has no valid version. Save the trace again.")
+    if version > VERSION:
         raise InputError(
-            f"{name} is a trace of format version {document.get('version')!r}, but this release "
+            f"{name} is a trace of format version {version}, but this release "
             f"reads version {VERSION}. Upgrade wgpu-runtime."
         )
     try:
@@ -101,9 +108,9 @@ def _checked(value: Any, kind: Any, where: str) -> Any:
         return {key: _checked(value.get(key), inner, repr(key)) for key, inner in kind.items()}
     if isinstance(kind, list) and isinstance(value, list):
         return tuple(_checked(item, kind[0], where) for item in value)
-    if kind is float and type(value) in (int, float) and abs(value) < math.inf:
+    if kind is float and type(value) in (int, float) and abs(value) <= sys.float_info.max:
         return value
-    if kind is not float and type(value) is kind and (kind is str or value >= 0):
+    if kind is not float and type(value) is kind and (kind is str or 0 <= value < 1 << 63):
         return value
     raise ValueError(f"{where} is missing or has a wrong value")
 

@@ -1,5 +1,6 @@
 """The nodes and the named values of a graph."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -30,7 +31,7 @@ class Layer:
     _captures: tuple[str, ...] = field(default=(), repr=False)
     _node: onnx.NodeProto | None = field(default=None, repr=False)
 
-    @property
+    @functools.cached_property
     def _reads(self) -> tuple[str, ...]:
         return tuple(name for name in self.inputs if name) + self._captures
 

@@ -1,6 +1,7 @@
 """From a model's skeleton and weights back to plain ONNX."""
 
 import contextlib
+import itertools
 import os
 import re
 import secrets
@@ -14,7 +15,7 @@ from onnx import helper, numpy_helper
 
 from wgpu_runtime.dtypes import COMPUTABLE, Array, as_bytes
 from wgpu_runtime.errors import InputError, UnsupportedError
-from wgpu_runtime.files import replacing
+from wgpu_runtime.files import as_path, open_regular, replacing
 from wgpu_runtime.graph.nodes import nested_nodes
 
 #: Protobuf holds less than 2 GiB, names and shapes included.
@@ -104,14 +105,17 @@ def write_model(
     proto: onnx.ModelProto, weights: Mapping[str, Array], path: str | os.PathLike[str]
 ) -> None:
     """Adds the weights to `proto`. The old file and its data stay whole until the last step."""
-    if not isinstance(path, str | os.PathLike) or not Path(path).name:
+    if not (target := as_path(path)).name:
         raise InputError(f"A model cannot be saved to {path!r}. Pass the path of a file.")
-    target = Path(path).expanduser()
     stale = _own_data_of(target)
     # A new name each time, since the model and its data cannot be replaced in one step.
     data = target.with_name(f"{target.name}.{secrets.token_hex(4)}.data")
     try:
-        if proto.ByteSize() + sum(map(_stored_bytes, weights.values())) > MAX_INLINE_BYTES:
+        # Weights may be read on demand, so stop adding them up as soon as the answer is known.
+        totals = itertools.accumulate(
+            map(_stored_bytes, weights.values()), initial=proto.ByteSize()
+        )
+        if any(total > MAX_INLINE_BYTES for total in totals):
             with replacing(data) as file:
                 for name, array in weights.items():
                     proto.graph.initializer.append(_write_external(name, array, file, data.name))
@@ -124,7 +128,7 @@ def write_model(
         raise
     finally:
         for unused in stale:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, ValueError):
                 unused.unlink()
 
 
@@ -156,7 +160,10 @@ def _own_data_of(target: Path) -> list[Path]:
     pattern = re.compile(rf"{re.escape(target.name)}\.[0-9a-f]{{8}}\.data")
     try:
         found = [path for path in target.parent.iterdir() if pattern.fullmatch(path.name)]
-        content = target.read_bytes() if found else b""
-    except OSError:
+        if not found:
+            return []
+        with open_regular(target) as file:
+            content = file.readall()
+    except (OSError, ValueError):
         return []
     return [path for path in found if os.fsencode(path.name) in content]

@@ -19,6 +19,7 @@ from wgpu_runtime.passes.fragments import add_nodes
 from wgpu_runtime.passes.graph import Graph
 from wgpu_runtime.passes.sites import reads_only_shape, why_no_shader
 from wgpu_runtime.passes.subgraphs import open_subgraph
+from wgpu_runtime.passes.validity import check_layer
 
 
 class Lowering:
@@ -37,6 +38,7 @@ class Lowering:
     def _lowered(self, graph: Graph, layer: Layer) -> Sequence[Layer]:
         if self._on_gpu and (custom := as_custom(layer)):
             return [custom]
+        check_layer(graph, layer)
         if control := graph.control(layer):
             graph.static.update(layer.outputs if control.is_static else ())
             return self._with_subgraphs(graph, layer)
