@@ -12,7 +12,7 @@ REALS = ["f4", "f2", "f8"]
 INTEGERS = ["i4", "i8", "u1", "i1", "i2", "u2", "u4", "u8"]
 TYPES = [*REALS, *INTEGERS, "?"]
 
-#: Of each result, and then of the largest one where sums cancel.
+#: Of each result.
 TOLERANCES = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 1.2e-5, "float64": 1e-13}
 
 _AWKWARD = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 2.0, 3.0, 1e-4, 300.0, np.inf, -np.inf, np.nan]
@@ -45,6 +45,7 @@ def arrays(draw, types=TYPES, shape=None, awkward=True, **ranks):
 
 
 def assert_equal(actual, expected, sums=False):
+    """Where terms may cancel, `sums` is their size, or True for that of the largest result."""
     if isinstance(expected, tuple | list):
         assert len(actual) == len(expected)
         for pair in zip(actual, expected, strict=True):
@@ -62,7 +63,8 @@ def assert_equal(actual, expected, sums=False):
     floor = max(float(ml_dtypes.finfo(expected.dtype).smallest_subnormal), 1.2e-38)
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)
     largest = np.abs(expected[np.isfinite(expected)]).max(initial=1)
-    np.testing.assert_allclose(actual, expected, tolerance, tolerance * largest if sums else floor)
+    floor = tolerance * (largest if sums is True else sums) if sums else floor
+    np.testing.assert_allclose(actual, expected, tolerance, floor)
 
 
 def as_onnx(model):

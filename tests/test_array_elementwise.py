@@ -44,7 +44,8 @@ def check_function(device, name, *operands):
     if name == "pow" and np.result_type(*operands).kind in "iu":
         assume(np.all(np.asarray(operands[1]) >= 0))
     if not refuses_too(name, device, *operands):
-        check(device, lambda xp, *given: getattr(xp, name)(*given), *operands)
+        terms = 0.7 * (name == "logaddexp")  # It adds up to log(2) to the larger operand.
+        check(device, lambda xp, *given: getattr(xp, name)(*given), *operands, sums=terms)
 
 
 @pytest.mark.parametrize("name", UNARY)
