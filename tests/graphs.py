@@ -1,5 +1,9 @@
 """Builds small ONNX models, and checks the runtime against ONNX Runtime on them."""
 
+import os
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # It is read at the import.
+
 import numpy as np
 import onnx
 import onnxruntime

@@ -5,7 +5,7 @@ import threading
 import numpy as np
 import onnx
 import pytest
-from graphs import build, floats, ints, node, noise, oracle
+from graphs import build, check, floats, ints, node, noise, oracle
 
 import wgpu_runtime as wr
 from scripts import assert_equal
@@ -87,6 +87,23 @@ def test_writes_to_an_argument_reach_the_caller(device):
     np.testing.assert_allclose(array, expected, atol=1e-5)
     with pytest.raises(wr.InputError, match="shares its data"):
         wr.compile(lambda a, b: diffuse(a))(tensor, tensor.reshape(-1))
+
+
+def test_a_stencil_step_is_one_formula_and_one_copy(fresh_device):
+    worker = wr.Worker(wr.compile(diffuse, noise(9, 12)), device=fresh_device)
+    worker.run(noise(9, 12))
+    assert worker.stats.dispatches == 2
+
+
+@pytest.mark.parametrize(
+    "shapes", [((4, 5), (2, 5)), ((4, 5), (2, 1)), ((1, 1), (2, 5)), ((3, 4, 5), (2, 5))]
+)
+@pytest.mark.parametrize("mask", [[0, 1, 1, 0], [0, 1, 1, 1]])
+def test_a_pad_under_a_mask_is_right_whether_or_not_it_is_an_assignment(device, shapes, mask):
+    inputs = {"x": noise(*shapes[0]), "v": noise(*shapes[1])}
+    constants = {"pads": ints(1, 0, 1, 0), "mask": np.array(mask, bool)[:, None]}
+    nodes = [node("Pad", "v pads", "padded"), node("Where", "mask padded x", "y")]
+    check(build(nodes, inputs, "y", constants), inputs, device)
 
 
 def test_a_captured_tensor_is_a_weight_that_never_goes_stale(fresh_device):

@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 
 from wgpu_runtime.errors import UnsupportedError
-from wgpu_runtime.execution import planning
 from wgpu_runtime.execution.frame import stand_in
+from wgpu_runtime.execution.planning import known_layouts
 from wgpu_runtime.graph.constant import Constant
 from wgpu_runtime.graph.inference import infer_types
 from wgpu_runtime.graph.layer import TensorInfo
@@ -104,7 +104,7 @@ def inline_model(builder: Builder, model: Model, inputs: Mapping[str, Traced]) -
     layers = to_layers(builder.nodes[first:], builder.opsets)
     inferred = infer_types(given, layers, weights, builder.opsets)
     builder.types.update((name, x) for name, x in inferred.items() if name.startswith(prefix))
-    known = planning.known_layouts(model, {name: x.shape for name, x in inputs.items()})
+    known = known_layouts(model, {name: x.shape for name, x in inputs.items()})
     known.update({name: stand_in(*layout) for name, layout in model._weights.layouts.items()})
     results = []
     for output in model.outputs:

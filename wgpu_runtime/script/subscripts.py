@@ -193,7 +193,8 @@ def _pasted(chosen: _Selection, box: Tensor) -> Tensor:
             origins[ints(at)] = np.arange(len(at))
             box = take(box, origins, axis)
     result = apply("Pad", box, pads.reshape(-1)) if pads.any() else box
-    for axis, at in chosen.slices.items():
+    # The padded axes come first, which is the form that passes/pasting.py fuses.
+    for axis, at in sorted(chosen.slices.items(), key=lambda item: not pads[:, item[0]].any()):
         is_inside = np.zeros(source.shape[axis], BOOL)
         is_inside[ints(at)] = True
         result = where(is_inside.reshape(-1, *[1] * (source.ndim - 1 - axis)), result, source)

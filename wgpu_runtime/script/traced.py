@@ -137,6 +137,11 @@ class Builder:
             return self.constant(operand)
         if operand not in self._captured:
             data = operand.data
+            if data._is_shared:
+                raise InputError(
+                    "A compiled function cannot tell when a wgpu buffer that you share changes. "
+                    "Pass its tensor as an argument."
+                )
             made = self._captured[operand] = self.constant(operand.numpy())
             made._cell.is_captured = True
             if isinstance(data, BufferTensorData):
@@ -148,9 +153,9 @@ class Builder:
         """Every write to the device drops the host cache, and `Tensor` replaces a frozen one."""
         data._flush_cache()
         data._cached(count)
-        if data._cache is not None:
-            data._cache.flags.writeable = False
-            self.captures.append((data, data._cache))
+        assert data._cache is not None
+        data._cache.flags.writeable = False
+        self.captures.append((data, data._cache))
 
     def check(self, tensor: Traced) -> None:
         if tensor._builder is not self or not self.is_open:
