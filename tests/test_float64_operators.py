@@ -148,6 +148,31 @@ def test_tensors_larger_than_a_binding(cramped):
     check_digits(cramped, "ScatterElements", *arrays, reduction="mul")
 
 
+def test_products_longer_than_a_drivers_loop_limit(software_device):
+    a, b, c = doubles(2, 70_001), doubles(70_001, 5), doubles(5)
+    check_digits(software_device, "Gemm", a, b, c, alpha=0.5, constant=(1,))
+    check_digits(
+        software_device, "MatMul", noise(3, 2, 9001, dtype="i8"), noise(3, 9001, 1, dtype="i8")
+    )
+    check_digits(software_device, "Conv", doubles(1, 300, 4, 4), doubles(6, 150, 3, 3), group=2)
+
+
+def test_operands_may_run_backwards(software_device):
+    bounds = {"start": ints(-1, -1, -1), "end": ints(-99, -99, -99), "axes": ints(1, 2, 3)}
+    nodes = [
+        node("Slice", "x start end axes start", "a"),
+        node("Conv", "a a", "conv", pads=[1] * 4),
+        node("MatMul", "a w", "product"),
+        node("AveragePool", "a", "pool", kernel_shape=[2, 2]),
+        node("Resize", "a _ _ sizes", "resized", mode="linear"),
+    ]
+    constants = {**bounds, "w": doubles(8, 3), "sizes": ints(2, 4, 5, 11)}
+    proto = build(nodes, {"x": IMAGE}, "conv product pool resized", constants)
+    results = run_float64(proto, {"x": IMAGE}, software_device)
+    for actual, expected in zip(results, on_the_host(proto, {"x": IMAGE}), strict=True):
+        assert_same(actual, expected, 1e-13)
+
+
 def test_lrn(software_device):
     squares = np.pad(IMAGE**2, [(0, 0), (1, 1), (0, 0), (0, 0)])
     sums = squares[:, :-2] + squares[:, 1:-1] + squares[:, 2:]

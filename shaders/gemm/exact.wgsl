@@ -1,5 +1,5 @@
-{# gemm.wgsl for float64 and for integers of 32 and 64 bits. A thread computes 4 by 4 results, and
-   `multiply_add` is x0 + x1 * x2. #}
+{# gemm.wgsl for float64 and for integers of 32 and 64 bits. A thread computes 4 by 4 results over
+   one slice of K, and `multiply_add` is x0 + x1 * x2. #}
 # from "common/macros.wgsl" import for_each_item, unravel, offset with context
 # import "elementwise/formula.wgsl" as formulas with context
 # set has_windows = left == "rows_of_windows"
@@ -16,7 +16,7 @@
     let column = i % p.tiles_0 * 4u;
     let row = i / p.tiles_0 % p.tiles_1 * 4u;
   # if "batch" in params
-{{ unravel("i / (p.tiles_0 * p.tiles_1)", "batch") }}
+{{ unravel("i % p.threads / (p.tiles_0 * p.tiles_1)", "batch") }}
   # endif
     let rows = min(row + vec4u(0u, 1u, 2u, 3u), vec4u(p.m - 1u));
     let columns = min(column + vec4u(0u, 1u, 2u, 3u), vec4u(p.n - 1u));
@@ -36,7 +36,8 @@
   # for j in range(16)
     var sum{{ j }} = {{ multiply_add.type }}();
   # endfor
-    for (var k = 0u; k < p.k; k++) {
+    let slice = i / p.threads;
+    for (var k = slice * p.slice; k < min((slice + 1u) * p.slice, p.k); k++) {
         let depth = {{ "tap_at(k)" if has_windows else "k * p.a_step" }};
   # for j in range(4)
         let a{{ j }} = {{ ("sample(row%d, depth)" if has_windows else "load_a(row%d + depth)") % j }};
@@ -51,6 +52,6 @@
         let m = row + j / 4u;
         let n = column + j % 4u;
         if m >= p.m || n >= p.n { continue; }
-        store_y({{ at("y") }}, formula(sums[j]{% for name, _ in modes %}, load_{{ name }}({{ at(name) }}){% endfor %}));
+        store_y(slice * p.y_slice + {{ at("y") }}, formula(sums[j]{% for name, _ in modes %}, load_{{ name }}({{ at(name) }}){% endfor %}));
     }
 # endcall

@@ -149,7 +149,7 @@ def multiply(
     reads = {"a": left.view, "b": b, **named}
     constants: dict[str, Hashable] = {"left": left.template, "right": layout, "modes": modes}
     if left.view.dtype in BEYOND_FLOAT32 or b.dtype == FLOAT64:
-        multiply_exactly(ctx, reads, out, k, params, formula=epilogue.code, **constants)
+        multiply_exactly(ctx, reads, out, k, epilogue, params, constants)
         return
     tile = choose_tile(ctx.target, math.prod(batch), m, n, k)
     template = "gemm/gemm"
