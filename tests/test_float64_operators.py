@@ -222,7 +222,7 @@ def test_resize(software_device, options):
     def reference(proto, inputs):
         return ReferenceEvaluator(proto).run(None, inputs)
 
-    arrays = IMAGE[0, 0], np.array([0.125, -0.25, 0.875, 0.625]), None, ints(4, 11)
+    arrays = IMAGE[0, 0], np.array([0.1, -0.31, 0.9, 0.7]), None, ints(4, 11)
     check_digits(software_device, "Resize", *arrays, reference=reference, **options)
 
 

@@ -148,15 +148,15 @@ def test_rescaled_products(device, constant):
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.uint32, np.int64, np.uint64])
-def test_wide_integer_products_wrap_exactly(software_device, dtype):
+def test_wide_integer_products_wrap_exactly(software_device, hardware_device, dtype):
     a, b = noise(2, 5, 7, dtype=dtype), noise(7, 37, dtype=dtype)
     for constant in ((), (1,)):
         assert_same(run_op(software_device, "MatMul", a, b, constant=constant), a @ b)
     assert_same(run_op(software_device, "MatMul", a, b[:, 0]), a @ b[:, 0])
     y = run_op(software_device, "Gemm", a[0], b.T, b[0], transB=1, alpha=3.0, constant=(1,))
     assert_same(y, 3 * (a[0] @ b) + b[0])
-    with pytest.raises(wr.UnsupportedError, match="by a fraction"):
-        run_op(software_device, "Gemm", a[0], b, alpha=0.5)
+    with pytest.raises(wr.UnsupportedError, match="no float64"):
+        run_op(hardware_device, "Gemm", a[0], b, alpha=0.5)
 
 
 @settings(max_examples=9)

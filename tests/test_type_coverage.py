@@ -7,10 +7,11 @@ import numpy as np
 import onnx
 import pytest
 from float64 import run_float64
-from graphs import assert_same, floats, ints, noise, run_op, single
+from graphs import assert_same, build, floats, ints, node, noise, run, run_op, single
 from onnx import TensorProto
 from onnx.reference import ReferenceEvaluator
 
+import wgpu_runtime as wr
 from wgpu_runtime.dtypes import FLOAT32, STORABLE
 from wgpu_runtime.graph.layer import Layer
 from wgpu_runtime.ops.gguf import BLOCKS
@@ -18,13 +19,6 @@ from wgpu_runtime.ops.reals import NO_FLOAT64
 from wgpu_runtime.ops.registry import OLDEST_OPSET, OPERATORS
 from wgpu_runtime.ops.runner import CONTROLS
 
-#: With a device that has float64, these stay on the host: the operator, its types, and why.
-ON_THE_HOST = {
-    "Dropout": (
-        {"float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"},
-        "its formula for training does not unpack float8",
-    ),
-}
 NO_KERNEL = {
     "their results follow from shapes and constants": {"Constant", "Shape", "Size"},
     "they run as their function bodies": {
@@ -97,7 +91,7 @@ def test_only_the_listed_operators_have_no_kernel():
     assert missing == set().union(*NO_KERNEL.values())
 
 
-def test_only_the_listed_types_are_refused():
+def test_a_device_with_float64_refuses_no_type():
     refused = {}
     for schema, opset in schemas():
         if operator := OPERATORS.get(("", schema.name)):
@@ -107,7 +101,7 @@ def test_only_the_listed_types_are_refused():
                 layer = Layer("", schema.name, names, ("y",), attributes=attributes, opset=opset)
                 if operator.refusal(layer, types) not in (None, NO_FLOAT64):
                     refused.setdefault(schema.name, set()).add(dtype.name)
-    assert refused == {op_type: types for op_type, (types, _) in ON_THE_HOST.items()}
+    assert refused == {}
 
 
 @pytest.mark.parametrize("op_type", ["NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"])
@@ -138,3 +132,19 @@ def test_a_quantised_product_of_float8(hardware_device, right):
     arrays = a, scales[0], small(0), b, scales[1], right(0), scales[2], small(0)
     y = run_op(hardware_device, "QLinearMatMul", *arrays, constant=range(1, 8))
     assert_same(y, (a.astype("f8") @ b.astype("f8") / 16).astype(small), 0)
+
+
+def test_dropout_trains_on_float8(hardware_device):
+    small = ml_dtypes.float8_e4m3fn
+    arrays = np.full(400, 3, small), small(0.5), np.True_
+    y, mask = run(*single("Dropout", *arrays, outputs=2, opset=22), hardware_device)
+    assert 100 < mask.sum() < 300
+    assert_same(y, (6 * mask).astype(small), 0)
+
+
+def test_cast_like_fuses(hardware_device):
+    nodes = [node("Neg", "x", "a"), node("CastLike", "a like", "b"), node("Add", "b like", "y")]
+    inputs = {"x": floats(1.5, -7), "like": ints(10, 20)}
+    with wr.Worker(wr.load(build(nodes, inputs)), device=hardware_device) as worker:
+        assert worker.run(inputs)["y"].tolist() == [9, 27]
+        assert worker.stats.dispatches == 1

@@ -93,21 +93,6 @@ class RoiAlign(load_op("", "RoiAlign")):  # type: ignore[misc]
         return super()._run(*inputs, **attributes)
 
 
-class GridSample(load_op("", "GridSample")):  # type: ignore[misc]
-    """With border padding, a cubic sample clamps each of its taps, and not its position."""
-
-    op_domain = ""
-
-    def _run(self, x: Array, grid: Array, mode: str, **attributes: Any) -> Any:
-        # Before opset 20 the modes are "bilinear" and "bicubic".
-        return super()._run(x, grid, mode=mode.removeprefix("bi"), **attributes)
-
-    def _clamp(self, val: Any, lo: Any, hi: Any) -> Any:
-        is_position = isinstance(val, float | np.floating)
-        is_cubic = "cubic" in self.mode
-        return val if is_position and is_cubic else super()._clamp(val, lo, hi)
-
-
 class MatMulInteger(OpRun):
     """The reference takes a zero point for each row of `a` as one for each column."""
 
@@ -121,7 +106,6 @@ class MatMulInteger(OpRun):
 
 CORRECTIONS: list[type[OpRun]] = [
     BatchNormalization,
-    GridSample,
     Hardmax,
     LogSoftmax,
     MatMulInteger,

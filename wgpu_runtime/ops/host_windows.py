@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from wgpu_runtime.dtypes import FLOAT32, INT64, Array, Shape
+from wgpu_runtime.dtypes import FLOAT32, FLOAT64, INT64, Array, Shape
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.graph.layer import Layer
 from wgpu_runtime.ops.host import replaces_reference, widened
@@ -119,7 +119,7 @@ def resize(
         sampling = Sampling(mode, how, get("nearest_mode", "round_prefer_floor"), *filtering)
     plan = _plan(x, axes, scales, sizes, get("keep_aspect_ratio_policy", "stretch"))
     if sampling.transformation == "tf_crop_and_resize" and roi is not None and roi.size:
-        for axis, start, end in zip(axes, *roi.astype(FLOAT32).reshape(2, -1), strict=True):
+        for axis, start, end in zip(axes, *roi.astype(FLOAT64).reshape(2, -1), strict=True):
             plan[axis] = plan[axis]._replace(start=start, end=end)
     y, outside = x if mode == "nearest" else widened(x), np.zeros((), bool)
     for axis, along in plan.items():

@@ -12,6 +12,7 @@ from wgpu_runtime.dtypes import (
     FLOAT64,
     FLOATS,
     INT32,
+    SMALL_FLOATS,
     STORABLE,
     UINT32,
     UINT64,
@@ -167,7 +168,7 @@ def _dropped(writer: Writer, x: Term, is_kept: Term, ratio: Term) -> Term:
     return writer.apply("Where", is_kept, writer.apply("Div", x, share), writer.like(x, 0))
 
 
-@operator("Dropout", types=FLOATS, float64=True, host=["training_mode"])
+@operator("Dropout", types=FLOATS | SMALL_FLOATS, float64=True, host=["training_mode"])
 def dropout(
     ctx: Context,
     x: View,
@@ -184,6 +185,10 @@ def dropout(
             ctx, Formula.of("Sum", Scalar.of(1, x.dtype if ctx.opset < 10 else BOOL)), ()
         )
         return [x, one.broadcast(x.shape)]
+    if x.dtype in SMALL_FLOATS:
+        wide = evaluate(ctx, cast_formula(FLOAT32), x)
+        y, mask = dropout(ctx, wide, ratio, training_mode, seed=seed)
+        return [evaluate(ctx, cast_formula(x.dtype), y), mask]
     given = [one_element("ratio", ratio)] if isinstance(ratio, View) else []
     half = Scalar.of(0.5, FLOAT32)
     keeps = Formula.of(_is_kept, Input(0), Input(1) if given else half)
