@@ -4,12 +4,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from wgpu_runtime.execution.plans import BoundSteps, Plan, Slot
+from wgpu_runtime.execution.plans import BoundSteps, Plan, Slot, Wiring
 from wgpu_runtime.execution.progress import with_progress
+from wgpu_runtime.execution.recipes import Work
 from wgpu_runtime.gpu.buffer import Buffer
 from wgpu_runtime.gpu.gpu import Gpu
-from wgpu_runtime.gpu.launch import Place
+from wgpu_runtime.gpu.launch import Launch, Place
+from wgpu_runtime.gpu.lock import LOCK
 from wgpu_runtime.gpu.queue import Dispatch
+from wgpu_runtime.gpu.relocation import Relocatable
 from wgpu_runtime.gpu.timing import Lap
 
 
@@ -49,10 +52,50 @@ def _bound_steps(gpu: Gpu, plan: Plan, buffers: tuple[Buffer, ...]) -> list[list
             buffers, spots, [[]] * len(plan.works), range(len(plan.works))
         )
     _, spots, steps, missing = plan.bound_steps
+    binder = _Binder(gpu, spots)
     for index in with_progress(missing, "Compiling shaders"):
-        steps[index] = list(map(gpu.bind, plan.wiring[index].launches(plan.works[index], spots)))
+        steps[index] = binder.bind(plan.wiring[index], plan.works[index])
     plan.bound_steps = BoundSteps(buffers, spots, steps, ())
     return steps
+
+
+class _Binder:
+    """Steps that do the same work in the same buffers are bound once, and then only moved."""
+
+    def __init__(self, gpu: Gpu, slots: Sequence[Place]) -> None:
+        self._gpu = gpu
+        self._slots = slots
+        self._models: dict[object, list[Relocatable]] = {}
+        self._first_uses: dict[object, list[Dispatch]] = {}
+
+    def bind(self, wiring: Wiring, work: Work) -> list[Dispatch]:
+        if not work.launches:
+            return []
+        places = wiring.located(self._slots)
+        key = work, *[place and place.buffer for place in places]
+        if key in self._first_uses and key not in self._models:
+            self._models[key] = self._relocatable(work, self._first_uses[key])
+        if models := self._models.get(key):
+            offsets = [place and place.offset for place in places]
+            return [model.at(offsets) for model in models]
+        with LOCK:
+            bound = self._first_uses[key] = list(
+                map(self._gpu.bind, wiring.launches(work, self._slots))
+            )
+        return bound
+
+    def _relocatable(self, work: Work, bound: list[Dispatch]) -> list[Relocatable]:
+        """Empty unless all are."""
+        models = []
+        for launch, dispatch in zip(work.launches, bound, strict=True):
+            if (
+                not isinstance(launch, Launch)
+                or any(span.place not in work.operands for span in launch.spans)
+                or any(buffer.nbytes > self._gpu.target.max_binding for buffer in dispatch.buffers)
+            ):
+                return []
+            models.append(Relocatable(launch, dispatch, work.operands))
+        return models
 
 
 def _joined(gpu: Gpu, plan: Plan, steps: Sequence[list[Dispatch]]) -> list[Dispatch]:

@@ -5,7 +5,7 @@ import secrets
 import weakref
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -26,6 +26,8 @@ from wgpu_runtime.gpu.observers import notify, observers
 from wgpu_runtime.gpu.queue import Clear, Copy
 from wgpu_runtime.memory.allocator import TensorAllocator
 from wgpu_runtime.memory.buffer_data import BufferTensorData
+from wgpu_runtime.memory.pool import Pool
+from wgpu_runtime.memory.tensor import Tensor
 from wgpu_runtime.ops.eager import EagerContext
 from wgpu_runtime.ops.view import View
 from wgpu_runtime.sizes import round_up
@@ -34,6 +36,23 @@ _MAX_PLANS = 64
 
 Key = TypeVar("Key")
 Item = TypeVar("Item")
+Words = TypeVar("Words", bound=BufferTensorData)
+
+
+class _FaultWord(BufferTensorData):
+    """Tensors that leave a run take a copy of it, which nothing writes to. So one serves all."""
+
+    _latest_copy: "weakref.ref[BufferTensorData] | None" = None
+
+    def _copy(self, count: int, pool: Pool | None = None) -> BufferTensorData:
+        copy = self._latest_copy and self._latest_copy()
+        if copy is None:
+            copy = super()._copy(count, pool)
+            self._latest_copy = weakref.ref(copy)
+        return copy
+
+    def may_change(self) -> None:
+        self._latest_copy = None
 
 
 class Engine(Machine):
@@ -56,7 +75,9 @@ class Engine(Machine):
         self._upcoming: list[Slot] = []
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
         self._recorders: OrderedDict[Segment, Recorder] = OrderedDict()
-        self._word: BufferTensorData | None = None
+        self._word: _FaultWord | None = None
+        #: The words of this execution's inputs that are merged into it.
+        self._merged_words: weakref.WeakSet[BufferTensorData] = weakref.WeakSet()
         self._may_have_faults = False
         self._counter: BufferTensorData | None = None
         self._count_and_seed = np.array([0, secrets.randbits(32)], UINT32)
@@ -67,8 +88,10 @@ class Engine(Machine):
         self.arena.vacate(reason)
         self.dispatches, self.buffers_used, self.step, self._upcoming = 0, {}, None, []
         if self._word is not None and self._may_have_faults:
+            self._word.may_change()
             self.gpu.push([Clear(self._word._place.buffer)])
         self._may_have_faults = False
+        self._merged_words.clear()
 
     def dispose(self) -> None:
         self.guide = None
@@ -130,12 +153,12 @@ class Engine(Machine):
 
     # State that outlasts a plan.
 
-    def _new_words(self, count: int) -> BufferTensorData:
+    def _new_words(self, kind: type[Words], count: int) -> Words:
         lease = self.pool.lease(count * UINT32.itemsize, "staging", "The state of a worker")
-        return BufferTensorData._over(lease, count, UINT32, self.device, self.pool)
+        return kind._over(lease, count, UINT32, self.device, self.pool)
 
     def counter_data(self) -> BufferTensorData:
-        self._counter = self._counter or self._new_words(2)
+        self._counter = self._counter or self._new_words(BufferTensorData, 2)
         return self._counter
 
     def run_counter(self) -> BufferTensorData:
@@ -146,8 +169,9 @@ class Engine(Machine):
     def fault_word(self) -> BufferTensorData:
         self._may_have_faults = True
         if self._word is None:
-            self._word = self._new_words(1)
+            self._word = self._new_words(_FaultWord, 1)
             self.gpu.push([Clear(self._word._place.buffer)])
+        self._word.may_change()
         return self._word
 
     @property
@@ -161,9 +185,11 @@ class Engine(Machine):
             data._fault_word = self.faults or data._fault_word
 
     def inherit_faults(self, data: BufferTensorData) -> None:
-        if data._fault_word is not None and data._fault_word is not self._word:
+        word = data._fault_word
+        if word is not None and word is not self._word and word not in self._merged_words:
             ctx = EagerContext(self.device, self.pool, "a fault check")
-            ctx.merge_faults(data._fault_word, self.fault_word())
+            ctx.merge_faults(word, self.fault_word())
+            self._merged_words.add(word)
 
     # The planned way.
 
@@ -189,8 +215,12 @@ class Engine(Machine):
             notify("reserved", buffers)
         return buffers
 
-    def run_segment(self, frame: Frame, segment: Segment) -> None:
-        imports = {name: _import(frame, segment, name) for name in segment.imports}
+    def run_segment(
+        self, frame: Frame, segment: Segment, lent: Mapping[str, Tensor] | None = None
+    ) -> None:
+        """`lent` has imports that are only copied in, and so need no place in the frame."""
+        lent = lent or {}
+        imports = {name: _import(frame, segment, name, lent.get(name)) for name in segment.imports}
         plan = self.plan(frame.program, segment, imports)
         try:
             buffers = self.make_room(plan)
@@ -202,19 +232,24 @@ class Engine(Machine):
             plan = self.plan(frame.program, segment, imports)
             buffers = self.make_room(plan)
         commands = bound_commands(self.gpu, plan, buffers)
-        self._may_have_faults |= plan.reports_faults
         if plan.is_random:
             self.run_counter()
-        self._feed(frame, plan, buffers)
+        self._feed(frame, plan, buffers, lent)
         if observers:
             commands, laps = timed_commands(self.gpu, plan, buffers)
             notify("replayed", self.gpu, segment, plan, buffers, laps)
+        if plan.reports_faults:
+            self.fault_word()
         self.gpu.push(commands, plan.dispatches)
         self.dispatches += plan.dispatches
         for name in segment.consumed:
             frame.release(name, "the end of its last reader")
         for name, array in plan.host_exports.items():
             frame.bind(name, Value(array))
+        with LOCK:
+            self._export(frame, segment, plan)
+
+    def _export(self, frame: Frame, segment: Segment, plan: Plan) -> None:
         # A subgraph's results must outlast the plans that run after it.
         is_last = segment is frame.program.segments[-1] and not frame.program.results
         placements = plan.rooms.layout.placements
@@ -222,19 +257,23 @@ class Engine(Machine):
             data = self.arena.occupy(placements[slot], math.prod(form.shape), form.stored)
             if not is_last:
                 data._leave_plan()
-            frame.bind_view(name, View.over(self._noted(data), form.shape))
+                self._noted(data)
+            view = View.over(data, form.shape)
+            frame.bind(name, Value(None, view, frame.allocator._wrap(data, form.shape, name=name)))
 
-    def _feed(self, frame: Frame, plan: Plan, buffers: tuple[Buffer, ...]) -> None:
+    def _feed(
+        self, frame: Frame, plan: Plan, buffers: tuple[Buffer, ...], lent: Mapping[str, Tensor]
+    ) -> None:
         copies = []
         if self.gpu.poison:
             self.gpu.push(poison(self.gpu, plan.slots))
         for slot, source in plan.feeds.items():
             buffer, offset = plan.rooms.layout.placements[slot]
-            value = frame.whole(source) if isinstance(source, str) else Value(source)
-            if value.view is None:
-                self.gpu.write(Spot(buffers[buffer], offset), as_bytes(value.host))
+            data = _data_of(frame, source, lent) if isinstance(source, str) else source
+            if not isinstance(data, BufferTensorData):
+                self.gpu.write(Spot(buffers[buffer], offset), as_bytes(data))
             elif nbytes := round_up(plan.sizes[slot], 4):
-                place = value.view.data._place
+                place = data._place
                 copies.append(Copy(place.buffer, place.offset, buffers[buffer], offset, nbytes))
         # After the writes, which would otherwise have to submit these first.
         self.gpu.push(copies)
@@ -253,11 +292,19 @@ class _Recording(RunState):
         return self._engine.counter_data()
 
 
-def _import(frame: Frame, segment: Segment, name: str) -> Array:
+def _import(frame: Frame, segment: Segment, name: str, lent: Tensor | None) -> Array:
     if name in segment.by_value:
         return np.array(frame.host(name))
-    value = frame.get(name)
+    value = frame.get(name) if lent is None else lent
     return stand_in(value.shape, value.dtype)
+
+
+def _data_of(frame: Frame, name: str, lent: Mapping[str, Tensor]) -> Any:
+    """Row-major, on the device or else on the host."""
+    if name in lent:
+        return lent[name].data
+    value = frame.whole(name)
+    return value.host if value.view is None else value.view.data
 
 
 def _keep(cache: OrderedDict[Key, Item], key: Key, item: Item) -> None:

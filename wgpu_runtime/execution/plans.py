@@ -64,10 +64,11 @@ class Wiring(NamedTuple):
     #: The number of the first slot that it allocates.
     first_slot: int
 
+    def located(self, slots: Sequence[Place]) -> list[Any]:
+        return [slots[at] if type(at) is int else at for at in self.places]
+
     def launches(self, work: Work, slots: Sequence[Place]) -> list[Launch | SelfBinding]:
-        if not work.launches:
-            return []
-        return work.launches_at([slots[at] if type(at) is int else at for at in self.places])
+        return work.launches_at(self.located(slots))
 
 
 class BoundSteps(NamedTuple):

@@ -11,7 +11,7 @@ from wgpu_runtime.execution.engine import Engine
 from wgpu_runtime.execution.frame import Frame, Value
 from wgpu_runtime.execution.inputs import check_input, check_together, declared_input, stand_ins
 from wgpu_runtime.execution.options import warn
-from wgpu_runtime.execution.program import Options, Program, compile_program
+from wgpu_runtime.execution.program import Options, Program, Segment, compile_program
 from wgpu_runtime.gpu.observers import notify, observers
 from wgpu_runtime.graph.model import Model
 from wgpu_runtime.memory.allocator import TensorAllocator
@@ -30,6 +30,7 @@ class Session:
         self.engine = Engine(allocator) if options.on_gpu else None
         #: Set by `set_input`, and kept from one execution to the next.
         self.inputs: dict[str, Any] = {}
+        self._declared = {info.name: info for info in model.inputs}
         self._warns = warns
         self._warned: set[str] = set()
         try:
@@ -74,7 +75,7 @@ class Session:
 
     def accept(self, name: str, value: Any, *, snapshot: bool) -> Any:
         """A checked input, which the next execution will not disturb."""
-        value = check_input(declared_input(self.model, name), value)
+        value = check_input(self._declared.get(name) or declared_input(self.model, name), value)
         if not isinstance(value, Tensor):
             return value.copy() if snapshot and isinstance(value, np.ndarray) else value
         self.check_device(name, value)
@@ -115,12 +116,33 @@ class Session:
     def execute(self, program: Program, inputs: Mapping[str, Any]) -> None:
         """A whole run: each segment is replayed from its plan, or run directly."""
         check_together(self.model, program.inputs, inputs)
-        self.begin(program, inputs, "the next execution of its worker")
-        for segment in program.segments:
-            if self.engine and segment.recordable:
-                self.engine.run_segment(self.frame, segment)
-            else:
-                self.frame.run(segment.steps)
+        given = dict(inputs)
+        is_set = inputs is self.inputs
+        self.begin(program, inputs if is_set else given, "the next execution of its worker")
+        try:
+            for segment in program.segments:
+                if self.engine and segment.recordable:
+                    self.engine.run_segment(self.frame, segment, self._lend(segment, given))
+                else:
+                    self.frame.run(segment.steps)
+            for name in () if is_set else given.keys() & program.outputs:
+                self.frame.get(name)
+        finally:
+            given.clear()  # Or the frame would keep the caller's tensors alive until the next run.
+
+    def _lend(self, segment: Segment, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
+        """The inputs on the device that this segment only copies in, and is the last to read."""
+        assert self.engine is not None
+        lent = {}
+        for name in segment.consumed:
+            given = inputs.get(name)
+            is_wanted = name in segment.by_value or name in self.frame.values
+            data = given.data if isinstance(given, Tensor) and not is_wanted else None
+            if isinstance(data, BufferTensorData):
+                data._flush_cache()
+                self.engine.inherit_faults(data)
+                lent[name] = inputs[name]
+        return lent
 
     def dispose(self, reason: str) -> None:
         self.inputs.clear()

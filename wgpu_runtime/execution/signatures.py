@@ -6,7 +6,6 @@ equals only itself.
 
 import dataclasses
 import enum
-import functools
 from collections.abc import Collection, Hashable, Iterable
 from typing import Any, NamedTuple
 
@@ -26,11 +25,6 @@ from wgpu_runtime.ops.view import View
 _MAX_COMPARED_BYTES = 1 << 16
 
 
-@functools.cache
-def _layout_fields(view_type: type[View]) -> list[str]:
-    return [field.name for field in dataclasses.fields(view_type) if field.name != "data"]
-
-
 class Form(NamedTuple):
     """All that an operator can see of a view, which is all but where its data is."""
 
@@ -42,7 +36,7 @@ class Form(NamedTuple):
 
     @classmethod
     def of(cls, view: View) -> "Form":
-        fields = tuple(getattr(view, name) for name in _layout_fields(type(view)))
+        fields = tuple(getattr(view, field.name) for field in dataclasses.fields(view)[1:])
         return cls(view.data.dtype, view.data.capacity, view.data._readonly, type(view), fields)
 
     @property
