@@ -1,7 +1,9 @@
 """A key-value cache that is fed back from step to step."""
 
 import numpy as np
+import pytest
 from graphs import assert_same, build, node, noise, oracle
+from samples import mlp
 
 import wgpu_runtime as wr
 
@@ -36,3 +38,29 @@ def test_a_growing_cache_gives_one_long_run_and_compiles_nothing_new(device):
             pipelines.append(device._gpu.pipelines.pipelines_created)
     assert_same(np.concatenate(results, axis=1), expected)
     assert pipelines[-1] == pipelines[2]
+
+
+def test_a_fault_travels_with_the_cache_and_is_merged_once(device):
+    x, cache = noise(1, 1, 32), dict.fromkeys(("key", "value"), noise(1, 2, 3, 8))
+    with wr.Worker(wr.load(decoder()), device=device) as worker:
+
+        def step(position, cache):
+            worker.execute({"x": x, "positions": np.array([[position]]), **cache})
+            return {name: worker.take_output(f"new_{name}") for name in cache}
+
+        good = step(3, cache)
+        bad = step(99, good)
+        before = device._gpu.dispatches
+        later = step(5, bad)
+        assert device._gpu.dispatches - before == worker.stats.dispatches + 1
+        for tensor in (*good.values(), *step(4, good).values()):
+            tensor.numpy()
+        for tensor in (*bad.values(), *later.values()):
+            with pytest.raises(wr.InputError, match="position is out of range"):
+                tensor.numpy()
+
+
+def test_a_worker_does_not_keep_the_inputs_of_run_alive(fresh_device):
+    with wr.Worker(mlp(), device=fresh_device) as worker:
+        worker.run(wr.tensor(noise(2, 32), fresh_device))
+        assert fresh_device.live_tensors() == []

@@ -175,6 +175,16 @@ def test_bound_steps_are_inherited_without_poison_too(fresh_device, monkeypatch)
     assert bound and not any("matmul" in launch.kernel.template for launch in bound)
 
 
+def test_moved_dispatches_are_those_that_binding_gives(device):
+    gpu = device._gpu
+    with wr.Worker(wr.load(decoder(4)), device=device) as worker:
+        for past in (20, 21, 22, 23):
+            worker.run(decoder_inputs(past, 4))
+            plan = next(reversed(worker.storage._session.engine._plans.values()))
+            expected = [list(map(gpu.bind, launches)) for launches in plan.launches.values()]
+            assert list(filter(None, plan.bound_steps.steps)) == expected
+
+
 def test_minilm_records_one_block_for_all_six():
     replanner = Replanner(wr.load(MINILM))
     for shape in ((1, 16), (1, 17), (3, 7), (1, 1), (1, 18)):

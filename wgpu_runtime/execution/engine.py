@@ -45,7 +45,7 @@ class _FaultWord(BufferTensorData):
     _latest_copy: "weakref.ref[BufferTensorData] | None" = None
 
     def _copy(self, count: int, pool: Pool | None = None) -> BufferTensorData:
-        copy = self._latest_copy and self._latest_copy()
+        copy = self._latest_copy() if self._latest_copy else None
         if copy is None:
             copy = super()._copy(count, pool)
             self._latest_copy = weakref.ref(copy)

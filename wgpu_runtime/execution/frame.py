@@ -21,6 +21,7 @@ from wgpu_runtime.limits import MAX_RANK, check_rank
 from wgpu_runtime.memory.allocator import AllocScope, TensorAllocator
 from wgpu_runtime.memory.array_data import ArrayTensorData
 from wgpu_runtime.memory.buffer_data import BufferTensorData
+from wgpu_runtime.memory.faults import fault_code
 from wgpu_runtime.memory.tensor import Tensor
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.mapping import copy
@@ -34,6 +35,10 @@ from wgpu_runtime.passes.sites import reads_only_shape
 def stand_in(shape: Shape, dtype: DType) -> Array:
     """An array that has a shape and a type but takes no memory."""
     return np.broadcast_to(np.zeros((), dtype), shape)
+
+
+def fault_code_in(step: Step, fault: str) -> int:
+    return fault_code(f"In {step.title}, {fault}")
 
 
 class Frame:
@@ -289,6 +294,11 @@ class LayerContext(Context):
     def title(self) -> str:  # type: ignore[override]
         self._machine.note_title()
         return self._step.title if self._step else "a copy"
+
+    def _fault_code(self, fault: str) -> int:
+        assert self._step is not None
+        self._machine.note_fault(fault)
+        return fault_code_in(self._step, fault)
 
     def _as_scratch(self, data: BufferTensorData, shape: Shape) -> BufferTensorData:
         if self._step is not None:

@@ -61,6 +61,9 @@ class Machine(RunState):
         """Run it from a plan, if this machine keeps plans."""
         frame.run(segment.steps)
 
+    def note_fault(self, fault: str) -> None:
+        """The next launch reports this fault, by a code that stands for its layer too."""
+
     def note_title(self) -> None:
         """The operator has read its layer's title, so its work may depend on that."""
 

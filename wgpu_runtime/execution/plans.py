@@ -68,7 +68,7 @@ class Wiring(NamedTuple):
         return [slots[at] if type(at) is int else at for at in self.places]
 
     def launches(self, work: Work, slots: Sequence[Place]) -> list[Launch | SelfBinding]:
-        return work.launches_at(self.located(slots))
+        return work.launches_of(self.signature.step, self.located(slots))
 
 
 class BoundSteps(NamedTuple):
@@ -126,7 +126,7 @@ class Plan:
                 slots.append(
                     Slot(shape, dtype, *self.lifetimes[number], placements[number], self.arena)
                 )
-            own = dict(zip(work.names, wiring.signature.names, strict=True))
+            own = work.names_in(wiring.signature)
             for operand, (name, array) in work.uploads.items():
                 slot = slots[wiring.places[operand]]
                 slot.aliases += [Alias(own.get(name, name), array.shape, slot.first)] * bool(name)

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from wgpu_runtime.dtypes import Array, DType, Shape
 from wgpu_runtime.errors import OutOfMemoryError
-from wgpu_runtime.execution.frame import Frame, Value
+from wgpu_runtime.execution.frame import Frame, Value, fault_code_in
 from wgpu_runtime.execution.machine import Machine, RunState
-from wgpu_runtime.execution.program import Program
+from wgpu_runtime.execution.program import Program, Step
 from wgpu_runtime.execution.signatures import Form, Known, Signature, frozen
 from wgpu_runtime.execution.weights import Weights
 from wgpu_runtime.gpu.buffer import Buffer
@@ -43,13 +43,15 @@ class Port:
 class Work:
     """What a step does on the device.
 
-    Its operands are numbered: its reads, then its weights, then what it allocates. Names are those
-    of the step that it was recorded on.
+    Its operands are numbered: its reads, then its weights, then what it allocates. Names and fault
+    codes are those of the step that it was recorded on.
     """
 
-    names: tuple[str, ...]
+    signature: Signature
     operands: dict[Place, int] = field(default_factory=dict)
     launches: list[Launch | SelfBinding] = field(default_factory=list)
+    #: What each launch that reports a fault means by it, by position.
+    faults: dict[int, str] = field(default_factory=dict)
     allocations: list[tuple[Shape, DType]] = field(default_factory=list)
     #: The allocations that the host fills, by operand, with the name of the value if it has one.
     uploads: dict[int, tuple[str, Array]] = field(default_factory=dict)
@@ -57,17 +59,25 @@ class Work:
     reports_faults: bool = False
     is_random: bool = False
 
-    def launches_at(self, places: Sequence[Any]) -> list[Launch | SelfBinding]:
+    def launches_of(self, step: Step, places: Sequence[Any]) -> list[Launch | SelfBinding]:
         """`places` has an entry for each operand."""
         moved = {port: places[operand] for port, operand in self.operands.items()}
         made: list[Launch | SelfBinding] = []
-        for launch in self.launches:
-            if isinstance(launch, Launch):
-                spans = [Span(moved.get(at, at), origin, low) for at, origin, low in launch.spans]
-                made.append(launch._replace(spans=tuple(spans)))
-            else:
+        for position, launch in enumerate(self.launches):
+            if not isinstance(launch, Launch):
                 made.append(_Redirected(launch, moved))
+                continue
+            kernel, spans, params, groups = launch
+            spans = tuple([Span(moved.get(at, at), origin, low) for at, origin, low in spans])
+            if position in self.faults and step is not self.signature.step:
+                code = fault_code_in(step, self.faults[position])
+                params = params[:-4] + code.to_bytes(4, "little")
+            made.append(Launch(kernel, spans, params, groups))
         return made
+
+    def names_in(self, signature: Signature) -> dict[str, str]:
+        """An alike step's counterparts of the names. Those inside subgraphs have none."""
+        return dict(zip(self.signature.names, signature.names, strict=True))
 
 
 class _Redirected(NamedTuple):
@@ -143,13 +153,13 @@ def record_step(
     try:
         frame.prepare(step)
         frame.execute(step)
-        made = [
-            (position, *machine.describe(found, given))
-            for position, name in enumerate(signature.names)
-            if (given := inputs[position] if position < len(inputs) else None) is None
-            or given.form is None
-            if (found := frame.values.get(name)) and (given is None or found.view is not None)
-        ]
+        made = []
+        for position, name in enumerate(signature.names):
+            found = frame.values.get(name)
+            if found and position >= len(inputs):
+                made.append((position, *machine.describe(found, frozen(found.host))))
+            elif found and found.view and inputs[position].form is None:
+                made.append((position, *machine.describe(found, inputs[position].content)))
     finally:
         setting.allocator.post_layer_cleanup()
     positions, results, places = zip(*made, strict=True) if made else ((), (), ())
@@ -167,7 +177,7 @@ class _StepRecorder(Machine):
     def __init__(self, setting: Setting, state: RunState, signature: Signature) -> None:
         self.target = setting.target
         self.weights = setting.weights
-        self.work = Work(signature.names)
+        self.work = Work(signature)
         self.work.operands.update(
             (claim, operand)
             for operand, claim in enumerate(signature.weights, len(signature.reads))
@@ -176,8 +186,8 @@ class _StepRecorder(Machine):
         self._given = len(signature.reads) + len(signature.weights)
         self._state = state
 
-    def describe(self, value: Value, given: Known | None) -> tuple[Known, int | Claim | None]:
-        content = given.content if given else frozen(value.host) if value.on_host else None
+    def describe(self, value: Value, content: object) -> tuple[Known, int | Claim | None]:
+        content = content if value.on_host else None
         if value.view is None:
             return Known(None, content, value.host), None
         claim = value.view.data._place
@@ -210,6 +220,9 @@ class _StepRecorder(Machine):
 
     def read(self, view: View) -> Array:
         raise AssertionError("A segment ends before any value is read back.")
+
+    def note_fault(self, fault: str) -> None:
+        self.work.faults[len(self.work.launches)] = fault
 
     def note_title(self) -> None:
         self.is_personal = True

@@ -216,7 +216,7 @@ class Recorder:
 
     def _add_feeds(self, feeds: dict[int, str | Array], wiring: Wiring, work: Work) -> None:
         if work.uploads:
-            own = dict(zip(work.names, wiring.signature.names, strict=True))
+            own = work.names_in(wiring.signature)
             for operand, (name, array) in work.uploads.items():
                 source = own.get(name, name)
                 feeds[wiring.places[operand]] = source if source in self._imports else array
