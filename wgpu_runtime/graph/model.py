@@ -1,11 +1,12 @@
 """`Model`: a checked, immutable ONNX graph."""
 
+import copy
 import functools
 import os
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 from importlib import import_module
-from typing import Any
+from typing import Any, SupportsIndex
 
 import onnx
 
@@ -32,6 +33,7 @@ class Model:
         #: The model without its weights.
         self._skeleton = skeleton
         self._inputs = inputs
+        self._input_by_name = {info.name: info for info in inputs}
         self._outputs = outputs
         self._layers = layers
         self._weights = weights
@@ -66,8 +68,7 @@ class Model:
 
         If this fails, what was at `path` stays whole.
         """
-        weights = {name: self._weights.array(name) for name in self._weights.layouts}
-        write_model(self._without_weights(), weights, path)
+        write_model(self._without_weights(), self._weights, path)
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """Run on tensors or arrays, or become part of a function that is being compiled.
@@ -75,6 +76,20 @@ class Model:
         Gives a Tensor, or a tuple of them in the order of `outputs`.
         """
         return import_module("wgpu_runtime.script.calls").call_model(self, inputs, named)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        """A pickle holds the graph and every weight, so it opens without the model's files."""
+        return import_module("wgpu_runtime._pickles").reduce_model(self._settled(), protocol)
+
+    def __copy__(self) -> "Model":
+        """Shares the read-only weights, but keeps them when a worker takes the original's over."""
+        if "_weights" not in vars(self):
+            return self  # A compiled function, which is copied as functions are.
+        graph = self._skeleton, self._inputs, self._outputs, self._layers
+        return Model(self._name, *graph, copy.copy(self._weights), self._types)
+
+    def __deepcopy__(self, memo: object) -> "Model":
+        return self.__copy__()
 
     def _without_weights(self) -> onnx.ModelProto:
         """A copy, its nodes in order, that is valid once the weights are its initializers."""
@@ -89,7 +104,7 @@ class Model:
         graph.node.extend(
             x._node for x in self._layers if x._node and x._operator_name != "Constant"
         )
-        graph.input.extend(x for x in self._skeleton.graph.input if x.name in self._inputs)
+        graph.input.extend(x for x in self._skeleton.graph.input if x.name in self._input_by_name)
         return proto
 
     def _constants(self) -> dict[str, Constant]:
