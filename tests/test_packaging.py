@@ -52,4 +52,9 @@ def test_the_demo_works_when_installed(checkout, tmp_path, route):
     # Started in the checkout, Python finds the package there, without its two mapped folders.
     for folder, home in ((tmp_path, site), (checkout, checkout)):
         assert call(sys.executable, "-c", locate, cwd=folder, PYTHONPATH=path).count(str(home)) == 2
+    (tmp_path / "test_it.py").write_text("def test_it(no_tensor_leaks): pass")
+    # Found through its entry point, and not a second time through -p.
+    for options in ([], ["-p", "wgpu_runtime.pytest_plugin"]):
+        command = sys.executable, "-m", "pytest", "test_it.py", "--wgpu-limits=baseline", *options
+        assert "1 passed" in call(*command, cwd=tmp_path, PYTHONPATH=path)
     assert "of 360" in call(site / "bin/wgpu-runtime", "demo", cwd=tmp_path, PYTHONPATH=path)
