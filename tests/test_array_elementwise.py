@@ -161,7 +161,7 @@ def test_bfloat16_keeps_its_type_beside_numbers(software_device):
 def test_float64_runs_on_the_host_with_a_warning_where_the_device_has_none(hardware_device):
     primitives._warn_of_host.cache_clear()
     x = np.array([2**53 - 1, 3])
-    with pytest.warns(UserWarning, match="on the host.*no float64") as caught:
+    with pytest.warns(UserWarning, match="on the host.*float64") as caught:
         halves = wr.tensor(x, hardware_device) / 2
     assert caught[0].filename == __file__ and halves.device is hardware_device
     np.testing.assert_array_equal(halves.numpy(), x / 2, strict=True)

@@ -6,8 +6,11 @@ from processes import ROOT
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/memory.md"])
-def test_the_examples_run(page, monkeypatch):
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/api.md", "docs/memory.md", "docs/scripting.md"]
+)
+def test_the_examples_run(page, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("wgpu_runtime.memory.device._default", None)
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert examples

@@ -12,6 +12,7 @@ from wgpu_runtime.graph.inference import infer_types
 from wgpu_runtime.graph.layer import Layer, TensorInfo
 from wgpu_runtime.memory.buffer_data import BufferTensorData
 from wgpu_runtime.ops.context import Context
+from wgpu_runtime.ops.refusals import refusal
 from wgpu_runtime.ops.registry import find_operator
 from wgpu_runtime.ops.view import View
 from wgpu_runtime.script.traced import Builder, Traced
@@ -49,7 +50,7 @@ def result_layouts(builder: Builder, layer: Layer, inputs: Sequence[Traced | Non
     """From the operator itself where it can say, so that errors are those of an eager call."""
     operator = find_operator(layer)
     types = [None if x is None else x.dtype for x in inputs]
-    if operator is None or operator.reads_back or operator.refusal(layer, types):
+    if operator is None or operator.reads_back or refusal(layer, types, True):
         return _inferred(builder, layer)
     ctx, arguments = _DryContext(layer), list[View | Array | None]()
     for index, (name, x) in enumerate(zip(layer.inputs, inputs, strict=False)):

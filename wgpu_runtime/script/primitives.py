@@ -6,7 +6,7 @@ from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
 
-from wgpu_runtime.dtypes import FLOAT64, Array, storable
+from wgpu_runtime.dtypes import Array, storable
 from wgpu_runtime.errors import Error, InputError, OutOfMemoryError, UnsupportedError
 from wgpu_runtime.execution.options import warn
 from wgpu_runtime.graph.inference import infer_types
@@ -20,6 +20,8 @@ from wgpu_runtime.memory.tensor import Tensor, active_trace
 from wgpu_runtime.ops.eager import EagerContext
 from wgpu_runtime.ops.host import HostOperator
 from wgpu_runtime.ops.indexing import write_part
+from wgpu_runtime.ops.reals import NO_FLOAT64
+from wgpu_runtime.ops.refusals import refusal
 from wgpu_runtime.ops.registry import find_operator
 from wgpu_runtime.ops.view import View
 from wgpu_runtime.script.layouts import result_layouts
@@ -130,11 +132,7 @@ def apply_many(
     ctx = eager_context(op_type, inputs, device)
     ctx.opset, ctx.output_count = layer.opset, outputs
     operator, types = find_operator(layer), [None if x is None else x.dtype for x in inputs]
-    reason = operator.refusal(layer, types) if operator else "it has no shader"
-    is_wide = any(dtype is not None and dtype == FLOAT64 for dtype in types)
-    if operator and operator.float64 and is_wide and not ctx.target.float64:
-        reason = "the device has no float64; astype(float32) keeps the work on it"
-    if operator is None or reason:
+    if (reason := refusal(layer, types, ctx.target.float64)) or operator is None:
         return _on_host(ctx, layer, inputs, reason)
     arguments = [
         None if x is None else np.asarray(x) if index in operator.host_inputs else view_of(ctx, x)
@@ -169,7 +167,12 @@ def _on_host(
     given = {f"x{index}": np.asarray(x) for index, x in enumerate(inputs) if x is not None}
     types = infer_types([TensorInfo._of(*pair) for pair in given.items()], [layer], {}, opsets)
     results = HostOperator(layer, opsets, types)(*given.values())
-    _warn_of_host(f"Array functions run on the host, which is slow, where {reason}.")
+    _warn_of_host(
+        "Array functions run on the host, which is slow, for float64 that the device lacks. "
+        "Convert with astype(float32) first."
+        if reason == NO_FLOAT64
+        else f"Array functions run on the host, which is slow, for {layer.op_type}: {reason}."
+    )
     arrays = [as_operand(result) for result in results]
     return [ctx.result(view_of(ctx, array)) for array in arrays]
 
