@@ -28,14 +28,25 @@ _PACKED_BITS = {
     **dict.fromkeys(("float6_e2m3fn", "float6_e3m2fn"), 6),
 }
 
+#: Gives a number of a weight's bytes, from an offset within it.
+ReadBytes: TypeAlias = Callable[[int, int], Array]
+
 
 class StoredWeight:
     """One that stays in its file. The host has it only for as long as someone holds the array."""
 
-    def __init__(self, shape: Shape, dtype: DType, read: Callable[[], Array]) -> None:
+    def __init__(
+        self,
+        shape: Shape,
+        dtype: DType,
+        read: Callable[[], Array],
+        read_bytes: ReadBytes | None = None,
+    ) -> None:
         self.shape = shape
         self.dtype = dtype
         self.size = math.prod(shape)
+        #: None unless the file holds the array's own bytes.
+        self.read_bytes = read_bytes
         self._read = read
         self._held: Callable[[], Array | None] = lambda: None
 
@@ -83,6 +94,10 @@ class HostWeights(Mapping[str, Array]):
             name: StoredWeight(shape, dtype, functools.partial(self.array, name))
             for name, (shape, dtype) in self.layouts.items()
         }
+
+    def byte_readers(self) -> dict[str, ReadBytes]:
+        stored = ((name, x) for name, x in self._arrays.items() if isinstance(x, StoredWeight))
+        return {name: x.read_bytes for name, x in stored if x.read_bytes}
 
     def release(self) -> None:
         self._arrays = {
@@ -186,18 +201,21 @@ def _open_external(tensor: onnx.TensorProto, dtype: DType, name: str, source: So
             f"{offset:,} to {offset + length:,}, and it has {file.version.size:,}. Download or "
             "export it again."
         )
-    shape = tuple(tensor.dims)
-    read = functools.partial(file.read, offset, length, name)
-    stored = StoredWeight(shape, dtype, functools.partial(_decode, read, shape, dtype))
+    shape, element = tuple(tensor.dims), tensor.data_type
+    is_plain = dtype in COMPUTABLE or dtype == FLOAT64
+
+    def read_bytes(start: int, count: int) -> Array:
+        return file.read(offset + start, count, name)
+
+    def read() -> Array:
+        raw = read_bytes(0, length)
+        if is_plain:
+            return raw.view(dtype).reshape(shape)
+        inline = onnx.TensorProto(dims=shape, data_type=element, raw_data=raw.tobytes())
+        return numpy_helper.to_array(inline)
+
+    stored = StoredWeight(shape, dtype, read, read_bytes if is_plain else None)
     return stored if length > _ALWAYS_KEPT_BYTES else stored.array()
-
-
-def _decode(read: Callable[[], Array], shape: Shape, dtype: DType) -> Array:
-    if dtype in COMPUTABLE or dtype == FLOAT64:
-        return read().view(dtype).reshape(shape)
-    element = onnx.helper.np_dtype_to_tensor_dtype(dtype)
-    inline = onnx.TensorProto(dims=shape, data_type=element, raw_data=read().tobytes())
-    return numpy_helper.to_array(inline)
 
 
 def _data_file(location: str, name: str, source: Source) -> DataFile:

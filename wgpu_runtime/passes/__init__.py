@@ -7,6 +7,7 @@ from wgpu_runtime.passes.graph import Graph
 from wgpu_runtime.passes.lowering import Lowering
 from wgpu_runtime.passes.normalization import fold_batch_norm, fuse_normalization
 from wgpu_runtime.passes.order import order_for_memory
+from wgpu_runtime.passes.pasting import fuse_pasting
 from wgpu_runtime.passes.precision import store_as_float16
 from wgpu_runtime.passes.products import merge_projections, reshape_before_gemm
 from wgpu_runtime.passes.quantized import keep_weights_narrow
@@ -20,6 +21,7 @@ _FUSIONS = (
     keep_weights_narrow,
     reshape_before_gemm,
     merge_projections,
+    fuse_pasting,
     fuse_elementwise,
     fuse_requantization,
 )

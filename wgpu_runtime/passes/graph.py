@@ -13,6 +13,7 @@ from wgpu_runtime.dtypes import COMPUTABLE, STORABLE, Array, DType
 from wgpu_runtime.graph.constant import Constant
 from wgpu_runtime.graph.layer import Layer, TensorInfo
 from wgpu_runtime.graph.model import Model
+from wgpu_runtime.graph.streaming import streamed_constants
 from wgpu_runtime.ops.host import HostOperator
 from wgpu_runtime.ops.registry import FUSED
 from wgpu_runtime.ops.runner import CONTROLS, Control
@@ -40,7 +41,7 @@ class Graph:
         self.outputs = tuple(outputs)
         #: Of a subgraph: the types of its outputs, under the names that the file gives them.
         self.declared_outputs: tuple[TensorInfo, ...] = ()
-        self.constants = model._constants()
+        self.constants = streamed_constants(model)
         self.layers = [
             layer for layer in model.layers if (layer.domain, layer.op_type) != ("", "Constant")
         ]

@@ -1,0 +1,36 @@
+"""Lets a weight go from its file to the device without ever being whole on the host."""
+
+from collections.abc import Callable, Iterator
+
+from wgpu_runtime.dtypes import Array, as_bytes
+from wgpu_runtime.graph.constant import Constant
+from wgpu_runtime.graph.model import Model
+from wgpu_runtime.graph.weights import ReadBytes
+
+_PIECE_BYTES = 2 << 20
+
+
+class _Streamed(Constant):
+    def __init__(self, plain: Constant, read_bytes: ReadBytes) -> None:
+        super().__init__(plain.key, plain.shape, plain.dtype, plain._compute)
+        self.read_bytes = read_bytes
+
+
+def streamed_constants(model: Model) -> dict[str, Constant]:
+    """The model's weights."""
+    constants = model._constants()
+    for name, read_bytes in model._weights.byte_readers().items():
+        constants[name] = _Streamed(constants[name], read_bytes)
+    return constants
+
+
+def byte_pieces(
+    constant: Constant, packing: Callable[[Array], Array] | None
+) -> Iterator[tuple[int, Array]]:
+    """The bytes to upload, each piece with its offset, which is a multiple of 4."""
+    if isinstance(constant, _Streamed) and packing is None and constant._value is None:
+        for start in range(0, constant.nbytes, _PIECE_BYTES):
+            yield start, constant.read_bytes(start, min(_PIECE_BYTES, constant.nbytes - start))
+    else:
+        array = constant.array()
+        yield 0, as_bytes(packing(array) if packing else array)
