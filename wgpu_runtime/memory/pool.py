@@ -21,6 +21,7 @@ _IDLE_FACTOR = 3
 #: A staging buffer is soon back, so one up to this size serves any smaller readback.
 _ANY_STAGING_BYTES = 1 << 20
 _LISTED_IN_ERRORS = 5
+_MOST_HEADROOM = 1 << 16
 
 
 class Claim(Place, Protocol):
@@ -110,9 +111,13 @@ class Pool:
                 self.hits += 1
                 self.gpu.buffers_reused += 1
             else:
+                wanted = needed
                 if not exact and (outgrown := idle.take_outgrown(needed)):
                     self.gpu.destroy_buffer(outgrown)
-                roomy = needed if exact else min(size_class(needed), limit)
+                    # What creeps up, like a language model's cache, will go on so.
+                    if 8 * needed < 9 * outgrown.nbytes:
+                        wanted += min(needed // 2, _MOST_HEADROOM)
+                roomy = needed if exact else min(size_class(wanted), limit)
                 buffer = self._create(needed, roomy, mappable, label)
             lease = Lease(self, buffer, purpose, label)
             self._enter(lease)
