@@ -11,6 +11,7 @@ import pytest
 import wgpu
 from conftest import open_device
 from graphs import assert_same, noise
+from isolation import isolated
 from processes import script
 from samples import WIDTH, lookup, mlp, mlp_output, slow
 
@@ -19,12 +20,6 @@ from wgpu_runtime.gpu.tuning import Tuning
 from wgpu_runtime.memory.device import as_default
 
 X = noise(3, WIDTH)
-
-
-def isolated(check, *arguments):
-    """Run a function of this module in a new process, and return what it wrote to stderr."""
-    name = check.__name__
-    return script(f"from {check.__module__} import {name}; {name}(*{arguments!r})").stderr
 
 
 def poll(tensor):
@@ -128,9 +123,8 @@ def test_a_lost_device_raises_at_every_use():
     assert "Traceback" not in isolated(lose_while_busy)
 
 
-def end_under_other_threads(how):
-
-    for _ in range(4):
+def end_under_other_threads():
+    for how in ("dispose", "destroy") * 4:
         device, model, errors = open_device(), mlp(), []
         handle, started = device.wgpu_device, threading.Semaphore(0)
 
@@ -156,9 +150,8 @@ def end_under_other_threads(how):
         assert [type(error) for error in errors] == [wanted] * 4, errors
 
 
-@pytest.mark.parametrize("how", ["dispose", "destroy"])
-def test_the_end_of_a_device_reaches_running_threads_as_an_error(how):
-    assert "Traceback" not in isolated(end_under_other_threads, how)
+def test_the_end_of_a_device_reaches_running_threads_as_an_error():
+    assert "Traceback" not in isolated(end_under_other_threads)
 
 
 def test_the_default_device_is_replaced_after_its_disposal():
@@ -213,12 +206,11 @@ def test_a_users_wgpu_device_outlives_ours():
     assert "Traceback" not in isolated(keep_a_users_device)
 
 
-@pytest.mark.parametrize("ending", ["", "device.dispose()", "del device; gc.collect()"])
+@pytest.mark.parametrize("ending", ["", "device.dispose()", "del device, handle; gc.collect()"])
 def test_nothing_waits_for_work_that_would_take_hours(ending):
     source = '''
-        import gc, wgpu_runtime as wr
-        from conftest import open_device
-        device = open_device()
+        import gc, os, wgpu_runtime as wr
+        device = wr.Device(os.environ.get("WGPU_RUNTIME_ADAPTER") or None)
         handle = device._gpu.handle
         # A real GPU's watchdog would answer such work with a reset.
         groups = (60000, 1000) if device._gpu.adapter.kind == "software" else (1, 1)

@@ -1,14 +1,15 @@
 """Pictures to tensors and back, with Pillow as the oracle."""
 
 import numpy as np
+import onnx
 import pytest
 from conftest import open_device
 from graphs import assert_same, noise, oracle
 from hypothesis import given
 from hypothesis import strategies as st
+from isolation import isolated
 from PIL import Image
 from processes import script
-from test_device_lifetime import isolated
 
 import wgpu_runtime as wr
 
@@ -68,7 +69,7 @@ def prepare(image, **options):
     return wr.from_image(image, 16, crop=14, mean=MEAN, std=STD, **options)
 
 
-def test_a_classifiers_preparation_eager_compiled_and_saved(device):
+def test_a_classifiers_preparation_eager_compiled_and_saved(device, tmp_path):
     array = pixels(30, 47, 3)
     cropped = np.asarray(Image.fromarray(array).resize((25, 16), Image.BILINEAR))[1:15, 5:19]
     mean, std = (np.float32(x)[:, None, None] for x in (MEAN, STD))
@@ -77,6 +78,9 @@ def test_a_classifiers_preparation_eager_compiled_and_saved(device):
     assert np.abs(eager - (unit(cropped) - mean) / std).max() < 1.01 / 255 / min(STD)
     compiled = wr.compile(lambda image: prepare(image))
     assert_same(compiled(tensor).numpy(), eager)
+    compiled.save(tmp_path / "prepare.onnx")
+    (saved,) = oracle(onnx.load(tmp_path / "prepare.onnx"), {"image": array})
+    assert np.abs(saved - eager).max() < 1.01 / 255 / min(STD)
     assert_same(prepare(tensor, layout="NHWC").numpy(), eager.transpose(0, 2, 3, 1))
     assert_same(prepare(tensor, dtype=np.float16).numpy(), eager.astype(np.float16), 1e-3)
     assert_same(tensor.numpy(), array)

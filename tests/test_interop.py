@@ -10,8 +10,8 @@ from conftest import open_device
 from graphs import assert_same, noise
 from hypothesis import given
 from hypothesis import strategies as st
+from isolation import isolated
 from samples import WIDTH, mlp, mlp_output
-from test_device_lifetime import isolated
 
 import wgpu_runtime as wr
 from wgpu_runtime.gpu import adapters
@@ -159,6 +159,7 @@ def test_bad_buffers_are_refused_with_a_remedy(software_device, hardware_device)
 def destroy_between_uses():
     device = open_device(poison=True)
     worker, ours = wr.Worker(mlp(), device=device), wr.tensor(X, device)
+    kernel = wr.kernel(DOUBLE)
     uses = [
         lambda t: t.numpy(),
         lambda t: t[::2],
@@ -169,6 +170,9 @@ def destroy_between_uses():
         lambda t: t.prepare_cache_for_access(blocking=False) or t.numpy() is None,
         lambda t: worker.run(t),
         lambda t: list(worker.steps(t)),
+        lambda t: kernel(y=t, threads=1),
+        double_in_place,
+        wr.compile(double_in_place),
         wr.to_wgpu,
     ]
     for offset in (0, 4):
@@ -227,8 +231,40 @@ def map_between_uses():
         assert_same(tensor.numpy(), X)
 
 
-@pytest.mark.parametrize(
-    "check", [destroy_between_uses, destroy_from_another_thread, map_between_uses]
-)
-def test_what_a_user_does_to_their_buffer_never_aborts(check):
-    assert isolated(check) == ""
+def test_what_a_user_does_to_their_buffer_never_aborts():
+    assert isolated(destroy_between_uses, destroy_from_another_thread, map_between_uses) == ""
+
+
+DOUBLE = """
+@group(0) @binding(0) var<storage, read_write> y: array<f32>;
+@compute @workgroup_size(64) fn main(@builtin(global_invocation_id) id: vec3u) {
+    if id.x < arrayLength(&y) { y[id.x] *= 2; }
+}"""
+
+
+def double_in_place(x):
+    x *= 2
+
+
+def assign_through_a_mask(x):
+    x[x > 0] = 0
+
+
+@pytest.mark.parametrize("start", [0, 1, 4, 64])
+@pytest.mark.parametrize("count", [7, 8])
+def test_scripts_and_kernels_write_in_place(software_device, start, count):
+    expected = noise(start + count + 4).copy()
+    buffer, part = buffer_of(software_device, expected), expected[start : start + count]
+    tensor, kernel = wr.from_wgpu(buffer, count, offset=4 * start), wr.kernel(DOUBLE)
+    assert_same(wr.sum(tensor * tensor).numpy(), np.sum(part * part))
+    for ours, numpys in [
+        (double_in_place, double_in_place),
+        (wr.compile(double_in_place), double_in_place),
+        (lambda y: kernel(y=y, threads=64), double_in_place),
+        (assign_through_a_mask, assign_through_a_mask),
+    ]:
+        ours(tensor)
+        numpys(part)
+        assert_same(contents(software_device, buffer), expected)
+    with pytest.raises(wr.InputError, match="argument"):
+        wr.compile(lambda x: x + tensor)(part)
