@@ -16,7 +16,7 @@ from wgpu_runtime.graph.literals import constant_value, is_constant
 from wgpu_runtime.graph.model import Model
 from wgpu_runtime.graph.nodes import nested_nodes, rename_values, to_layers
 from wgpu_runtime.graph.source import Source
-from wgpu_runtime.graph.weights import HostWeights
+from wgpu_runtime.graph.weights import HostWeights, Weight
 from wgpu_runtime.graph.writing import raise_opset
 from wgpu_runtime.script.layouts import layout_of
 from wgpu_runtime.script.traced import OPSET, Builder, Traced, make_node
@@ -70,9 +70,8 @@ def build_model(
 
 def inline_model(builder: Builder, model: Model, inputs: Mapping[str, Traced]) -> list[Traced]:
     """Add the model's nodes to the trace, under names of their own."""
-    weights = {name: model._weights.array(name) for name in model._weights.layouts}
     try:
-        proto = raise_opset(model._without_weights(), weights, OPSET)
+        proto = raise_opset(model._without_weights(), model._weights, OPSET)
     except UnsupportedError as error:
         raise UnsupportedError(
             f"{model._name} cannot join a compiled function, since onnx cannot convert it from "
@@ -88,10 +87,11 @@ def inline_model(builder: Builder, model: Model, inputs: Mapping[str, Traced]) -
         return names.get(name) or prefix + name
 
     builder.borrowed.update({prefix + name: x for name, x in model._constants().items()})
+    weights: dict[str, Weight] = {**model._weights.unread()}
     weights.update({x.name: onnx.numpy_helper.to_array(x) for x in proto.graph.initializer})
     for node in map(copy.deepcopy, proto.graph.node):
         if is_constant(node):
-            name, weights[name] = constant_value(node, Source(model._name), weights)
+            name, weights[name] = constant_value(node, Source(model._name))
         else:
             rename_values(node, rename)
             node.name = prefix + (node.name or node.op_type)

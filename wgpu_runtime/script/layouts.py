@@ -10,6 +10,7 @@ from wgpu_runtime.gpu.adapters import LARGEST_BINDING
 from wgpu_runtime.gpu.target import Target
 from wgpu_runtime.graph.inference import infer_types
 from wgpu_runtime.graph.layer import Layer, TensorInfo
+from wgpu_runtime.graph.weights import values_of
 from wgpu_runtime.memory.buffer_data import BufferTensorData
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.refusals import refusal
@@ -59,8 +60,10 @@ def result_layouts(builder: Builder, layer: Layer, inputs: Sequence[Traced | Non
             arguments.append(None)
         elif x._known_shape is None or (on_host and name not in builder.weights):
             return _inferred(builder, layer)
+        elif on_host:
+            arguments.append(values_of(builder.weights[name]))
         else:
-            arguments.append(builder.weights[name] if on_host else ctx.empty(x.shape, x.dtype))
+            arguments.append(ctx.empty(x.shape, x.dtype))
     results = operator.run(ctx, *arguments, **layer.attributes)
     return [(x.dtype, x.shape) for x in ([results] if isinstance(results, View) else results)]
 

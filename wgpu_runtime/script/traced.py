@@ -14,6 +14,7 @@ from wgpu_runtime.dtypes import INT64, Array, DType, Shape
 from wgpu_runtime.errors import InputError, UnsupportedError
 from wgpu_runtime.graph.constant import Constant
 from wgpu_runtime.graph.layer import TensorInfo
+from wgpu_runtime.graph.weights import Weight
 from wgpu_runtime.memory.buffer_data import BufferTensorData
 from wgpu_runtime.memory.device import Device
 from wgpu_runtime.memory.tensor import Tensor
@@ -95,7 +96,7 @@ class Builder:
     def __init__(self, device: Device | None) -> None:
         self.device = device
         self.nodes: list[onnx.NodeProto] = []
-        self.weights: dict[str, Array] = {}
+        self.weights: dict[str, Weight] = {}
         #: The weights that are another model's, and share its uploads.
         self.borrowed: dict[str, Constant] = {}
         #: Of every value, since ONNX's inference knows nothing of users' operators.
@@ -125,8 +126,8 @@ class Builder:
         key = (array.dtype, array.shape, array.tobytes()) if array.size <= 64 else object()
         if key not in self._by_content:
             name = self._by_content[key] = self.fresh_name("constant")
-            self.weights[name] = np.array(array, order="C")
-            self.weights[name].flags.writeable = False
+            frozen = self.weights[name] = np.array(array, order="C")
+            frozen.flags.writeable = False
         return self.value(self._by_content[key], array.dtype, array.shape)
 
     def traced(self, operand: Tensor | Array) -> Traced:
