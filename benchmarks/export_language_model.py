@@ -1,14 +1,17 @@
 """Export SmolLM2-135M-Instruct to ONNX with its key-value cache, and record PyTorch's tokens.
 
-    benchmarks/run export_language_model [growing] [fixed]
+    benchmarks/run export_language_model [growing] [fixed] [plain]
 
-Both models take `input_ids`, and give the last token's `logits` and the greedy `next_token`.
+All take `input_ids`, and give the last token's `logits` and the greedy `next_token`.
 
 smollm2-growing.onnx has the cache that most exports have: `past.N.key` and `past.N.value` are
 [1, heads, past, size], and come back longer as `present.N.key` and `present.N.value`.
 
 smollm2-fixed.onnx keeps its shapes from token to token: `past` is [2 * layers, heads, capacity,
 size], and comes back as `present` with the rows at `positions` filled in.
+
+smollm2-plain.onnx takes and gives the same as the growing one. The other two restate the model in
+terms of ONNX's attention operators; this is an export of the transformers library's own code.
 """
 
 import argparse
@@ -92,6 +95,14 @@ class Growing(Decoder):
         self.export(path, (past,), ([{2: "past"} for _ in slots],), *names)
 
 
+class Plain(Growing):
+    def forward(self, ids: Tensor, past: list[Tensor]) -> tuple[Tensor, ...]:
+        cache = transformers.DynamicCache(zip(past[::2], past[1::2], strict=True))
+        logits = self.model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1).logits
+        present = (x for layer in cache.layers for x in (layer.keys, layer.values))
+        return logits, logits.argmax(-1), *present
+
+
 class Fixed(Decoder):
     def forward(self, ids: Tensor, positions: Tensor, past: Tensor) -> tuple[Tensor, ...]:
         slots, fresh = past.split(1), []
@@ -123,13 +134,13 @@ def reference(model: transformers.LlamaForCausalLM) -> dict[str, object]:
 
 
 def main() -> None:
-    decoders = {"growing": Growing, "fixed": Fixed}
+    decoders = {"growing": Growing, "fixed": Fixed, "plain": Plain}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("caches", nargs="*", default=list(decoders))
     parser.add_argument("--folder", type=Path, default=MODELS_FOLDER)
     arguments = parser.parse_args()
     if not decoders.keys() >= set(arguments.caches):
-        parser.error(f"the caches are {' and '.join(decoders)}")
+        parser.error(f"the caches are {', '.join(decoders)}")
     arguments.folder.mkdir(parents=True, exist_ok=True)
     model = transformers.AutoModelForCausalLM.from_pretrained(REPOSITORY, dtype=torch.float32)
     (arguments.folder / "smollm2.json").write_text(json.dumps(reference(model)))

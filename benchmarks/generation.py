@@ -3,10 +3,11 @@
     benchmarks/run export_language_model
     benchmarks/run --lavapipe generation [--tokens N] [--caches ...] [--weights ...]
 
-The cache stays on the device, and only each new token is read back. Host time is the CPU time of
-the Python thread. The run fails if float32 strays from PyTorch's tokens, or if a token after the
-first few compiles a shader. A growing cache gives each token new shapes, so each is recorded anew;
-with a fixed one, each replays the same plan.
+The cache stays on the device, and only each new token is read back. Host time is the CPU time that
+the Python thread takes to submit a token's step and take its cache; waiting for the token is not in
+it. The run fails if float32 strays from PyTorch's tokens, or if a token after the first few
+compiles a shader. With a fixed cache, each token replays one plan. A growing cache gives each new
+shapes, so the last plan is revised; "plain" is such a cache in an export of transformers' own code.
 """
 
 import argparse
@@ -25,13 +26,14 @@ from wgpu_runtime.sizes import format_bytes
 
 #: The prompt and the first tokens compile the shaders, and are not timed.
 WARM_UP = 3
-CACHES = ("fixed", "growing")
+CACHES = ("fixed", "growing", "plain")
 WEIGHTS = ("float32", "float16", "int8", "int4")
 
 
 def generate(
     worker: wr.Worker, model: wr.Model, prompt: Sequence[int], count: int
-) -> Iterator[int]:
+) -> Iterator[tuple[int, float]]:
+    """Each token, and the host's seconds for it."""
     slots = [info for info in model.inputs if info.startswith("past")]
     is_fixed = "positions" in model.inputs
     rows = len(prompt) + count if is_fixed else 0
@@ -39,10 +41,12 @@ def generate(
     ids, start = np.array([prompt], np.int64), 0
     for _ in range(count):
         positions = {"positions": np.arange(start, start + ids.size)} if is_fixed else {}
+        host_start = time.thread_time()
         worker.execute({"input_ids": ids, **positions, **cache})
         cache = {slot: worker.take_output(slot.replace("past", "present")) for slot in slots}
+        host = time.thread_time() - host_start
         ids, start = worker.peek_output("next_token").numpy(), start + ids.size
-        yield int(ids.item())
+        yield int(ids.item()), host
 
 
 def measure(cache: str, weights: str, count: int) -> Sequence[object]:
@@ -54,10 +58,11 @@ def measure(cache: str, weights: str, count: int) -> Sequence[object]:
     with wr.Worker(model, backend="gpu", host_fallback=False) as worker:
         stream = generate(worker, model, reference["prompt"], count)
         for _ in range(count):
-            start, host_start = time.perf_counter(), time.thread_time()
-            tokens.append(next(stream))
-            host.append(time.thread_time() - host_start)
+            start = time.perf_counter()
+            token, seconds = next(stream)
             wall.append(time.perf_counter() - start)
+            tokens.append(token)
+            host.append(seconds)
             compiled.append(pipelines.pipelines_created)
         stats = worker.stats
     pairs = list(zip(tokens, reference["tokens"], strict=False))
@@ -70,6 +75,7 @@ def measure(cache: str, weights: str, count: int) -> Sequence[object]:
         f"{cache}, {weights}",
         figure(1 / statistics.mean(wall[WARM_UP:])),
         figure(1000 * statistics.median(host[WARM_UP:])),
+        figure(1000 * statistics.mean(host[WARM_UP:])),
         stats.dispatches,
         *map(format_bytes, (stats.weight_bytes, stats.activation_bytes, stats.peak_bytes)),
         f"{agreed} of {len(pairs)}",
@@ -87,7 +93,7 @@ def main() -> None:
     if arguments.tokens <= WARM_UP:
         parser.error(f"--tokens must be more than {WARM_UP}")
     print(wr.default_device().summary)
-    speed = "Cache, weights", "Tokens/s", "Host ms a token", "Dispatches"
+    speed = "Cache, weights", "Tokens/s", "Host ms a token, median", "Mean", "Dispatches"
     runs = itertools.product(arguments.caches, arguments.weights, [arguments.tokens])
     header = *speed, "Weights", "Activations", "Peak", "First tokens as PyTorch"
     print_table(header, itertools.starmap(measure, runs))
