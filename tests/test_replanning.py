@@ -1,5 +1,6 @@
 """Plans that are made from earlier plans, and steps that share their recording."""
 
+import dataclasses
 import itertools
 import random
 
@@ -185,6 +186,16 @@ def test_moved_dispatches_are_those_that_binding_gives(device):
             assert list(filter(None, plan.bound_steps.steps)) == expected
 
 
+@pytest.mark.parametrize("op_type", ["Softmax", "Neg", "Transpose", "CumSum"])
+def test_a_long_chain_of_one_operator_is_recorded_a_few_times(op_type):
+    extra = " zero" * (op_type == "CumSum")
+    nodes = [node(op_type, f"x{i}{extra}", f"x{i + 1}") for i in range(1200)]
+    proto = build(nodes, {"x0": (FLOAT, (2, 4))}, "x1200", {"zero": np.int64(0)})
+    replanner = Replanner(proto, optimize=False)
+    replanner.plan({"x0": noise(2, 4)}, check=False)
+    assert replanner.recorder.recorded <= 5
+
+
 def test_minilm_records_one_block_for_all_six():
     replanner = Replanner(wr.load(MINILM))
     for shape in ((1, 16), (1, 17), (3, 7), (1, 1), (1, 18)):
@@ -294,9 +305,9 @@ def test_foreign_operators_share_nothing_and_their_launches_find_their_places(de
         ctx._launch = lambda made: launch(_Opaque(made))
         return apply(ctx, "Neg", x)
 
-    monkeypatch.setitem(registry.OPERATORS, ("test", "Negate"), None)
-    del registry.OPERATORS["test", "Negate"]
-    registry.operator("Negate", domain="test")(negate)
+    monkeypatch.setattr(registry, "_REGISTERED", {})
+    entry = dataclasses.replace(registry.OPERATORS["", "Neg"], run=negate, check=None)
+    registry.register_custom("test", "Negate", entry)
     nodes = [node("Negate", f"x{i}", f"x{i + 1}", domain="test") for i in range(3)]
     nodes.append(node("Concat", "x3 z", "y", axis=0))
     proto = build(nodes, {"x0": (FLOAT, ("n",)), "z": (FLOAT, ("m",))})

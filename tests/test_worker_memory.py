@@ -94,7 +94,7 @@ def test_workers_of_one_model_share_one_upload(fresh_device):
     assert fresh_device.stats.total_bytes == fresh_device._gpu.uniforms.nbytes
 
 
-def test_external_weights_are_mapped_and_uploaded_in_pieces(tmp_path, fresh_device, monkeypatch):
+def test_external_weights_are_read_and_uploaded_in_pieces(tmp_path, fresh_device, monkeypatch):
     table = noise(9000, 1024)
     proto = build(
         [node("Gather", "table ids", "y")], {"ids": np.zeros(2, "i8")}, constants={"table": table}

@@ -55,7 +55,7 @@ class Frame:
         self.allocator = allocator
         self.values: dict[str, Value] = {}
         #: These leave the frame row-major, in data of their own.
-        self.exports = frozenset(program.outputs)
+        self.exports = program.output_set
         self._machine = machine
         self._source = source
         self._released: dict[str, str] = {}

@@ -125,7 +125,7 @@ class Session:
                     self.engine.run_segment(self.frame, segment, self._lend(segment, given))
                 else:
                     self.frame.run(segment.steps)
-            for name in () if is_set else given.keys() & program.outputs:
+            for name in () if is_set else given.keys() & program.output_set:
                 self.frame.get(name)
         finally:
             given.clear()  # Or the frame would keep the caller's tensors alive until the next run.

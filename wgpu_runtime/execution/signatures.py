@@ -17,7 +17,7 @@ from wgpu_runtime.execution.weights import Weights
 from wgpu_runtime.memory.buffer_data import BufferTensorData
 from wgpu_runtime.memory.pool import Claim
 from wgpu_runtime.ops.host import HostOperator
-from wgpu_runtime.ops.registry import Operator
+from wgpu_runtime.ops.registry import CUSTOM, Operator
 from wgpu_runtime.ops.runner import Control
 from wgpu_runtime.ops.view import View
 
@@ -124,7 +124,8 @@ def signature_of(
     reads = tuple(name for name in dict.fromkeys(layer._reads) if name not in constants)
     on_host = set(reads if isinstance(operator, Control) else step.host_reads)
     details = step, reads, tuple(name in on_host for name in reads), reads + layer.outputs
-    if layer._captures or not _is_built_in(operator):
+    # Subgraphs are a layer's own, and a user's function may depend on anything.
+    if isinstance(operator, Control) or layer._captures or layer.domain.startswith(CUSTOM):
         return Signature(*details, (), step)
     views, fixed = [], []
     for index, name in enumerate(layer.inputs):
@@ -145,13 +146,6 @@ def signature_of(
         (tuple(fixed), tuple(map(Form.of, views)), repeats(views)),
     )
     return Signature(*details, tuple(view.data._place for view in views), kind)
-
-
-def _is_built_in(operator: Operator | HostOperator | Control) -> bool:
-    """Control flow has bodies of its own, and a user's function may depend on anything."""
-    if isinstance(operator, Operator):
-        return str(getattr(operator.run, "__module__", "")).startswith("wgpu_runtime.ops.")
-    return isinstance(operator, HostOperator)
 
 
 def _host_details(step: Step, operator: HostOperator) -> object:

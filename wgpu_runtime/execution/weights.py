@@ -4,11 +4,11 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from wgpu_runtime.dtypes import as_bytes
 from wgpu_runtime.gpu.buffer import Buffer
 from wgpu_runtime.gpu.lock import LOCK
 from wgpu_runtime.gpu.target import VECTOR_BYTES
 from wgpu_runtime.graph.constant import Constant
+from wgpu_runtime.graph.streaming import byte_pieces
 from wgpu_runtime.memory.buffer_data import BufferTensorData
 from wgpu_runtime.memory.device import Device
 from wgpu_runtime.memory.pool import Claim, Lease, Pool
@@ -85,8 +85,10 @@ class DeviceWeights(Weights):
             if upload is None:
                 upload = _Upload(device._pool.lease(nbytes, "weight", label, exact=True))
                 try:
-                    array = constant.array()
-                    device._gpu.write(upload.lease, as_bytes(packing(array) if packing else array))
+                    place = Borrowed(upload.lease)
+                    for start, piece in byte_pieces(constant, packing):
+                        place.offset = upload.lease.offset + start
+                        device._gpu.write(place, piece)
                 except BaseException:
                     upload.lease.give_back()
                     raise
