@@ -1,7 +1,9 @@
 """The table of GPU operators. An operator is one function."""
 
+import contextlib
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeVar
 
@@ -130,6 +132,7 @@ def find_operator(layer: Layer) -> Operator | None:
 #: Users' operators, under the domains that `as_custom` gives their layers.
 _REGISTERED: dict[tuple[str, str], Operator] = {}
 _revision = 0
+_expanding: ContextVar[frozenset[tuple[str, str]]] = ContextVar("expanding", default=frozenset())
 
 
 def _custom_domain(domain: str) -> str:
@@ -147,9 +150,21 @@ def revision() -> int:
     return _revision
 
 
+@contextlib.contextmanager
+def expanding(domain: str, op_type: str) -> Iterator[None]:
+    """Within a user's operator, its own name means the built-in one."""
+    token = _expanding.set(_expanding.get() | {(domain, op_type)})
+    try:
+        yield
+    finally:
+        _expanding.reset(token)
+
+
 def as_custom(layer: Layer) -> Layer | None:
     """If a user's code runs it: the layer in a domain that no pass takes for a built-in one."""
     if layer.domain.startswith(CUSTOM):
         return layer
+    if (layer.domain, layer.op_type) in _expanding.get():
+        return None
     domain = _custom_domain(layer.domain)
     return replace(layer, domain=domain) if (domain, layer.op_type) in _REGISTERED else None

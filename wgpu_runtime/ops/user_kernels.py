@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wgpu_runtime.dtypes import FLOAT64, STORABLE, UINT8, UINT32
+from wgpu_runtime.dtypes import FLOAT64, INT64, STORABLE, UINT8, UINT32
 from wgpu_runtime.errors import InputError, UnsupportedError
 from wgpu_runtime.gpu.reflection import EntryPoint, Overrides, reflect, workgroup_of
 from wgpu_runtime.gpu.rewriting import Variant
@@ -15,11 +15,12 @@ from wgpu_runtime.gpu.target import ALIGNMENT, BASELINE_LIMITS, MAX_GROUPS_PER_A
 from wgpu_runtime.gpu.user_launch import Range, UserLaunch
 from wgpu_runtime.memory.stats import user_line
 from wgpu_runtime.ops.bindings import fit
+from wgpu_runtime.ops.casts import cast_formula
 from wgpu_runtime.ops.context import Context
-from wgpu_runtime.ops.mapping import copy, copy_into, fill
+from wgpu_runtime.ops.mapping import THREADS, copy, copy_into, dense, evaluate, fill
 from wgpu_runtime.ops.registry import CUSTOM, operator
 from wgpu_runtime.ops.view import View, dense_strides
-from wgpu_runtime.sizes import format_bytes, round_up
+from wgpu_runtime.sizes import ceil_div, format_bytes, round_up
 
 #: Uniforms travel with the command up to these limits, and beyond them in storage buffers. One
 #: binding stays free for a folded grid.
@@ -52,6 +53,7 @@ def launch_kernel(ctx: Context, call: Call, views: Mapping[str, View]) -> None:
     """Written views change in place. They overlap no other view, and may have any strides."""
     entry = call.entry
     _check_grid(call)
+    views = {name: _converted(ctx, entry, name, view) for name, view in views.items()}
     fits = {x: fit(entry.bindings[x], entry.title, v.dtype, v.shape) for x, v in views.items()}
     for name, (nbytes, _) in fits.items():
         if nbytes > ctx.target.max_binding:
@@ -83,6 +85,24 @@ def launch_kernel(ctx: Context, call: Call, views: Mapping[str, View]) -> None:
             copy_into(ctx, bound[name], view)
 
 
+def _converted(ctx: Context, entry: EntryPoint, name: str, view: View) -> View:
+    """A tensor for a uniform is converted as a Python number would be, and range-checked."""
+    binding = entry.bindings[name]
+    if not binding.is_uniform or len(binding.type.scalars) > 1 or view.dtype == binding.type.dtype:
+        return view
+    wanted = binding.type.dtype
+    if wanted.kind == "f":
+        return evaluate(ctx, cast_formula(wanted), view)
+    if view.dtype.kind not in "biu" or wanted.itemsize != 4:
+        return view
+    wide = dense(ctx, view if view.dtype.itemsize == 8 else evaluate(ctx, cast_formula(INT64), view))
+    narrow = ctx.empty(view.shape, wanted)
+    fault = f"the tensor for {name!r} holds a value that {wanted} cannot represent"
+    groups, params = ceil_div(view.size, THREADS), {"count": view.size}
+    ctx.dispatch("custom/narrow", groups, {"x": wide}, {"y": narrow}, params, fault=fault)
+    return narrow
+
+
 def _warn(message: str) -> None:
     warnings.warn_explicit(message, UserWarning, *user_line(), module="wgpu_runtime")
 
@@ -104,7 +124,7 @@ def _bindable(ctx: Context, view: View, nbytes: int) -> View:
     start = view.offset * size + (view.data._place.offset if view.data._maybe_device else 0)
     if view.size * size == nbytes:
         return view if view.is_dense and start % ALIGNMENT == 0 else copy(ctx, view)
-    room = ctx.empty((-(-nbytes // size),), view.dtype)
+    room = ctx.empty((ceil_div(nbytes, size),), view.dtype)
     fill(ctx, room.sliced(0, view.size, room.size - view.size), 0)
     staged = room.restrided(view.shape, dense_strides(view.shape))
     copy_into(ctx, view, staged)

@@ -1,6 +1,7 @@
 """Users' own compute shaders."""
 
 import contextlib
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -20,8 +21,11 @@ from wgpu_runtime.memory.tensor import Tensor
 from wgpu_runtime.ops.bindings import takes_type
 from wgpu_runtime.ops.eager import EagerContext
 from wgpu_runtime.ops.mapping import copy
+from wgpu_runtime.ops.registry import CUSTOM
 from wgpu_runtime.ops.user_kernels import Call, launch_kernel
 from wgpu_runtime.ops.view import View
+from wgpu_runtime.script.primitives import apply_many, assign, is_tracing
+from wgpu_runtime.script.traced import Traced
 from wgpu_runtime.script.uniforms import numbers, pack
 from wgpu_runtime.sizes import ceil_div
 
@@ -84,7 +88,8 @@ class Kernel:
                 uniforms[name] = pack(binding.type, arguments[name], name)
             else:
                 operands[name] = self._operand(binding, arguments[name])
-        _run_now(Call(entry, uniforms, overrides, grid), operands)
+        run = _add_to_trace if is_tracing() else _run_now
+        run(Call(entry, uniforms, overrides, grid), operands)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Kernel, (self._entry.module.source, self._entry.function.name)
@@ -129,7 +134,7 @@ class Kernel:
 
     def _operand(self, binding: Binding, value: Any) -> Tensor | Array:
         name = binding.name
-        if isinstance(value, Tensor) and value.data.on_gpu:
+        if isinstance(value, Traced) or (isinstance(value, Tensor) and value.data.on_gpu):
             return value
         if binding.written:
             given = "a tensor on the host" if isinstance(value, Tensor) else type(value).__name__
@@ -147,6 +152,32 @@ class Kernel:
 
 def _is_count(value: object) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool) and bool(value >= 0)
+
+
+def _add_to_trace(call: Call, operands: Mapping[str, Tensor | Array]) -> None:
+    bindings = call.entry.bindings
+    written = {name: x for name, x in operands.items() if bindings[name].written}
+    cells = {name: x._cell for name, x in written.items() if isinstance(x, Traced)}
+    for name, other in itertools.combinations(cells, 2):
+        if cells[name] is cells[other]:
+            raise _written_twice(call, name, other)
+    if not written:
+        return
+    inputs = {**written, **operands}
+    attributes = call.attributes(list(inputs))
+    results = apply_many(
+        "Kernel", list(inputs.values()), outputs=len(written), domain=CUSTOM, **attributes
+    )
+    for target, result in zip(written.values(), results, strict=True):
+        assert isinstance(target, Tensor)
+        assign(target, result)
+
+
+def _written_twice(call: Call, name: str, other: str) -> InputError:
+    return InputError(
+        f"{name!r} and {other!r} of {call.entry.title} are both read_write, and were given the "
+        "same memory. Pass two tensors, or use one binding."
+    )
 
 
 def _run_now(call: Call, operands: Mapping[str, Tensor | Array]) -> None:
@@ -174,15 +205,12 @@ def _run_now(call: Call, operands: Mapping[str, Tensor | Array]) -> None:
                 if not _overlap(views[name], views[other]):
                     continue
                 if other in written:
-                    raise InputError(
-                        f"{name!r} and {other!r} of {entry.title} are both read_write, and were "
-                        "given the same memory. Pass two tensors, or use one binding."
-                    )
+                    raise _written_twice(call, name, other)
                 views[other] = copy(ctx, views[other])
         launch_kernel(ctx, call, views)
-        for data in written.values():
-            data._cache = data._scheduled = None
-            data._fault_word = ctx._word
+        for name, operand in operands.items():
+            if isinstance(operand, Tensor) and name in written:
+                ctx.wrote(operand)
 
 
 def _overlap(a: View, b: View) -> bool:
