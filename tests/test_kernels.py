@@ -357,6 +357,16 @@ def misuse():
         ),
         (SCALE + "@compute @workgroup_size(1) fn b() {}", {}, "several entry points"),
         ("", {}, "no entry point"),
+        *(
+            (SCALE.replace("* factor", deep), {}, "Line 6 of the kernel nests")
+            for deep in ("+ factor" * 30000, "*" + "(" * 20000, "+" + " -" * 50000 + "1")
+        ),
+        (SCALE + "alias T = " + "array<" * 5000, {}, "nests"),
+        (
+            SCALE.replace("if id.x", "var a: array<f32, 1000000>; a[id.x] = 1; if id.x"),
+            {},
+            "variable of one thread",
+        ),
         (SCALE + "\0 /*", {}, "does not compile"),
         (SCALE.encode(), {}, "strings"),
     ]

@@ -90,9 +90,21 @@ def workgroup_of(entry: EntryPoint, overrides: Overrides) -> Workgroup:
             for x in entry.used
             if x.keyword == "var" and "workgroup" in entry.module.qualifiers(x)
         }
-    if min(size) < 1 or len(size) < 3:
+    if min(size) < 1:
         raise InputError(f"The workgroup size of {entry.title} is {size}. Use 1 or more.")
     return Workgroup(size, variables)
+
+
+def largest_thread_variable(entry: EntryPoint, overrides: Overrides) -> int:
+    """In bytes, among those whose type is spelled out with the module's own constants."""
+    tokens, sizes = entry.module.tokens, [0]
+    evaluator = Evaluator(entry.module, dict(overrides))
+    for at in (at for x in entry.used for at in range(x.start, x.end) if tokens[at] == "var"):
+        has_space = tokens[at + 1] == "<"
+        if not has_space or tokens[at + 2] in ("function", "private"):
+            with contextlib.suppress(Error), reading():
+                sizes.append(evaluator.type_at(at + (6 if has_space else 3)).size)
+    return max(sizes)
 
 
 def _choose_entry_point(module: Module, wanted: str | None) -> Declaration:

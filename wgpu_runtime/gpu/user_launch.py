@@ -4,7 +4,7 @@ import math
 import re
 import struct
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from wgpu_runtime.errors import InputError, UnsupportedError
 from wgpu_runtime.gpu import native
@@ -13,14 +13,17 @@ from wgpu_runtime.gpu.launch import Place
 from wgpu_runtime.gpu.lock import LOCK
 from wgpu_runtime.gpu.pipelines import Layout, Pipeline
 from wgpu_runtime.gpu.queue import Dispatch
-from wgpu_runtime.gpu.reflection import reading, workgroup_of
+from wgpu_runtime.gpu.reflection import largest_thread_variable, reading, workgroup_of
 from wgpu_runtime.gpu.rewriting import ENTRY_POINT, Variant, rewrite
 from wgpu_runtime.gpu.target import ALIGNMENT, MAX_GROUPS_PER_AXIS
+from wgpu_runtime.gpu.wgsl_syntax import MAX_CHAIN, MAX_NESTING, first_too_deep
 from wgpu_runtime.sizes import ceil_div, round_up
 
 if TYPE_CHECKING:
     from wgpu_runtime.gpu.gpu import Gpu
 
+#: Larger variables keep a driver's compiler busy for minutes. WGSL promises the smaller size.
+_SOFTWARE_THREAD_BYTES, _THREAD_BYTES = 8 << 10, 512 << 10
 _PROBE_ROUNDS = 100_000
 _PROBE = f"""
 @group(0) @binding(0) var<storage, read_write> rounds: u32;
@@ -92,6 +95,11 @@ class UserLaunch(NamedTuple):
 def check_source(gpu: "Gpu", source: str) -> None:
     """Compile the source as it was written, so that an error shows the user's own lines."""
     gpu.check()
+    if line := first_too_deep(source):
+        raise InputError(
+            f"Line {line} of the kernel nests more than {MAX_NESTING} brackets, or chains more "
+            f"than {MAX_CHAIN} operations or branches. Split it into several statements."
+        )
     try:
         with LOCK:
             native.create_guarded_shader(gpu.handle, source)
@@ -107,14 +115,14 @@ def check_source(gpu: "Gpu", source: str) -> None:
 
 
 def _tidied(error: Exception) -> str:
-    text = re.sub(r"\AValidation Error\s+Caused by:\s+In \w+\s+(Shader '' )?", "", str(error))
+    text = re.sub(r"\AValidation Error\s+Caused by:\s+In .*\s+(Shader '' )?", "", str(error))
     return re.sub(r" naga::.*", "", text.split("\n\n\n")[0]).strip()
 
 
 def _compile(gpu: "Gpu", variant: Variant) -> Pipeline:
     entry = variant.entry
     check_source(gpu, entry.module.source)
-    _check_limits(gpu.handle.limits, variant)
+    _check_limits(gpu, variant)
     bindings = [entry.bindings[name] for name in variant.buffers]
     layout = Layout(
         tuple(not (binding.written or variant.all_writable) for binding in bindings),
@@ -132,7 +140,9 @@ def _compile(gpu: "Gpu", variant: Variant) -> Pipeline:
         raise UnsupportedError(f"This device cannot run {entry.title}.\n{_tidied(error)}") from None
 
 
-def _check_limits(limits: dict[str, Any], variant: Variant) -> None:
+def _check_limits(gpu: "Gpu", variant: Variant) -> None:
+    most = _SOFTWARE_THREAD_BYTES if gpu.adapter.kind == "software" else _THREAD_BYTES
+    limits = {**gpu.handle.limits, "max-thread-variable-size": most}
     size, variables = workgroup_of(variant.entry, variant.constants)
     needs = [
         (len(variant.buffers), "storage-buffers-per-shader-stage", "bindings in buffers"),
@@ -145,6 +155,11 @@ def _check_limits(limits: dict[str, Any], variant: Variant) -> None:
             sum(round_up(of.size, 16) for of in variables.values()),
             "compute-workgroup-storage-size",
             "bytes of workgroup memory",
+        ),
+        (
+            largest_thread_variable(variant.entry, variant.constants),
+            "thread-variable-size",
+            "bytes in a variable of one thread",
         ),
     ]
     for needed, key, what in needs:

@@ -150,7 +150,8 @@ class Evaluator:
         elif (shaped or name in ("array", "atomic")) and self._accept("<"):
             element = self._type()
             if self._accept(",") and self._tokens[self._at] != ">":
-                count = int(self._expression(in_template=True))
+                if (count := int(self._expression(in_template=True))) < 1:
+                    raise ValueError(f"an array has {count} elements")
                 self._accept(",")
             if not self._accept(">"):
                 raise self._refusal()

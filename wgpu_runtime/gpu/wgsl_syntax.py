@@ -13,9 +13,44 @@ _TOKEN = re.compile(
     re.VERBOSE,
 )
 _COMMENT_MARK = re.compile(r"/\*|\*/")
+MAX_NESTING, MAX_CHAIN = 128, 1024
 _CLOSERS = {"(": ")", "{": "}"}
 _NAMED = ("alias", "const", "fn", "override", "struct", "var")
 _VAR_TAIL = ["<", "function", ">"]
+
+
+def split(source: str) -> Iterator[re.Match[str]]:
+    """The tokens. `<` and `>` always stand alone, since `>>` may close two template lists."""
+    position = 0
+    while match := _TOKEN.match(source, position):
+        position = match.end()
+        if match[0] == "/*":
+            depth = 1
+            while depth and (mark := _COMMENT_MARK.search(source, position)):
+                depth, position = depth + (1 if mark[0] == "/*" else -1), mark.end()
+        elif not match["skip"]:
+            yield match
+
+
+def first_too_deep(source: str) -> int | None:
+    """The line where it first nests or chains so much that wgpu's compiler may run out of stack."""
+    # For each open bracket: the depth of the tree being read, and of the deepest one so far.
+    levels, before = [[0, 0]], ""
+    for match in split(source):
+        token, level = match[0], levels[-1]
+        if token in (",", ";") or (before == "}" and token != "else"):
+            level[:] = 0, max(level)
+        before = token
+        if token in "([{":
+            levels.append([0, 0])
+        elif token in ")]}" and len(levels) > 1:
+            inner = max(levels.pop())
+            levels[-1][0] = max(levels[-1][0], inner) + (token != "}")
+        elif token == "else" or token[0] in "+-*/%&|^~!=<.":
+            level[0] += 1
+        if len(levels) > MAX_NESTING or levels[-1][0] > MAX_CHAIN:
+            return source.count("\n", 0, match.start()) + 1
+    return None
 
 
 class Attribute(NamedTuple):
@@ -44,25 +79,10 @@ class Module:
 
     def __init__(self, source: str) -> None:
         self.source = source
-        #: `<` and `>` always stand alone, since `>>` may close two template lists.
-        self.tokens: list[str] = []
-        self.offsets: list[int] = []
-        self._split()
+        matches = list(split(source))
+        self.tokens = [match[0] for match in matches]
+        self.offsets = [match.start() for match in matches]
         self.declarations = {found.name: found for found in self._declarations()}
-
-    def _split(self) -> None:
-        position = 0
-        while match := _TOKEN.match(self.source, position):
-            position = match.end()
-            if match[0] == "/*":
-                depth = 1
-                while depth:
-                    if not (mark := _COMMENT_MARK.search(self.source, position)):
-                        raise ValueError("a comment has no end")
-                    depth, position = depth + (1 if mark[0] == "/*" else -1), mark.end()
-            elif not match["skip"]:
-                self.tokens.append(match[0])
-                self.offsets.append(match.start())
 
     def _declarations(self) -> Iterator[Declaration]:
         tokens, position = self.tokens, 0
