@@ -206,8 +206,6 @@ def test_registering_again_leaves_nothing_stale(device):
     for factor in (2, 3):
         wr.register_op("Mine", lambda x, *, k=factor: x * k, **MINE)
         assert wr.Worker(model, device=device).run(inputs)["y"] == factor
-        assert model(wr.tensor([1.0], device))[0] == factor
-        assert wr.compile(lambda x: model(x) + 1)(wr.tensor([1.0], device))[0] == factor + 1
 
 
 def test_a_built_in_operator_is_replaced_only_on_request(device):

@@ -1,14 +1,18 @@
 """Users' compute shaders, run at once."""
 
+import math
 import pickle
+import re
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from conftest import open_device
-from hypothesis import given
+from graphs import build, floats, ints, node
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from processes import NO_ADAPTER, script
+from processes import NO_ADAPTER, ROOT, script
 
 import wgpu_runtime as wr
 
@@ -128,6 +132,44 @@ def test_uniforms_get_the_layout_of_wgsl(device):
             kernel(p=p | change, y=y, threads=1)
 
 
+SIZES = st.integers(2, 4)
+LAYOUTS = st.recursive(
+    st.just(()) | st.tuples(SIZES) | st.tuples(st.integers(3, 4), SIZES),
+    lambda inner: st.lists(inner, min_size=1, max_size=3),
+    max_leaves=6,
+)
+
+
+@settings(max_examples=10)
+@given(layout=st.lists(LAYOUTS, min_size=1, max_size=4))
+def test_any_struct_arrives_as_it_was_given(hardware_device, layout):
+    structs, reads = [], []
+
+    def declare(part, path):
+        """A list is a struct, and a tuple the shape of a scalar, a vector or a matrix."""
+        if isinstance(part, tuple):
+            value = len(reads) + np.arange(math.prod(part)).reshape(part)
+            reads.extend(path + "".join(f"[{i}]" for i in at[::-1]) for at in np.ndindex(part))
+            name = ("f32", "vec{}f", "mat{}x{}f")[len(part)]
+            return name.format(*part[::-1]), value
+        members = {f"m{i}": declare(x, f"{path}.m{i}") for i, x in enumerate(part)}
+        text = ", ".join(
+            # A uniform's inner structs must start and end on 16 bytes.
+            f"{'@align(16) ' * (key == 'm0')}{key}: {name}"
+            for key, (name, _) in members.items()
+        )
+        structs.append(f"struct S{len(structs)} {{ {text} }}")
+        return f"S{len(structs) - 1}", {key: value for key, (_, value) in members.items()}
+
+    name, value = declare(layout, "p")
+    kernel = one_thread(
+        f"{''.join(structs)} @group(0) @binding(0) var<uniform> p: {name};",
+        "".join(f"y[{i}] = {read};" for i, read in enumerate(reads)),
+    )
+    kernel(p=value, y=(y := zeros(hardware_device, len(reads))), threads=1)
+    np.testing.assert_array_equal(y.numpy(), np.arange(len(reads)))
+
+
 def test_many_large_and_resident_uniforms(device):
     names = [f"u{i}" for i in range(10)]
     kernel = one_thread(
@@ -184,6 +226,17 @@ def test_how_types_look(device, of, array, body, expected):
         assert y[0] == expected
 
 
+@pytest.mark.parametrize("name", ["uint8", "int8", "float16", "bfloat16"])
+def test_the_manual_says_how_to_read_narrow_types(software_device, name):
+    row = re.search(rf"^\| {name}\b.*`(.*)` \|$", (ROOT / "docs/kernels.md").read_text(), re.M)
+    kernel = reading(
+        "array<u32>", f"for (var i = 0u; i < 5; i++) {{ y[i] = f32({row[1]}); }}", "f32"
+    )
+    x, y = np.array([1, -2, 3, -4, 100]).astype(name), zeros(software_device, 5)
+    kernel(x=x, y=y, threads=1)
+    assert y.numpy().tolist() == x.tolist()
+
+
 def test_native_half_floats(device):
     source = "enable f16;" + SCALE.replace("f32", "f16").replace("factor;", "f16(arrayLength(&x));")
     kernel, x = wr.kernel(source), wr.tensor(np.arange(3, dtype=np.float16), device)
@@ -236,6 +289,27 @@ def test_a_tensor_that_is_also_written_is_read_as_it_was(device):
     x = ramp(device, 1000)
     reverse(x=x, y=x.shallow_reshape((10, 100)), factor=1, threads=1000)
     np.testing.assert_array_equal(x.numpy(), np.arange(1000)[::-1])
+
+
+def test_threads_share_a_kernel(device):
+    scale = wr.kernel(SCALE)
+
+    def work(factor):
+        y = zeros(device, 100)
+        for _ in range(20):
+            scale(x=ramp(device, 100), y=y, factor=factor, threads=100)
+        return y[99]
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(work, range(8))) == [99 * factor for factor in range(8)]
+
+
+def test_a_fault_of_an_input_carries_over(device):
+    model = build([node("Gather", "x i", "y")], {"x": floats(1, 2), "i": ints(0)})
+    faulty, y = wr.load(model)(ramp(device, 2), ints(5)), zeros(device, 1)
+    wr.kernel(SCALE)(x=faulty, y=y, factor=1, threads=1)
+    with pytest.raises(wr.InputError, match="Gather"):
+        y.numpy()
 
 
 def test_workgroup_memory_starts_at_zero(device):

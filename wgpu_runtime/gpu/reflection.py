@@ -84,14 +84,14 @@ def workgroup_of(entry: EntryPoint, overrides: Overrides) -> Workgroup:
     with reading():
         evaluator = Evaluator(entry.module, dict(overrides))
         given = evaluator.list_at(entry.function.attributes["workgroup_size"].argument)
-        size = (*map(int, given), 1, 1)[:3]
+        size = (*map(int, given), 1, 1, 1)[:3]
+        if min(size) < 1:
+            raise InputError(f"The workgroup size of {entry.title} is {size}. Use 1 or more.")
         variables = {
             x.name: evaluator.type_at(x.at + 2)
             for x in entry.used
             if x.keyword == "var" and "workgroup" in entry.module.qualifiers(x)
         }
-    if min(size) < 1:
-        raise InputError(f"The workgroup size of {entry.title} is {size}. Use 1 or more.")
     return Workgroup(size, variables)
 
 

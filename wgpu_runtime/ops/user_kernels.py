@@ -95,7 +95,9 @@ def _converted(ctx: Context, entry: EntryPoint, name: str, view: View) -> View:
         return evaluate(ctx, cast_formula(wanted), view)
     if view.dtype.kind not in "biu" or wanted.itemsize != 4:
         return view
-    wide = dense(ctx, view if view.dtype.itemsize == 8 else evaluate(ctx, cast_formula(INT64), view))
+    wide = dense(
+        ctx, view if view.dtype.itemsize == 8 else evaluate(ctx, cast_formula(INT64), view)
+    )
     narrow = ctx.empty(view.shape, wanted)
     fault = f"the tensor for {name!r} holds a value that {wanted} cannot represent"
     groups, params = ceil_div(view.size, THREADS), {"count": view.size}
