@@ -130,3 +130,10 @@ def encode_dispatches(compute_pass: Any, dispatches: Iterable[Row]) -> None:
         set_pipeline(handle, pipeline._internal)
         set_bind_group(handle, 0, bind_group._internal, count, offsets)
         dispatch(handle, x, y, z)
+
+
+def encode_copies(encoder: Any, copies: Iterable[tuple[Any, int, Any, int, int]]) -> None:
+    """Rows of (`Buffer`, offset, `Buffer`, offset, bytes). Errors surface at `finish`."""
+    handle, copy = encoder._internal, lib.wgpuCommandEncoderCopyBufferToBuffer
+    for source, start, target, at, nbytes in copies:
+        copy(handle, source.handle._internal, start, target.handle._internal, at, nbytes)

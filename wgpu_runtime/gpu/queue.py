@@ -135,8 +135,7 @@ class Queue:
                 native.encode_dispatches(compute_pass, rows)
                 compute_pass.end()
             elif kind is Copy:
-                for source, start, target, at, nbytes in commands:
-                    encoder.copy_buffer_to_buffer(source.handle, start, target.handle, at, nbytes)
+                native.encode_copies(encoder, commands)
             else:
                 for (target,) in commands:
                     encoder.clear_buffer(target.handle)
