@@ -192,6 +192,19 @@ def test_an_operator_is_fused_and_takes_host_inputs(device):
             assert worker.stats.dispatches == 1
 
 
+def test_an_operator_is_called_by_name_from_a_script(device):
+    wr.register_op("Twice", lambda x: scaled(x, 2), **MINE)
+    wr.register_op("Endless", lambda x: wr.op("Endless", x, **MINE), **MINE)
+
+    def function(x):
+        return wr.op("Twice", x, **MINE) + 1
+
+    for each in (function, wr.compile(function)):
+        assert each(ramp(device, 3)).numpy().tolist() == [1, 3, 5]
+    with pytest.raises(wr.Error, match="Endless"):
+        wr.op("Endless", ramp(device, 3), **MINE)
+
+
 def test_an_operator_may_give_its_input_or_a_constant(device):
     wr.register_op("Odd", lambda x: (x, x, np.int32(7), wr.zeros(2)), **MINE)
     model = build([node("Odd", "w", "a b c d", **MINE)], {}, "a b c d", {"w": floats(1, 2)})

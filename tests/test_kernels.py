@@ -291,6 +291,17 @@ def test_a_tensor_that_is_also_written_is_read_as_it_was(device):
     np.testing.assert_array_equal(x.numpy(), np.arange(1000)[::-1])
 
 
+def test_tensors_in_a_users_own_buffer(device):
+    handle, values = device._gpu.handle, np.arange(200, dtype=np.float32)
+    buffer = handle.create_buffer_with_data(data=values, usage="STORAGE|COPY_SRC|COPY_DST")
+    scale = wr.kernel(SCALE)
+    for read, written in [(1, 3), (0, 64), (64, 64), (130, 0)]:
+        x, y = (wr.from_wgpu(buffer, 5, offset=4 * at, device=device) for at in (read, written))
+        scale(x=x, y=y, factor=2, threads=5)
+        values[written : written + 5] = values[read : read + 5] * 2
+    np.testing.assert_array_equal(wr.from_wgpu(buffer, 200, device=device).numpy(), values)
+
+
 def test_threads_share_a_kernel(device):
     scale = wr.kernel(SCALE)
 
@@ -454,6 +465,13 @@ def misuse():
         scale(x, y, 2, threads=4)
     with pytest.raises(wr.InputError, match="not given 'x', 'factor'"):
         scale(y=y, threads=4)
+    buffer = device._gpu.handle.create_buffer(size=16, usage="STORAGE|COPY_SRC|COPY_DST")
+    foreign = good | {"y": wr.from_wgpu(buffer, 4, device=device)}
+    scale(**foreign)
+    buffer.destroy()
+    for kernel in (scale, wr.kernel(SCALE.replace("read>", "read_write>"))):
+        with pytest.raises(wr.Error, match="destroyed"):
+            kernel(**foreign)
     scale(**good)
     x.data.dispose()
     assert y[3] == 6

@@ -125,8 +125,10 @@ def operator(
 
 
 def find_operator(layer: Layer) -> Operator | None:
-    key = layer.domain, layer.op_type
-    return OPERATORS.get(key) or _REGISTERED.get(key)
+    found = OPERATORS.get((layer.domain, layer.op_type))
+    if found is None and (custom := as_custom(layer)):
+        return _REGISTERED.get((custom.domain, custom.op_type))
+    return found
 
 
 #: Users' operators, under the domains that `as_custom` gives their layers.

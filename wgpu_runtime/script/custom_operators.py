@@ -132,7 +132,7 @@ class _TracedOperator:
             options = Options(True, False, True, "float32", ctx.target.float64)
             outputs = [output.name for output in model.outputs[: ctx.output_count]]
             views = (x for x in inputs if isinstance(x, View))
-            given = dict(zip(model.inputs, views, strict=True))
+            given = {info.name: view for info, view in zip(model.inputs, views, strict=True)}
             return run_inline(ctx, compile_program(model, outputs, options), given)
 
     def _trace(self, inputs: Sequence[Any], attributes: Mapping[str, Any], count: int) -> Model:
