@@ -111,8 +111,12 @@ def test_uniforms_get_the_layout_of_wgsl(device):
     m, y = np.arange(6).reshape(3, 2), zeros(device, 9)
     items = [{"a": 0, "b": 0}, {"a": -5, "b": 6}]
     p = {"s": 1, "v": (0, 0, 2), "t": 3.5, "m": m, "items": items, "w": [True, 7]}
-    kernel(p=p, y=y, threads=1)
-    assert y.numpy().tolist() == [1, 2, 3.5, *(m @ [1, 10]), -5, 6, 7]
+    if "OpenGL" in device.summary:
+        with pytest.raises(wr.UnsupportedError, match="misread"):
+            kernel(p=p, y=y, threads=1)
+    else:
+        kernel(p=p, y=y, threads=1)
+        assert y.numpy().tolist() == [1, 2, 3.5, *(m @ [1, 10]), -5, 6, 7]
     for change, message in [
         ({"extra": 1}, "keys"),
         ({"s": 1e39}, "'p.s' holds 1e.39"),
@@ -134,7 +138,7 @@ def test_uniforms_get_the_layout_of_wgsl(device):
 
 SIZES = st.integers(2, 4)
 LAYOUTS = st.recursive(
-    st.just(()) | st.tuples(SIZES) | st.tuples(st.integers(3, 4), SIZES),
+    st.just(()) | st.tuples(SIZES) | st.tuples(SIZES, SIZES),
     lambda inner: st.lists(inner, min_size=1, max_size=3),
     max_leaves=6,
 )
@@ -155,7 +159,7 @@ def test_any_struct_arrives_as_it_was_given(hardware_device, layout):
         members = {f"m{i}": declare(x, f"{path}.m{i}") for i, x in enumerate(part)}
         text = ", ".join(
             # A uniform's inner structs must start and end on 16 bytes.
-            f"{'@align(16) ' * (key == 'm0')}{key}: {name}"
+            f"{'@align(16) ' * (key == 'm0' or name[0] == 'S')}{key}: {name}"
             for key, (name, _) in members.items()
         )
         structs.append(f"struct S{len(structs)} {{ {text} }}")
@@ -166,7 +170,12 @@ def test_any_struct_arrives_as_it_was_given(hardware_device, layout):
         f"{''.join(structs)} @group(0) @binding(0) var<uniform> p: {name};",
         "".join(f"y[{i}] = {read};" for i, read in enumerate(reads)),
     )
-    kernel(p=value, y=(y := zeros(hardware_device, len(reads))), threads=1)
+    y = zeros(hardware_device, len(reads))
+    try:
+        kernel(p=value, y=y, threads=1)
+    except wr.UnsupportedError as error:
+        assert "OpenGL" in hardware_device.summary and "misread" in str(error)
+        return
     np.testing.assert_array_equal(y.numpy(), np.arange(len(reads)))
 
 

@@ -17,6 +17,7 @@ from wgpu_runtime.gpu.reflection import largest_thread_variable, reading, workgr
 from wgpu_runtime.gpu.rewriting import ENTRY_POINT, Variant, rewrite
 from wgpu_runtime.gpu.target import ALIGNMENT, MAX_GROUPS_PER_AXIS
 from wgpu_runtime.gpu.wgsl_syntax import MAX_CHAIN, MAX_NESTING, first_too_deep
+from wgpu_runtime.gpu.wgsl_types import glsl_layout
 from wgpu_runtime.sizes import ceil_div, round_up
 
 if TYPE_CHECKING:
@@ -123,6 +124,13 @@ def _compile(gpu: "Gpu", variant: Variant) -> Pipeline:
     entry = variant.entry
     check_source(gpu, entry.module.source)
     _check_limits(gpu, variant)
+    for name, of, *_ in entry.bindings.values() if gpu.adapter.backend == "OpenGL" else ():
+        if not glsl_layout(of, name in variant.uniforms):
+            raise UnsupportedError(
+                f"OpenGL would misread {name!r} of {entry.title}: it ignores @size and @align, and "
+                "pads a uniform's two-row matrices and inner structs. Spell out the padding with "
+                "members and vec4s, or use a Vulkan, Metal or D3D12 adapter."
+            )
     bindings = [entry.bindings[name] for name in variant.buffers]
     layout = Layout(
         tuple(not (binding.written or variant.all_writable) for binding in bindings),

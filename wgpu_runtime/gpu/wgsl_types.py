@@ -94,7 +94,28 @@ def structure(name: str, fields: list[tuple[str, Type, int, int]]) -> Type:
     for field, of, align, size in fields:
         members.append(Member(field, of, round_up(end, align)))
         end = members[-1].offset + size
-    align = max(field[2] for field in fields)
+    size = round_up(end, max(field[2] for field in fields))
+    # Unlike the specification, wgpu lets @align pad a struct but not raise its own alignment.
+    align = max(member.type.align for member in members)
     scalars = frozenset().union(*(member.type.scalars for member in members))
     filled = sum(member.type.filled for member in members)
-    return Type("struct", name, round_up(end, align), align, scalars, filled, None, 1, (*members,))
+    return Type("struct", name, size, align, scalars, filled, None, 1, (*members,))
+
+
+def glsl_layout(of: Type, is_uniform: bool) -> tuple[int, int] | None:
+    """Its alignment and size by GLSL's rules, or None if they move any part of it.
+
+    wgpu's OpenGL backend leaves the layout to GLSL: std140 for uniforms, and else std430.
+    """
+    align, end = 16 if is_uniform else 1, 0
+    if of.element and of.kind != "vector":
+        if not (inner := glsl_layout(of.element, is_uniform)):
+            return None
+        align = max(align, inner[0])
+        return (align, of.size) if round_up(inner[1], align) == of.element.stride else None
+    for member in of.members:
+        inner = glsl_layout(member.type, is_uniform)
+        if not inner or round_up(end, inner[0]) != member.offset:
+            return None
+        align, end = max(align, inner[0]), member.offset + inner[1]
+    return (align, round_up(end, align)) if of.members else (of.align, of.size)
