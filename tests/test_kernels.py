@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from conftest import open_device
 from graphs import build, floats, ints, node
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from processes import NO_ADAPTER, ROOT, script
 
@@ -145,6 +145,7 @@ LAYOUTS = st.recursive(
 
 
 @settings(max_examples=10)
+@example(layout=[[(2, 2), ()]])
 @given(layout=st.lists(LAYOUTS, min_size=1, max_size=4))
 def test_any_struct_arrives_as_it_was_given(hardware_device, layout):
     structs, reads = [], []

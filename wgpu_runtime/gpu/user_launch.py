@@ -128,7 +128,7 @@ def _compile(gpu: "Gpu", variant: Variant) -> Pipeline:
         if not glsl_layout(of, name in variant.uniforms):
             raise UnsupportedError(
                 f"OpenGL would misread {name!r} of {entry.title}: it ignores @size and @align, and "
-                "pads a uniform's two-row matrices and inner structs. Spell out the padding with "
+                "pads a uniform's inner structs. Spell out the padding with "
                 "members and vec4s, or use a Vulkan, Metal or D3D12 adapter."
             )
     bindings = [entry.bindings[name] for name in variant.buffers]

@@ -1,5 +1,6 @@
 """WGSL's types, with their layout in memory."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -48,9 +49,14 @@ class Type:
         (dtype,) = self.scalars
         return dtype
 
+    def parts(self) -> Iterator["Type"]:
+        """It and every type within it."""
+        yield self
+        for inner in [self.element] if self.element else [x.type for x in self.members]:
+            yield from inner.parts()
+
     def has(self, kind: str) -> bool:
-        parts = [self.element] if self.element else [member.type for member in self.members]
-        return self.kind == kind or any(part.has(kind) for part in parts)
+        return any(part.kind == kind for part in self.parts())
 
     def open_end(self) -> tuple[int, "Type"] | None:
         """The offset and the element type of its array of open length."""

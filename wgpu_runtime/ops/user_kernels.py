@@ -13,6 +13,7 @@ from wgpu_runtime.gpu.reflection import EntryPoint, Overrides, reflect, workgrou
 from wgpu_runtime.gpu.rewriting import Variant
 from wgpu_runtime.gpu.target import ALIGNMENT, BASELINE_LIMITS, MAX_GROUPS_PER_AXIS
 from wgpu_runtime.gpu.user_launch import Range, UserLaunch
+from wgpu_runtime.gpu.wgsl_types import Type
 from wgpu_runtime.memory.stats import user_line
 from wgpu_runtime.ops.bindings import fit
 from wgpu_runtime.ops.casts import cast_formula
@@ -71,7 +72,8 @@ def launch_kernel(ctx: Context, call: Call, views: Mapping[str, View]) -> None:
     inline: dict[str, bytes] = {}
     room = _MAX_INLINE_BYTES
     for name, data in call.uniforms.items():
-        if len(inline) < _MAX_INLINE_UNIFORMS and len(data) <= room:
+        has_room = len(inline) < _MAX_INLINE_UNIFORMS and len(data) <= room
+        if has_room and not _has_short_columns(entry.bindings[name].type):
             inline[name], room = data, room - round_up(len(data), ALIGNMENT)
         else:
             bound[name] = ctx.upload(np.frombuffer(data + bytes(-len(data) % 4), UINT32))
@@ -83,6 +85,11 @@ def launch_kernel(ctx: Context, call: Call, views: Mapping[str, View]) -> None:
     for name, view in views.items():
         if entry.bindings[name].written and bound[name] is not view:
             copy_into(ctx, bound[name], view)
+
+
+def _has_short_columns(of: Type) -> bool:
+    """wgpu rewrites such matrices in a uniform, and within inner structs that loses the device."""
+    return any(x.kind == "matrix" and x.element and x.element.stride < 16 for x in of.parts())
 
 
 def _converted(ctx: Context, entry: EntryPoint, name: str, view: View) -> View:
