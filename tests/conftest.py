@@ -37,7 +37,10 @@ def interruptible():
 
 
 def open_device(adapter=None, limits=None, kernels=None, poison=None):
-    """A device like the default one, but for what is given."""
+    """A device like the default one, but for what is given.
+
+    The plugin has put --wgpu-adapter and --wgpu-limits into the environment.
+    """
     with pytest.MonkeyPatch.context() as patch:
         if kernels:
             patch.setenv("WGPU_RUNTIME_KERNELS", kernels)
@@ -61,6 +64,12 @@ def hardware_device():
 def device(request):
     """Each set of kernels, with unused memory poisoned. The second has baseline limits."""
     return request.getfixturevalue(f"{request.param}_device")
+
+
+@pytest.fixture(autouse=True)
+def shared_devices_stay_clean(request):
+    if "device" in request.fixturenames:
+        request.getfixturevalue("no_tensor_leaks")
 
 
 @pytest.fixture
