@@ -195,11 +195,12 @@ def test_many_large_and_resident_uniforms(device):
 
 def test_overrides_size_the_workgroup(device):
     kernel = wr.kernel("""
-        @id(7) override width = 4u; override step: i32; override negate = false;
+        @id(7) override width = 4u; override step: i32; override negate = step < 0;
+        override unit = i32(exp2(0.0));
         var<workgroup> tile: array<i32, width * 2>;
         @group(0) @binding(0) var<storage, read_write> y: array<i32>;
         @compute @workgroup_size(width) fn main(@builtin(global_invocation_id) id: vec3u) {
-            y[id.x] = select(step, -step, negate) + tile[width * 2 - 1];
+            y[id.x] = select(step, -step, negate) * unit + tile[width * 2 - 1];
         }""")
     y = zeros(device, 8, np.int32)
     kernel(y=y, step=3, width=8, negate=True, threads=1)

@@ -30,13 +30,19 @@ class EntryPoint:
     function: Declaration
     used: tuple[Declaration, ...]
     bindings: dict[str, Binding]
-    overrides: dict[str, Type]
+    overrides: tuple[str, ...]
     #: The overrides that have no default.
     required: frozenset[str]
 
     @property
     def title(self) -> str:
         return f"the kernel {self.function.name!r}"
+
+    def type_of_override(self, name: str) -> Type:
+        # The type may come from a default that is computed from other overrides.
+        evaluator = Evaluator(self.module, dict.fromkeys(self.required, 1))
+        with reading():
+            return evaluator.type_of_override(self.module.declarations[name])
 
     @property
     def has_loops(self) -> bool:
@@ -74,9 +80,9 @@ def reflect(source: str, entry_point: str | None) -> EntryPoint:
             access = "uniform" in qualifiers, "read_write" in qualifiers
             bindings[variable.name] = Binding(variable.name, of, *access)
         overrides = [x for x in used if x.keyword == "override"]
-        types = {x.name: evaluator.type_of_override(x) for x in overrides}
+        names = tuple(x.name for x in overrides)
         required = frozenset(x.name for x in overrides if "=" not in module.tokens[x.at : x.end])
-        return EntryPoint(module, function, tuple(used), bindings, types, required)
+        return EntryPoint(module, function, tuple(used), bindings, names, required)
 
 
 @functools.lru_cache(maxsize=256)

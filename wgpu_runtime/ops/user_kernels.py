@@ -181,7 +181,7 @@ def _read_node(
         min(x, y, z) >= 0
         and sorted([*views, *uniforms]) == sorted(entry.bindings)
         and all(len(data) == sizes.get(name) for name, data in uniforms.items())
-        and entry.required <= overrides.keys() <= entry.overrides.keys()
+        and entry.required <= overrides.keys() <= set(entry.overrides)
     ):
         raise InputError("its inputs and attributes do not match its source")
     return Call(entry, uniforms, tuple(overrides.items()), (x, y, z)), views

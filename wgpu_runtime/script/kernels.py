@@ -14,6 +14,7 @@ from wgpu_runtime.gpu.adapters import NoAdapterError
 from wgpu_runtime.gpu.lock import LOCK
 from wgpu_runtime.gpu.reflection import Binding, reflect, workgroup_of
 from wgpu_runtime.gpu.user_launch import check_source
+from wgpu_runtime.gpu.wgsl_types import Type
 from wgpu_runtime.memory.arrays import as_array, is_python_data
 from wgpu_runtime.memory.buffer_data import BufferTensorData
 from wgpu_runtime.memory.device import default_device
@@ -77,8 +78,8 @@ class Kernel:
         entry = self._entry
         self._check_names(positional, arguments)
         overrides = tuple(
-            (name, float(np.frombuffer(pack(of, arguments[name], name), of.dtype)[0]))
-            for name, of in entry.overrides.items()
+            (name, _one_number(entry.type_of_override(name), arguments[name], name))
+            for name in entry.overrides
             if name in arguments
         )
         grid = self._grid(threads, workgroups, workgroup_of(entry, overrides).size)
@@ -148,6 +149,10 @@ class Kernel:
         if takes_type(binding, array.dtype) and not is_python_data(value):
             return array
         return numbers(array, binding.type.dtype, name)
+
+
+def _one_number(of: Type, value: Any, name: str) -> float:
+    return float(np.frombuffer(pack(of, value, name), of.dtype)[0])
 
 
 def _is_count(value: object) -> bool:
