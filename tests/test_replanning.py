@@ -3,12 +3,17 @@
 import dataclasses
 import itertools
 import random
+from collections import defaultdict
 
+import node_cases
 import numpy as np
+import onnx
+import onnx.compose
 import pytest
 from graphs import assert_same, build, floats, ints, node, noise, oracle
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from onnx.numpy_helper import to_array
 from plain_recording import State, description, plain_description
 from samples import MINILM, mlp, mlp_output, mlp_proto
 from test_control_flow import branch
@@ -33,12 +38,12 @@ LENGTHS = {
 class Replanner:
     """Plans a model of one segment without a device, and checks each plan against the oracle."""
 
-    def __init__(self, model, optimize=True, software=False):
+    def __init__(self, model, optimize=True, software=False, float64=False):
         self.model = model if isinstance(model, wr.Model) else wr.load(model)
-        options = Options(True, False, optimize, "float32")
+        options = Options(True, False, optimize, "float32", float64)
         self.program = compile_program(self.model, list(self.model.outputs), options)
         (self.segment,) = self.program.segments
-        self.setting, self.state = (Target(software=software), Weights()), State()
+        self.setting, self.state = (Target(software=software, float64=float64), Weights()), State()
         self.recorder = Recorder(self.program, self.segment, *self.setting)
 
     def plan(self, inputs, check=True):
@@ -227,6 +232,13 @@ def test_a_growing_cache_is_seldom_laid_out_anew_and_a_first_plan_is_tight():
     assert replanner.plan(short).buffer_sizes == Replanner(decoder()).plan(short).buffer_sizes
 
 
+def test_sizes_below_the_largest_so_far_need_no_more_memory():
+    replanner = Replanner(mlp_proto())
+    largest = sum(replanner.plan({"x": noise(100, 32)}).buffer_sizes)
+    for rows in (10, 80, 90, 95, 30, 99):
+        assert sum(replanner.plan({"x": noise(rows, 32)}).buffer_sizes) <= largest
+
+
 def test_headroom_gives_way_to_a_budget(fresh_device):
     with wr.Worker(mlp(), device=fresh_device) as worker:
         worker.execute(noise(4100, 32))
@@ -278,6 +290,38 @@ def test_steps_that_differ_in_one_detail_are_told_apart(first, second, optimize)
     replanner = Replanner(proto, optimize)
     for rows in (4, 5):
         replanner.plan({"x": noise(rows, 4), "z": noise(rows, 4), "i": ints(0, 1)})
+
+
+def plannable_node_cases():
+    """The cases of one node that run on the GPU, with their inputs, by operator and opset."""
+    groups, listed = defaultdict(list), node_cases.read_list()
+    for name, case in node_cases.all_cases().items():
+        graph, arrays = case.model.graph, case.data_sets[0][0]
+        arrays = [to_array(x) if isinstance(x, onnx.TensorProto) else x for x in arrays]
+        is_plain = all(isinstance(x, np.ndarray | np.generic) for x in arrays)
+        if is_plain and len(graph.node) == 1 and name not in listed:
+            operator = registry.OPERATORS.get((graph.node[0].domain, graph.node[0].op_type))
+            if operator and not operator.reads_back:
+                opsets = tuple((each.domain, each.version) for each in case.model.opset_import)
+                groups[graph.node[0].op_type, opsets].append((graph, arrays))
+    return groups
+
+
+def test_an_operators_node_cases_in_one_graph_share_only_what_is_the_same():
+    checked = 0
+    for (_, opsets), cases in plannable_node_cases().items():
+        whole, inputs = onnx.GraphProto(name="all"), {}
+        for number, (graph, arrays) in enumerate(cases * 2):
+            graph = onnx.compose.add_prefix_graph(graph, f"{number}/")
+            whole.MergeFrom(graph)
+            inputs |= {
+                x.name: np.asarray(array) for x, array in zip(graph.input, arrays, strict=True)
+            }
+        imports = [onnx.helper.make_opsetid(*opset) for opset in opsets]
+        proto = onnx.helper.make_model(whole, opset_imports=imports)
+        Replanner(proto, optimize=False, float64=True).plan(inputs)
+        checked += len(cases)
+    assert checked > 1000
 
 
 def test_a_fault_names_its_own_layer_among_alike_ones(device):

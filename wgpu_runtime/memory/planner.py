@@ -24,8 +24,8 @@ _FREE_EFFORT = 2_000_000
 _EFFORT_A_REQUEST = 64
 #: What is growing gets this much room, so that a language model is seldom laid out anew.
 _HEADROOM = 1.5
-#: A layout with headroom is not worth a long search.
-_LOOSELY = 1.1
+#: How near to the least possible size is enough. A layout with headroom is worth less search.
+_CLOSELY, _LOOSELY = 1.01, 1.1
 
 
 class Request(NamedTuple):
@@ -55,7 +55,7 @@ def live_bytes(requests: Sequence[Request]) -> list[int]:
 
 
 def plan_layout(
-    requests: Sequence[Request], max_buffer: int, alignment: int, tolerance: float = 1.01
+    requests: Sequence[Request], max_buffer: int, alignment: int, tolerance: float = _CLOSELY
 ) -> Layout:
     """Place every request, so that none shares a byte with another that is alive with it.
 
@@ -82,13 +82,15 @@ class Rooms(NamedTuple):
     #: The sizes that it was made for, and how large each may get.
     sizes: Sequence[int]
     limits: Sequence[int]
+    #: The highest limits of these rooms and of those that they came from.
+    peaks: Sequence[int]
     has_headroom: bool
 
     @classmethod
     def tight(cls, requests: Sequence[Request], max_buffer: int, alignment: int) -> "Rooms":
         sizes = [request.nbytes for request in requests]
         limits = [round_up(size, alignment) for size in sizes]
-        return cls(plan_layout(requests, max_buffer, alignment), sizes, limits, False)
+        return cls(plan_layout(requests, max_buffer, alignment), sizes, limits, limits, False)
 
     def is_tight_for(self, sizes: Sequence[int]) -> bool:
         return not self.has_headroom and sizes == self.sizes
@@ -106,11 +108,15 @@ class Rooms(NamedTuple):
             max(size, min(int(lately * _HEADROOM), max_buffer)) if size > first else size
             for size, lately, first in zip(sizes, latest, self.sizes, strict=True)
         ]
-        if wanted == sizes:
-            return Rooms.tight(requests, max_buffer, alignment)
+        # Sizes that only go up and down get no room that they never had, which would take memory.
+        is_record = any(map(operator.gt, sizes, self.peaks))
+        wanted = wanted if is_record else list(map(min, wanted, self.peaks))
         limits = [round_up(size, alignment) for size in wanted]
         roomy = [Request(n, x.first, x.last) for n, x in zip(limits, requests, strict=True)]
-        return Rooms(plan_layout(roomy, max_buffer, alignment, _LOOSELY), sizes, limits, True)
+        has_headroom = wanted != sizes
+        tolerance = _LOOSELY if is_record and has_headroom else _CLOSELY
+        layout = plan_layout(roomy, max_buffer, alignment, tolerance)
+        return Rooms(layout, sizes, limits, list(map(max, limits, self.peaks)), has_headroom)
 
 
 def _layouts(requests: Sequence[Request], load: Sequence[int], max_buffer: int) -> Iterator[Layout]:
