@@ -181,6 +181,26 @@ def test_a_compiled_function_becomes_the_model_of_its_latest_call():
     assert_same(wr.InferenceSession(function).run(None, {"x": X})[0], 2 * mlp_output(X) + 1)
 
 
+def test_a_users_kernel_travels_with_its_function(tmp_path):
+    double = wr.kernel("""
+        @group(0) @binding(0) var<storage, read_write> x: array<f32>;
+        @compute @workgroup_size(1) fn main(@builtin(global_invocation_id) id: vec3u) {
+            x[id.x] *= 2.0;
+        }""")
+
+    def function(x):
+        y = x + 1
+        double(x=y, threads=y.size)
+        return y
+
+    (tmp_path / "pickle").write_bytes(pickle.dumps(wr.compile(function, floats(0, 0))))
+    script(f"""
+        import pickle
+        model = pickle.load(open({str(tmp_path / "pickle")!r}, "rb"))
+        assert model([1.0, 2.0]).numpy().tolist() == [4, 6]
+    """)
+
+
 def test_a_newer_or_damaged_pickle_says_so():
     restore, (version, state) = mlp().__reduce_ex__(4)
     with pytest.raises(wr.ModelError, match=r"version 2.*Upgrade"):
