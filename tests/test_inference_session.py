@@ -11,6 +11,7 @@ from processes import NO_ADAPTER, script
 from samples import WIDTH, mlp, mlp_output, mlp_proto
 
 import wgpu_runtime as wr
+from wgpu_runtime.session_metadata import describe_output
 
 WEBGPU, CPU = "WebGpuExecutionProvider", "CPUExecutionProvider"
 X = noise(3, WIDTH)
@@ -96,6 +97,16 @@ def test_a_declared_output_shape_is_completed_as_onnx_runtime_does(shape):
     proto.graph.output[0].CopyFrom(declare("y", (np.float32, shape)))
     ours, theirs = both(proto)
     assert described(ours) == described(theirs)
+
+
+def test_a_classifiers_maps_are_described_as_onnx_runtime_does():
+    proto = build(
+        [node("ZipMap", "x", "y", domain="ai.onnx.ml", classlabels_int64s=[4, 5, 6])], ROWS
+    )
+    model = wr.load(proto)
+    (theirs,) = onnxruntime.InferenceSession(proto.SerializeToString()).get_outputs()
+    ours = describe_output(model, model.outputs[0])
+    assert (ours.type, ours.shape) == (theirs.type, theirs.shape)
 
 
 @pytest.mark.parametrize("filled", [False, True])
