@@ -7,7 +7,7 @@ import sys
 
 def main():
     # Here, because each child imports this file again and needs little of the rest.
-    from fuzzing.campaign import SECONDS, draw, run_cases
+    from fuzzing.campaign import SECONDS, draw, kind_of, run_cases
     from fuzzing.outcomes import Outcome
 
     parser = argparse.ArgumentParser(description=__doc__)
@@ -17,6 +17,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--seconds", type=float, default=SECONDS, help="of CPU, for one case")
     parser.add_argument("--replay", type=int, nargs="+", metavar="INDEX", help="show these cases")
+    parser.add_argument("--only", choices=["models", "calls"], help="skip the other cases")
     parser.add_argument("--kinds", action="store_true", help="list the kinds of every outcome")
     parser.add_argument("--log", type=argparse.FileType("w"), help="a JSON line for each case")
     options = parser.parse_args()
@@ -31,6 +32,7 @@ def main():
             print(f"{index}: {verdict.outcome.value}: {verdict.kind}", flush=True)
 
     indices = options.replay or range(options.first, options.first + options.cases)
+    indices = [index for index in indices if options.only in (None, kind_of(index))]
     report = run_cases(options.seed, indices, options.jobs, options.seconds, show)
     print(report.summary(Outcome if options.kinds else ()))
     if report.failures:

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
-from fuzzing import corpus
+from fuzzing.calls import CallsCase, run_calls
 from fuzzing.child import Child, Died, Hung, Raised
 from fuzzing.judge import Judge
 from fuzzing.models import draw_model_case
@@ -18,9 +18,15 @@ SECONDS = 20
 KERNELS = ("software", "hardware")
 
 
+def kind_of(index):
+    return "calls" if index // 2 % 4 == 3 else "models"
+
+
 def draw(seed, index):
     """A case is a pure function of these two."""
     random, kernels = Random(f"{seed} {index}"), KERNELS[index % 2]
+    if kind_of(index) == "calls":
+        return CallsCase(random.getrandbits(64), kernels)
     return draw_model_case(random, kernels)
 
 
@@ -34,6 +40,9 @@ class Job:
     def run(self, case):
         subject = self.subjects[case.kernels]
         try:
+            if isinstance(case, CallsCase):
+                checks = subject.call(self.judge.seconds, run_calls, case)
+                return Verdict(Outcome.RIGHT if checks else Outcome.UNCHECKED, "NumPy")
             return self.judge.verdict(case, subject)
         except Raised as error:
             return of_traceback(str(error))
@@ -85,13 +94,14 @@ class Report:
 def run_cases(seed, indices, jobs=1, seconds=SECONDS, on_verdict=lambda index, verdict: None):
     """With an even number of jobs, each has one set of kernels, and compiles half as much."""
     report, lock, stop = Report(), threading.Lock(), threading.Event()
-    corpus.node_models()
 
     def work(number):
         with contextlib.closing(Job(seconds)) as job:
             for index in indices:
                 if index % jobs == number and not stop.is_set():
-                    verdict = job.run(draw(seed, index))
+                    with lock:  # The first draw builds the corpus.
+                        case = draw(seed, index)
+                    verdict = job.run(case)
                     with lock:
                         on_verdict(index, verdict)
                         keeps_detail = verdict.outcome.is_failure

@@ -22,10 +22,10 @@ def grid(*shape, seed=0):
 
 def _graph(text, inputs, outputs="y", opset=21, **constants):
     """Each line of `text` is `outputs = Operator inputs`, with `; name=value, ...` after it."""
-    return build(_nodes(text), inputs, outputs, constants, opset), inputs
+    return build(nodes_of(text), inputs, outputs, constants, opset), inputs
 
 
-def _nodes(text):
+def nodes_of(text):
     nodes = []
     for line in text.strip().splitlines():
         call, _, attributes = line.partition(";")
@@ -35,10 +35,10 @@ def _nodes(text):
     return nodes
 
 
-def _body(text, inputs, outputs):
+def body_of(text, inputs, outputs):
     declared = [declare(name, like) for name, like in inputs.items()]
     results = [onnx.ValueInfoProto(name=name) for name in outputs.split()]
-    return helper.make_graph(_nodes(text), "body", declared, results)
+    return helper.make_graph(nodes_of(text), "body", declared, results)
 
 
 def _networks():
@@ -179,19 +179,21 @@ def _quantized():
 def _control_flow():
     real = np.float32
     branches = {
-        "then_branch": _body("a = Relu x", {}, "a"),
-        "else_branch": _body("b = Concat x x; axis=0", {}, "b"),
+        "then_branch": body_of("a = Relu x", {}, "a"),
+        "else_branch": body_of("b = Concat x x; axis=0", {}, "b"),
     }
-    before = _nodes("total = ReduceSum x; keepdims=0\npositive = Greater total zero")
+    before = nodes_of("total = ReduceSum x; keepdims=0\npositive = Greater total zero")
     nodes = [*before, node("If", "positive", "c", **branches), node("Neg", "c", "y")]
     inputs = {"x": grid(3, 2)}
     yield "if", build(nodes, inputs, "y", {"zero": real(0)}), inputs
     text = "again = Identity go\nnext = Add state x\nrow = Abs next"
-    body = _body(text, {"i": np.int64(0), "go": np.True_, "state": (real, None)}, "again next row")
+    body = body_of(
+        text, {"i": np.int64(0), "go": np.True_, "state": (real, None)}, "again next row"
+    )
     inputs = {"x": grid(2, 3), "rounds": np.array(3)}
     nodes = [node("Loop", "rounds true x", "y rows", body=body)]
     yield "loop", build(nodes, inputs, "y rows", {"true": np.array(True)}), inputs
-    body = _body(
+    body = body_of(
         "next = Max state item\nrow = Neg next",
         dict.fromkeys(["state", "item"], (real, None)),
         "next row",
@@ -209,7 +211,7 @@ def _control_flow():
     """
     yield "sequences", *_graph(sequences, {"x": grid(3, 4)}, "y count", one=np.int64(1))
     proto, inputs = _graph('a = Twice x; domain="local"\ny = Sigmoid a', {"x": grid(2, 3)})
-    twice = _nodes("b = Add a a"), [helper.make_opsetid("", 21)]
+    twice = nodes_of("b = Add a a"), [helper.make_opsetid("", 21)]
     proto.functions.append(helper.make_function("local", "Twice", ["a"], ["b"], *twice))
     yield "function", proto, inputs
 

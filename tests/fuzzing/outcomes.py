@@ -45,7 +45,7 @@ def of_traceback(text):
     first = re.split(r"\n\nThe above exception was the direct cause", text)[0]
     error = (re.findall(r"^([A-Za-z_][\w.]*)(?::|$)", first, re.MULTILINE) or ["?"])[-1]
     if wrong := re.search(r"\.WrongResult: (.*)", text):
-        return Verdict(Outcome.WRONG, wrong[1].split(":")[0], text)
+        return Verdict(Outcome.WRONG, gist(wrong[1].split(": array")[0]), text)
     places = re.findall(r'wgpu_runtime/([\w/]+\.py)", line \d+, in (\S+)', first)
     place = ":".join(places[-1]) if places else "the fuzzer"
     return Verdict(Outcome.STRAY, f"{error} in {place}", text)
