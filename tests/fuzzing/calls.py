@@ -7,12 +7,12 @@ from random import Random
 from typing import NamedTuple
 
 import wgpu_runtime as wr
-from fuzzing import tensor_steps, worker_steps
+from fuzzing import array_steps, misuse_steps, tensor_steps, worker_steps
 from fuzzing.outcomes import WrongResult
 from fuzzing.subject import check_health, device_for
 from fuzzing.world import Skip, World
 
-_FAMILIES = (tensor_steps, worker_steps)
+_FAMILIES = (tensor_steps, worker_steps, array_steps, misuse_steps)
 
 
 class CallsCase(NamedTuple):
@@ -52,6 +52,8 @@ def _run(world):
         world.device = wr.Device(world.device.summary, "baseline")
     count = world.random.randint(5, 40)
     last_with_device = world.random.randrange(count) if has_own_device else None
+    for _ in range(3):
+        tensor_steps.upload(world)
     for number, step in enumerate(world.random.choices(list(steps), list(steps.values()), k=count)):
         world.note(step.__name__)
         with contextlib.suppress(Skip):

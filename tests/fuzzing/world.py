@@ -88,7 +88,7 @@ class World:
         return held
 
     def call(self, function, *uses, may_raise=()):
-        """Its result. A call that `uses` only live things must succeed, and one on the dead fail."""
+        """A call that `uses` only live things must succeed, and one on a dead thing must fail."""
         states = {self._state(thing) for thing in uses}
         if self._state(self.device) == "dead":
             states.add("stale")
