@@ -18,9 +18,10 @@ _SCALE = """
     if id.x < arrayLength(&y) { y[id.x] = x[id.x] * factor; }
 }"""
 #: On the world's values these round nothing, so they may follow each other.
-_UNARY = ["abs", "negative", "square", "sign", "floor", "round", "isnan", "logical_not", "ones_like"]
+_UNARY = ["abs", "negative", "square", "sign", "floor", "round", "isnan", "logical_not"]
 _BINARY = ["add", "subtract", "multiply", "maximum", "minimum", "less", "equal", "logical_and"]
-_ALONG_AXIS = ["sum", "max", "min", "any", "all", "argmax", "argmin", "count_nonzero", "flip", "sort", "cumulative_sum"]
+_ALONG_AXIS = ["sum", "max", "min", "any", "all", "argmax", "argmin", "count_nonzero"]
+_ALONG_AXIS += ["flip", "sort", "cumulative_sum"]
 _ROUNDING = ["tanh", "exp", "sin", "mean", "var"]
 
 

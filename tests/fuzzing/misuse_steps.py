@@ -132,7 +132,13 @@ wr.finfo("f4")
 wr.isdtype("f4", "numeric")
 """.strip().splitlines()
 
-_JUNK = ["None", "True", "-1", "0", "2**31", "2**40", "2**70", "-2**70", "1.5", 'float("nan")', "1j", '""', '"text"', 'b"bytes"', "...", "object()", "int", "()", "[]", "{}", "set()", "[None]", "[[1],[2,3]]", '["a"]', "(-1,-1)", "(2**40,2**40)", "(1,)*70", "[1.5]", '{"x":None}', "{1:2}", "slice(0,1,0)", 'slice("a")', "iter([1])", "range(3)", "np.ones((2,2))", "np.ones(0)", 'np.array(["a"])', "np.array(None)", "np.array([1j])", "np.array([True])", "np.int8(3)", 'np.dtype("U3")', 'np.zeros(2,"i4,f4")', "t", "host", "disposed", "model", "device", "allocator"]
+_JUNK = """
+None True -1 0 2**31 2**40 2**70 -2**70 1.5 float("nan") 1j "" "text" b"bytes" ... object() int
+() [] {} set() [None] [[1],[2,3]] ["a"] (-1,-1) (2**40,2**40) (1,)*70 [1.5] {"x":None} {1:2}
+slice(0,1,0) slice("a") iter([1]) range(3) np.ones((2,2)) np.ones(0) np.array(["a"]) np.array(None)
+np.array([1j]) np.array([True]) np.int8(3) np.dtype("U3") np.zeros(2,"i4,f4") t host disposed
+model device allocator
+"""
 
 
 class _Things(dict):
@@ -180,7 +186,7 @@ def _spoiled(world):
         each for each in ast.walk(call) if isinstance(each, ast.Call) and each is not call.func
     ]
     spoiled = world.pick([each for each in calls if ast.unparse(each.func) != "wr.zeros"])
-    junk = ast.parse(world.pick(_JUNK), mode="eval").body
+    junk = ast.parse(world.pick(_JUNK.split()), mode="eval").body
     at = world.random.randrange(len(spoiled.args) + len(spoiled.keywords))
     if at < len(spoiled.args):
         spoiled.args[at] = junk
