@@ -1,5 +1,6 @@
 """The CPU backend, where onnx.reference alone would disagree with ONNX Runtime."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from graphs import assert_same, floats, ints, noise, oracle, single
@@ -59,3 +60,19 @@ def test_a_zero_point_for_each_row():
     a, zero = noise(3, 3, dtype=np.uint8), noise(3, dtype=np.uint8)
     (y,) = on_cpu(*single("MatMulInteger", a, a, zero))
     assert_same(y, (a.astype(np.int32) - zero[:, None]) @ a)
+
+
+@pytest.mark.parametrize(
+    "labels", [{"classlabels_int64s": [3, 5]}, {"classlabels_strings": ["cat", "dog"]}]
+)
+def test_zip_map(labels):
+    proto, inputs = single("ZipMap", noise(3, 2), domain="ai.onnx.ml", **labels)
+    assert wr.Worker(wr.load(proto), backend="cpu").run(inputs)["y0"] == oracle(proto, inputs)[0]
+
+
+def test_the_host_refuses_to_multiply_float8_codes():
+    codes = noise(2, 2).astype(ml_dtypes.float8_e4m3fn)
+    coding = np.float32(1), np.zeros((), codes.dtype)
+    proto, inputs = single("QLinearMatMul", codes, *coding, codes, *coding, *coding)
+    with pytest.raises(wr.UnsupportedError, match="float8"):
+        wr.Worker(wr.load(proto), backend="cpu").run(inputs)

@@ -7,7 +7,8 @@ import numpy as np
 from onnx.reference.op_run import OpRun
 from onnx.reference.ops import load_op, op_scatter_elements
 
-from wgpu_runtime.dtypes import Array
+from wgpu_runtime.dtypes import SMALL_FLOATS, Array
+from wgpu_runtime.errors import UnsupportedError
 
 
 class _AlongAxis(OpRun):
@@ -104,12 +105,37 @@ class MatMulInteger(OpRun):
         return ((a.astype(np.int32) - a_zero) @ (b.astype(np.int32) - b_zero),)
 
 
+class QLinearMatMul(load_op("", "QLinearMatMul")):  # type: ignore[misc]
+    """The reference cuts float8 codes to integers."""
+
+    op_domain = ""
+
+    def _run(self, *operands: Array) -> Any:
+        if not any(x.dtype in SMALL_FLOATS for x in operands):
+            return super()._run(*operands)
+        raise UnsupportedError('only the GPU multiplies float8 codes; use backend="gpu"')
+
+
+class ZipMap(OpRun):
+    """The reference lacks this last node of scikit-learn's classifiers."""
+
+    op_domain = "ai.onnx.ml"
+
+    def _run(
+        self, x: Array, classlabels_int64s: Any = None, classlabels_strings: Any = None
+    ) -> tuple[list[dict[Any, float]]]:
+        labels = classlabels_int64s or classlabels_strings
+        return ([dict(zip(labels, row, strict=True)) for row in np.atleast_2d(x).tolist()],)
+
+
 CORRECTIONS: list[type[OpRun]] = [
     BatchNormalization,
     Hardmax,
     LogSoftmax,
     MatMulInteger,
+    QLinearMatMul,
     RoiAlign,
     Scatter,
     Softmax,
+    ZipMap,
 ]

@@ -1,0 +1,52 @@
+"""Layers that ONNX does not define, as the fuzzer found them. Each gets an error with the cause."""
+
+import numpy as np
+import pytest
+from fuzzing.corpus import body_of
+from graphs import build, floats, ints, node, noise, run, single
+
+import wgpu_runtime as wr
+
+THEIRS = {"domain": "com.microsoft"}
+X, HEADS, CODES = noise(2, 3), noise(1, 2, 8), noise(2, 2, dtype=np.uint8)
+STEP, ZERO = np.float32(1), np.uint8(0)
+
+
+@pytest.mark.parametrize("backend", ["gpu", "cpu"])
+@pytest.mark.parametrize(
+    ("op_type", "arrays", "options", "cause"),
+    [
+        ("Sigmoid", [ints(1)], {}, "is int64, and it takes floating-point"),
+        ("Neg", [np.array([True])], {}, "is bool"),
+        ("Slice", [X, floats(0), floats(1)], {}, "is float32, and it takes integers"),
+        ("Mul", [X, X.astype(np.float16)], {}, "differ in type: float32 and float16"),
+        ("Concat", [X, None, X], {"axis": 0}, "input 1 is missing"),
+        ("Cast", [X], {"to": 0}, "no element type"),
+        ("RandomUniformLike", [X], {"dtype": 99}, "no element type"),
+        ("SwiGLU", [X] * 5, {}, "has 5 inputs"),
+        ("SequenceLength", [X], {}, "takes a sequence"),
+        ("MultiHeadAttention", [HEADS] * 3, THEIRS, "lacks the attribute 'num_heads'"),
+        ("MultiHeadAttention", [HEADS] * 3, {"num_heads": "2", **THEIRS}, "of the type int"),
+        ("MultiHeadAttention", [None, HEADS], {"num_heads": 2, **THEIRS}, "input 0 is missing"),
+        ("BiasGelu", [X] * 3, THEIRS, "has 3 inputs"),
+        ("QGemm", [X, STEP, ZERO, CODES, STEP, ZERO], THEIRS, "is float32"),
+        ("QLinearSigmoid", [CODES, STEP, ZERO, STEP], {"x": 1, **THEIRS}, "unknown attribute"),
+    ],
+)
+def test_a_layer_outside_its_definition(software_device, backend, op_type, arrays, options, cause):
+    proto, _ = single(op_type, *arrays, **options)
+    with pytest.raises(wr.ModelError, match=cause):
+        wr.Worker(wr.load(proto), backend=backend, device=software_device)
+
+
+def test_a_type_that_only_a_later_opset_lists_still_runs(software_device):
+    (y,) = run(*single("Relu", ints(-1, 2), opset=13), software_device)
+    assert y.tolist() == [0, 2]
+
+
+def test_a_body_refuses_other_types_than_it_declares(software_device):
+    body = body_of("row = Neg item", {"item": floats(1)}, "row")
+    inputs = {"x": ints(1, 2)[:, None]}
+    proto = build([node("Scan", "x", "y", body=body, num_scan_inputs=1)], inputs)
+    with pytest.raises(wr.Error, match="float32"):
+        run(proto, inputs, software_device)
