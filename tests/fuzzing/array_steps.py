@@ -57,7 +57,11 @@ def _exact_move(world, x):
         "tril": lambda xp, a, b: xp.tril(xp.matrix_transpose(a)),
         "matmul": lambda xp, a, b: a @ xp.matrix_transpose(b),
     }
-    return pick(list(moves.items()))
+    text, move = pick(list(moves.items()))
+    # NumPy lets a scalar have an axis, and rounds booleans to float16. The array API does neither.
+    has_axis = text.split()[0] in (*_ALONG_AXIS, "take", "repeat", "roll")
+    is_odd = (has_axis and not x.ndim) or (text == "round" and x.dtype == bool)
+    return ("reshape", moves["reshape"]) if is_odd else (text, move)
 
 
 def _in_numpy(function, *arguments):

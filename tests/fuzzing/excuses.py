@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
+from fuzzing.agreement import difference
 from fuzzing.mutations import is_real
 
 
@@ -29,6 +30,10 @@ class Dispute(NamedTuple):
         return [x.astype(np.float64) for x in arrays if is_real(x)]
 
     @property
+    def has_non_finite(self):
+        return not all(np.isfinite(x).all() for x in self.reals())
+
+    @property
     def has_same_shapes(self):
         return list(map(np.shape, self.ours)) == list(map(np.shape, self.theirs))
 
@@ -48,7 +53,52 @@ def excuse_for(dispute):
     return None
 
 
+def excuse_for_fusion(case, floats, ours, theirs, tolerance):
+    """Where each node is right alone. `floats` are all the real values of the graph."""
+    sizes = np.abs(np.concatenate([[0], *(x.astype(np.float64).ravel() for x in floats)]))
+    if case.options["precision"] == "float16" and (sizes > 65504).any():
+        return 'With precision="float16", a value beyond 65,504 is infinite.'
+    if np.isinf(sizes).any() and not difference(*map(_nan_for_inf, (ours, theirs)), tolerance):
+        return "Regrouping a sum with an infinite term turns infinity into NaN, or back."
+    return None
+
+
+def _nan_for_inf(results):
+    return [
+        np.where(np.isinf(x), np.array(np.nan, x.dtype), x)
+        if isinstance(x, np.ndarray) and is_real(x)
+        else x
+        for x in results
+    ]
+
+
 @rule("Bernoulli Dropout Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike")
 def _(it):
     """Random numbers differ between runtimes."""
     return it.has_same_shapes and (it.node.op_type != "Dropout" or np.any(it.operand(2)))
+
+
+_QUANTIZERS = """
+DynamicQuantizeLinear DynamicQuantizeMatMul QGemm QLinearAdd QLinearConcat QLinearConv
+QLinearGlobalAveragePool QLinearLeakyRelu QLinearMatMul QLinearMul QLinearSigmoid QuantizeLinear
+"""
+
+
+@rule(_QUANTIZERS)
+def _(it):
+    """ONNX gives NaN and infinity no code, nor a scale of 0 a meaning."""
+    scales = [x for x in it.reals() if x.size == 1]
+    return it.has_same_shapes and (it.has_non_finite or any(x == 0 for x in scales))
+
+
+@rule(_QUANTIZERS)
+def _(it):
+    """ONNX Runtime goes through int32 before it saturates, which a scale of 1e30 overflows."""
+    sizes = np.abs(np.concatenate([x.ravel() for x in it.reals()]))
+    return it.has_same_shapes and ((sizes > 1e20) | ((sizes > 0) & (sizes < 1e-20))).any()
+
+
+@rule("RNN GRU LSTM")
+def _(it):
+    """ONNX Runtime clips its gates, which drops a NaN that onnx.reference keeps."""
+    return it.has_same_shapes and it.has_non_finite

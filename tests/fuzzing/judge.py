@@ -14,7 +14,7 @@ from onnx import helper
 from fuzzing import oracles
 from fuzzing.agreement import difference, tolerance_of
 from fuzzing.child import Child, Died, Hung, Interrupted, Raised
-from fuzzing.excuses import Dispute, excuse_for
+from fuzzing.excuses import Dispute, excuse_for, excuse_for_fusion
 from fuzzing.oracles import NoAnswer
 from fuzzing.outcomes import Outcome, Verdict, gist
 from fuzzing.subject import Refusal, run_model
@@ -105,13 +105,13 @@ class Judge:
             return max(found, key=lambda verdict: verdict.outcome.rank)
         if not difference(ours, [values[output.name] for output in graph.output], tolerance):
             return Verdict(Outcome.EXCUSED, "each node is right, and rounding errors grow", detail)
-        return self._of_fusion(case, values, theirs, tolerance, detail)
+        return self._of_fusion(case, values, ours, theirs, tolerance, detail)
 
-    def _of_fusion(self, case, values, theirs, tolerance, detail):
+    def _of_fusion(self, case, values, ours, theirs, tolerance, detail):
         """Each node is right when its result is asked for, and the whole is not."""
         floats = [x for x in values.values() if tolerance_of([x])]
-        if not all(np.isfinite(x.astype(np.float64)).all() for x in floats):
-            return Verdict(Outcome.EXCUSED, "fusion regroups sums with infinities or NaN", detail)
+        if rule := excuse_for_fusion(case, floats, ours, theirs, tolerance):
+            return Verdict(Outcome.EXCUSED, rule, detail)
         step = max(tolerance, tolerance_of(floats)) / 8
         generator = np.random.default_rng(0)
         for _ in range(6):

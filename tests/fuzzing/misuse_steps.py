@@ -17,8 +17,11 @@ from fuzzing.array_steps import scale_kernel
 from fuzzing.world import step
 
 STEPS = {}
-#: The protocols of Python that must raise TypeError: `len` of a scalar, and a call's arity.
-_PROTOCOL = re.compile(r"has no length|positional argument|missing a required argument")
+#: The errors of protocols: `len` of a scalar, a call's arity, and an array's own `bool` and `==`.
+_PROTOCOL = re.compile(
+    r"has no length|positional argument|missing a required argument"
+    r"|The truth value of an|Cannot compare structured"
+)
 
 #: Each line is a valid call. `t` is a tensor, and the other names are those of `_Things`.
 _CALLS = """
@@ -202,7 +205,7 @@ def misuse(text):
             result = eval(text, {}, things)
             if isinstance(result, types.GeneratorType):
                 list(result)
-    except TypeError as error:
+    except (TypeError, ValueError) as error:
         if not _PROTOCOL.search(str(error)):
             raise
 

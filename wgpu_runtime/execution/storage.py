@@ -90,7 +90,7 @@ class ModelStorage:
     def set_input(self, name: str, tensor: Any) -> None:
         """Borrow a tensor, or copy an array, until it is set again."""
         session = self._session
-        session.inputs[name] = session.accept(name, tensor, snapshot=True)
+        session.inputs[name] = session.accept(_as_name(name), tensor, snapshot=True)
         session.frame.release(name, "set_input()")
 
     def prepare_layer(self, layer: Layer) -> None:
@@ -112,7 +112,7 @@ class ModelStorage:
         """The layer's constant inputs, as read-only host tensors."""
         program = self._session.program
         for layer in program.layers:
-            if layer_name in (layer, layer.name):
+            if layer_name is layer or (isinstance(layer_name, str) and layer_name == layer.name):
                 return [self.get_tensor(name) for name in layer.inputs if name in program.constants]
         names = [layer.name for layer in program.layers]
         raise InputError(
@@ -148,7 +148,7 @@ class ModelStorage:
     def store(self, name: str | Layer, tensor: Tensor) -> None:
         """Bind a name, or a layer's first output, and release what it was bound to."""
         session = self._session
-        name = name.outputs[0] if isinstance(name, Layer) else name
+        name = name.outputs[0] if isinstance(name, Layer) else _as_name(name)
         if name in session.program.constants:
             raise InputError(f"{name!r} is a weight, which cannot be replaced. Use another name.")
         session.check_device(name, check_tensor(tensor))
@@ -164,7 +164,7 @@ class ModelStorage:
     def get_tensor(self, name: str) -> Tensor:
         """Borrow a tensor, without blocking. An output is valid until the next execution."""
         session = self._session
-        given = session.inputs.get(name)
+        given = session.inputs.get(_as_name(name))
         if isinstance(given, Tensor) and name not in session.frame.values:
             given.data._check()
             return given
@@ -275,3 +275,9 @@ class ModelStorage:
                 session.dispose(reason)
             if self._owns_allocator:
                 self._allocator._dispose(reason)
+
+
+def _as_name(name: object) -> str:
+    if not isinstance(name, str):
+        raise InputError(f"A tensor's name is a string, not {type(name).__name__}.")
+    return name

@@ -231,7 +231,7 @@ class Worker:
         outputs = self._storage._session.frame.program.outputs
         if name is None and len(outputs) == 1:
             return outputs[0]
-        if name is None or name not in outputs:
+        if not isinstance(name, str) or name not in outputs:
             problem = "Name the output." if name is None else f"There is no output {name!r}."
             raise InputError(f"{problem}{suggest(name, outputs)} They are: {', '.join(outputs)}.")
         return name
@@ -239,7 +239,7 @@ class Worker:
 
 def _names(outputs: Sequence[str], argument: str = "outputs") -> list[str]:
     names = [outputs] if isinstance(outputs, str) else outputs
-    names = list(names) if isinstance(names, Iterable) else names
+    names = list(names) if np.iterable(names) else names
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         raise InputError(f"{argument} is {outputs!r}, but it must be a list of tensor names.")
     return list(dict.fromkeys(str(name) for name in names))

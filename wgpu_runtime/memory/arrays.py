@@ -59,9 +59,11 @@ def with_default_type(value: Any) -> Array:
 
 def convert(array: Array, dtype: DType, what: str) -> Array:
     """Convert where that only rounds. Refuse to drop fractions or wrap integers."""
-    if array.dtype == dtype or array.size == 0:
-        return array.astype(dtype, copy=False)
-    if array.dtype.kind in "OUSMmc":
+    if array.dtype == dtype:
+        return array
+    if array.size == 0:
+        return np.empty(array.shape, dtype)
+    if array.dtype.kind in "OUSMmc" or issubclass(array.dtype.type, np.void):
         raise InputError(f"{what} holds {array.dtype} values. Pass numbers that fit {dtype}.")
     with np.errstate(invalid="ignore", over="ignore"):
         converted = array.astype(dtype)

@@ -47,7 +47,14 @@ class Value:
 
     @property
     def dtype(self) -> DType:
-        return self.view.dtype if self.view else self.host.dtype
+        if self.view:
+            return self.view.dtype
+        if not isinstance(self.host, np.ndarray | np.generic):
+            raise InputError(
+                "A layer that takes a tensor was given a sequence, a map or an empty optional. "
+                "Check the model and its inputs."
+            )
+        return self.host.dtype
 
     @property
     def is_tensor(self) -> bool:
