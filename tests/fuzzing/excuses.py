@@ -102,3 +102,10 @@ def _(it):
 def _(it):
     """ONNX Runtime clips its gates, which drops a NaN that onnx.reference keeps."""
     return it.has_same_shapes and it.has_non_finite
+
+
+@rule("Attention MultiHeadAttention")
+def _(it):
+    """ONNX Runtime masks by adding -10,000, which a score of 1e30 or a NaN outweighs."""
+    is_extreme = any(not (np.abs(x) < 1e20).all() for x in it.reals())
+    return it.node.domain == "com.microsoft" and it.has_same_shapes and is_extreme
