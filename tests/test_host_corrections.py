@@ -76,3 +76,10 @@ def test_the_host_refuses_to_multiply_float8_codes():
     proto, inputs = single("QLinearMatMul", codes, *coding, codes, *coding, *coding)
     with pytest.raises(wr.UnsupportedError, match="float8"):
         wr.Worker(wr.load(proto), backend="cpu").run(inputs)
+
+
+@pytest.mark.parametrize("lengths", [ints(1, 4), ints(-1, 1), ints(1)])
+def test_reverse_sequence_checks_its_lengths(lengths):
+    proto, inputs = single("ReverseSequence", noise(3, 2), lengths)
+    with pytest.raises(wr.InputError, match="length"):
+        wr.Worker(wr.load(proto), backend="cpu").run(inputs)

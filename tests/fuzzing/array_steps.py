@@ -168,3 +168,18 @@ def kernel(world):
     call = functools.partial(scale_kernel(), factor=2.0, threads=expected.size)
     writing(world, y, lambda: call(x=x.tensor, y=y.tensor), x)
     y.values[...] = expected
+
+
+@step(STEPS, 1)
+def image(world):
+    shape = world.pick([1, 2, 5]), world.pick([1, 3, 4]), 3
+    pixels, layout = world.array(shape, "u1") * 28, world.pick(["NCHW", "NHWC"])
+    options = {"layout": layout, **world.pick([{}, {"mean": 0.5, "std": [0.25, 0.5, 1]}])}
+    expected = ((pixels / 255 - options.get("mean", 0)) / options.get("std", 1))[None]
+    batch = world.call(lambda: wr.from_image(pixels, device=world.device, **options))
+    world.expect(
+        world.call(lambda: wr.to_image(batch, into="array", **options)).reshape(shape),
+        pixels,
+        "a picture",
+    )
+    _settle(world, batch, expected.transpose(0, 3, 1, 2) if layout == "NCHW" else expected)

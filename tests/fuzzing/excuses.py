@@ -109,3 +109,21 @@ def _(it):
     """ONNX Runtime masks by adding -10,000, which a score of 1e30 or a NaN outweighs."""
     is_extreme = any(not (np.abs(x) < 1e20).all() for x in it.reals())
     return it.node.domain == "com.microsoft" and it.has_same_shapes and is_extreme
+
+
+@rule(_QUANTIZERS.replace(" QuantizeLinear", ""))
+def _(it):
+    """A value on the border of two codes rounds either way, by the order of the arithmetic."""
+    if not it.has_same_shapes or it.ours[0].dtype.kind not in "iu":
+        return False
+    gaps = np.abs(it.ours[0].astype(np.int64) - it.theirs[0])
+    return gaps.max(initial=0) == 1 and gaps.sum() <= max(gaps.size / 4, 2)
+
+
+@rule("GlobalLpPool LpPool LpNormalization ReduceL2")
+def _(it):
+    """The powers in ONNX's formula leave float32's range, and onnx.reference rescales them."""
+    with np.errstate(all="ignore"):
+        powers = np.abs(it.reals()[0]) ** float(it.attribute("p", 2))
+    is_out = (powers > 3e38) | ((powers < 1e-37) & (it.reals()[0] != 0))
+    return it.by_reference and it.has_same_shapes and is_out.any()

@@ -10,6 +10,7 @@ import numpy as np
 from wgpu_runtime.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INTEGERS, Array, DType, Shape
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.limits import check_rank
+from wgpu_runtime.memory.foreign import from_other_library
 
 
 def as_shape(shape: int | Iterable[int], size: int | None = None) -> Shape:
@@ -42,7 +43,9 @@ def is_python_data(value: object) -> bool:
 
 def as_array(value: Any, what: str) -> Array:
     try:
-        array = np.asarray(value)
+        array = np.asarray(from_other_library(value))
+    except InputError:
+        raise
     except (ValueError, TypeError) as error:
         raise InputError(
             f"{what} is not an array: {error} Pass a NumPy array or evenly nested lists."

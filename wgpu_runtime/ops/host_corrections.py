@@ -8,7 +8,7 @@ from onnx.reference.op_run import OpRun
 from onnx.reference.ops import load_op, op_scatter_elements
 
 from wgpu_runtime.dtypes import SMALL_FLOATS, Array
-from wgpu_runtime.errors import UnsupportedError
+from wgpu_runtime.errors import InputError, UnsupportedError
 
 
 class _AlongAxis(OpRun):
@@ -116,6 +116,19 @@ class QLinearMatMul(load_op("", "QLinearMatMul")):  # type: ignore[misc]
         raise UnsupportedError('only the GPU multiplies float8 codes; use backend="gpu"')
 
 
+class ReverseSequence(load_op("", "ReverseSequence")):  # type: ignore[misc]
+    """The reference takes any lengths."""
+
+    op_domain = ""
+
+    def _run(self, x: Array, lengths: Array, batch_axis: int, time_axis: int) -> Any:
+        if lengths.shape != (x.shape[batch_axis],):
+            raise InputError("it needs one length for each sequence")
+        if ((lengths < 0) | (lengths > x.shape[time_axis])).any():
+            raise InputError("a length is out of range for the time axis")
+        return super()._run(x, lengths, batch_axis=batch_axis, time_axis=time_axis)
+
+
 class ZipMap(OpRun):
     """The reference lacks this last node of scikit-learn's classifiers."""
 
@@ -134,6 +147,7 @@ CORRECTIONS: list[type[OpRun]] = [
     LogSoftmax,
     MatMulInteger,
     QLinearMatMul,
+    ReverseSequence,
     RoiAlign,
     Scatter,
     Softmax,
