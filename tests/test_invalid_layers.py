@@ -48,5 +48,12 @@ def test_a_body_refuses_other_types_than_it_declares(software_device):
     body = body_of("row = Neg item", {"item": floats(1)}, "row")
     inputs = {"x": ints(1, 2)[:, None]}
     proto = build([node("Scan", "x", "y", body=body, num_scan_inputs=1)], inputs)
-    with pytest.raises(wr.Error, match="float32"):
+    proto.graph.input[0].type.tensor_type.elem_type = 0  # So that only a run can show it.
+    with pytest.raises(wr.InputError, match="its body takes float32"):
         run(proto, inputs, software_device)
+
+
+def test_a_sequence_of_unknown_type_is_no_tensor(software_device):
+    nodes = [node("SplitToSequence", "x", "parts"), node("Neg", "parts", "y")]
+    with pytest.raises(wr.Error, match="sequence"):
+        run(build(nodes, {"x": X}, opset=10), {"x": X}, software_device)
