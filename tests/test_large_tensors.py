@@ -5,7 +5,20 @@ import dataclasses
 import numpy as np
 import pytest
 from conftest import open_device
-from graphs import assert_same, build, check, check_op, ints, node, noise, run, run_op
+from graphs import (
+    assert_same,
+    build,
+    check,
+    check_op,
+    floats,
+    ints,
+    node,
+    noise,
+    oracle,
+    run,
+    run_op,
+    single,
+)
 
 import wgpu_runtime as wr
 
@@ -87,3 +100,46 @@ def test_a_table_over_128_mib_in_gather_and_matmul():
     rows, logits = run(proto, inputs, open_device(limits="baseline"))
     np.testing.assert_array_equal(rows, table[inputs["ids"]])
     assert_same(logits, rows @ table.T)
+
+
+@pytest.fixture(scope="module")
+def segmentation():
+    """256 MiB: all that a baseline buffer holds, and twice a binding."""
+    return np.resize(noise(100_003), (1, 64, 1024, 1024))
+
+
+SPARSE_WINDOWS = {"kernel_shape": [2, 2], "strides": [7, 7]}
+
+
+@pytest.mark.parametrize(
+    ("op_type", "arrays", "options"),
+    [
+        ("Slice", (ints(-1), ints(0), ints(3), ints(-31)), {}),
+        ("Mul", (noise(64, 1, 1),), {}),
+        ("ReduceMax", (ints(1),), {}),
+        ("Gather", (ints(1023, 0),), {"axis": 3}),
+        ("MatMul", (noise(1024),), {}),
+        ("Conv", (noise(4, 64, 3, 3),), {"strides": [11, 11], "pads": [1] * 4}),
+        ("Resize", (None, floats(1, 1, 0.125, 0.125)), {"mode": "linear"}),
+        ("MaxPool", (), SPARSE_WINDOWS),
+        ("AveragePool", (), SPARSE_WINDOWS),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_each_family_at_a_segmentation_models_size(segmentation, op_type, arrays, options):
+    proto, inputs = single(op_type, segmentation, *arrays, constant=range(1, 5), **options)
+    with open_device(limits="baseline", poison=False) as device:
+        (actual,) = run(proto, inputs, device)
+    (expected,) = oracle(proto, inputs)
+    for channel in range(expected.shape[1]):  # The comparison takes many times its memory.
+        assert_same(actual[:, channel], expected[:, channel])
+
+
+@pytest.mark.parametrize(
+    ("op_type", "argument", "options"),
+    [("CumSum", np.int64(1), {}), ("TopK", ints(1), {"axis": 1, "outputs": 2})],
+)
+def test_other_operators_refuse_that_size(segmentation, op_type, argument, options):
+    proto, _ = single(op_type, segmentation, argument, constant=(1,), **options)
+    with pytest.raises(wr.UnsupportedError, match=rf"{op_type}.*252.00 MiB.*at most 128.00 MiB"):
+        wr.plan(wr.load(proto))

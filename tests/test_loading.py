@@ -1,6 +1,8 @@
+import gzip
 import io
 import json
 import os
+import pickle
 import struct
 import zipfile
 
@@ -183,3 +185,163 @@ def test_other_things_that_cannot_load():
     ):
         with pytest.raises(wr.ModelError, match=remedy):
             wr.load(source)
+
+
+def test_a_path_that_is_no_plain_file_is_refused_without_blocking(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for path, cause in [
+        (tmp_path / "pipe", "a pipe"),
+        (tmp_path, "a folder"),
+        ("", "a folder"),
+        ("a\0", "null"),
+    ]:
+        with pytest.raises(wr.ModelError, match=cause):
+            wr.load(path)
+
+
+@pytest.mark.parametrize(
+    ("head", "cause"),
+    [(b"\x08", "8,589,934,592 bytes.*at most 2,147,483,647"), (safetensors(), "safetensors")],
+    ids=["unknown", "safetensors"],
+)
+def test_a_file_too_long_for_protobuf_is_not_read(tmp_path, head, cause):
+    (path := tmp_path / "model.onnx").write_bytes(head)
+    os.truncate(path, 8 << 30)
+    with pytest.raises(wr.ModelError, match=cause):
+        wr.load(path)
+
+
+def test_every_truncation_is_refused():
+    content = build([node("Add", "x w", "y")], {"x": X}, constants={"w": X[0]}).SerializeToString()
+    for length in range(len(content)):
+        with pytest.raises(wr.ModelError, match=r"empty|truncated"):
+            wr.load(content[:length])
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+@pytest.mark.parametrize("protocol", range(pickle.HIGHEST_PROTOCOL + 1))
+def test_nothing_is_unpickled(tmp_path, protocol):
+    (path := tmp_path / "model.pt").write_bytes(pickle.dumps(Trap(tmp_path / "sprung"), protocol))
+    for read in (wr.load, wr.Trace.load):
+        with pytest.raises(wr.Error):
+            read(path)
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_stream_that_is_not_its_whole_file_is_not_read_again(tmp_path):
+    (path := tmp_path / "model.gz").write_bytes(gzip.compress(mlp_proto().SerializeToString()))
+    with gzip.open(path) as file:
+        model = wr.load(file)
+    wr.Worker(model, takeover_weights=True).dispose()
+    with pytest.raises(wr.ModelError, match="no file to read again"):
+        wr.Worker(model, backend="cpu")
+
+
+def branch(*nodes, output="r"):
+    return helper.make_graph(nodes, "branch", [], [onnx.ValueInfoProto(name=output)])
+
+
+def choice(then):
+    other = branch(node("Abs", "x", "r"))
+    nodes = [node("If", "go", "y", then_branch=then, else_branch=other)]
+    return build(nodes, {"x": X, "go": np.array(True)})
+
+
+def function(*nodes, inputs="a", outputs="b", opset=21, **options):
+    imports = [helper.make_opsetid("", opset), helper.make_opsetid("mine", 1)]
+    return helper.make_function(
+        "mine", "F", inputs.split(), outputs.split(), nodes, imports, **options
+    )
+
+
+def calling(body, inputs="x", outputs="y", **attributes):
+    proto = build([node("F", inputs, outputs, domain="mine", **attributes)], {"x": X}, outputs)
+    proto.functions.append(body)
+    return proto
+
+
+def test_names_that_are_not_utf8_are_spelled_out(tmp_path):
+    then = branch(node("F", "@@x", "@@r", domain="mine", name="@@call"), output="@@r")
+    other = branch(node("Add", "@@x @@w", "r"))
+    nodes = [node("If", "go", "@@y", then_branch=then, else_branch=other, name="@@if")]
+    inputs = {"@@x": (np.float32, ("@@rows", WIDTH)), "go": np.array(True)}
+    proto = build(nodes, inputs, "@@y", {"@@w": X})
+    proto.functions.append(function(node("Neg", "@@a", "b"), inputs="@@a"))
+    content = proto.SerializeToString().replace(b"@@", b"\xb5\xff")
+    given = onnx.ModelProto.FromString(content)
+    for model in map(wr.load, (content, given)):
+        assert model.inputs[0].shape == (r"\xb5\xffrows", WIDTH)
+        worker = wr.Worker(model)
+        for go, expected in ((True, -X), (False, 2 * X)):
+            assert_same(worker.run({r"\xb5\xffx": X, "go": go})[r"\xb5\xffy"], expected)
+    assert given.SerializeToString() == content
+    worker.trace({r"\xb5\xffx": X, "go": True}).save(tmp_path / "trace.html")
+
+
+@pytest.mark.parametrize(
+    ("nodes", "cause"),
+    [
+        ([node("Add", "x r", "a"), node("Neg", "a", "r")], "cycle"),
+        ([node("Add", "x ghost", "r")], "'ghost.*which is undefined"),
+        ([node("Neg", "x", "z")], "undefined"),
+        ([node("Neg", "x", "r"), node("Abs", "x", "r")], "defined twice"),
+        ([node("Add", "x", "r")], "not valid"),
+        ([node("Constant", "", "r")], "must have one value"),
+        ([node("Constant", "", "r", value_int="one")], "must have one value"),
+        ([node("Constant", "", "r", value_strings=[1, 2])], "must have one value"),
+        ([node("Cast", "x", "r", to=999)], "999"),
+        ([node("Loop", "x x", "r", other=branch(output="x"))], "no subgraph"),
+        ([node("Conv", "x", "r", body=branch(output="x"))], "Conv.*not valid"),
+        ([node("Scan", "x", "r", body=branch(output="x"), num_scan_inputs="one")], "wrong type"),
+        ([node("Scan", "x", "r", body=branch(output="x"), scan_input_axes=0.5)], "wrong type"),
+    ],
+)
+@pytest.mark.parametrize("place", ["subgraph", "function"])
+def test_a_fault_within_a_subgraph_or_function_is_explained(place, nodes, cause):
+    if place == "subgraph":
+        proto = choice(branch(*nodes))
+    else:
+        proto = calling(function(*nodes, inputs="x", outputs="r"))
+    with pytest.raises(wr.ModelError, match=cause):
+        wr.Worker(wr.load(proto), backend="cpu")
+
+
+def test_an_untidy_subgraph_runs():
+    then = branch(node("Softmax", "a", "r"), node("Neg", "x", "a"))
+    then.value_info.append(helper.make_tensor_value_info("a", 7, [9]))
+    then.output[0].CopyFrom(helper.make_tensor_value_info("r", 1, [1, 2, 3]))
+    powers = np.exp(-X)
+    (y,) = run(choice(then), {"x": X, "go": True})
+    assert_same(y, powers / powers.sum(1, keepdims=True))
+
+
+def test_a_function_has_defaults_and_may_return_its_input():
+    leaky = node("LeakyRelu", "a", "b")
+    leaky.attribute.add(name="alpha", ref_attr_name="slope", type=1)
+    default = [helper.make_attribute("slope", 0.5)]
+    body = function(leaky, outputs="b a b", attribute_protos=default)
+    for slope, given in ((0.5, {}), (2.0, {"slope": 2.0})):
+        y, same, again = run(calling(body, outputs="y same again", **given), {"x": X})
+        assert_same(y, np.where(X < 0, slope * X, X))
+        np.testing.assert_array_equal([same, again], [X, y])
+
+
+def test_a_call_that_does_not_fit_its_function():
+    with pytest.raises(wr.ModelError, match="more inputs or outputs than the function 'F'"):
+        wr.load(calling(function(node("Neg", "a", "b")), inputs="x x"))
+    with pytest.raises(wr.UnsupportedError, match=r"opset 11 and its model 21.*Softmax changed"):
+        wr.load(calling(function(node("Softmax", "a", "b"), opset=11)))
+
+
+def test_inputs_that_cannot_be_told_apart():
+    proto = mlp_proto()
+    proto.graph.input.append(proto.graph.input[0])
+    with pytest.raises(wr.ModelError, match="the input 'x' twice"):
+        wr.load(proto)

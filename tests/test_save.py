@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -74,7 +76,8 @@ def test_a_failed_save_leaves_the_old_model_whole(tmp_path, monkeypatch, limit):
 
 def test_bad_paths(tmp_path):
     model = wr.load(affine())
-    for path in (tmp_path / "missing" / "m.onnx", tmp_path, "", None):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    for path in (tmp_path / "missing" / "m.onnx", tmp_path, pipe, tmp_path / "a\0", "", None):
         with pytest.raises(wr.InputError):
             model.save(path)
-    assert not list(tmp_path.iterdir())
+    assert list(tmp_path.iterdir()) == [pipe] and pipe.is_fifo()

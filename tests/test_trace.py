@@ -5,6 +5,7 @@ import gc
 import io
 import itertools
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -272,6 +273,9 @@ def test_json_round_trip(trace, tmp_path):
     ("damage", "message"),
     [
         (lambda d: d.update(version=2), "version 2"),
+        (lambda d: d.update(version="1"), "no valid version"),
+        (lambda d: d.update(peak_bytes=10**400), "'peak_bytes'"),
+        (lambda d: d["layers"][0].update(seconds=10**400), "'seconds'"),
         (lambda d: d.pop("format"), "not a trace"),
         (lambda d: d.pop("layers"), "'layers' is missing"),
         (lambda d: d["tensors"][0].update(last=99), "refers to"),
@@ -296,6 +300,40 @@ def test_bad_paths(trace, tmp_path):
         trace.save(tmp_path / "missing" / "trace.json")
     with pytest.raises(wr.InputError, match="cannot be read"):
         wr.Trace.load(tmp_path / "missing.json")
+    os.mkfifo(pipe := tmp_path / "pipe.json")
+    (folder := tmp_path / "folder.json").mkdir()
+    for path in (pipe, folder, tmp_path / "a\0.json", None, 3):
+        for use in (trace.save, wr.Trace.load):
+            with pytest.raises(wr.InputError):
+                use(path)
+    assert pipe.is_fifo() and len(list(tmp_path.iterdir())) == 2
+    with pytest.raises(wr.InputError, match="not the index of a layer"):
+        trace.alive_at("first")
+
+
+@pytest.mark.parametrize(
+    "content", [b"", b'{"format": "wgpu-run', b"[" * 100_000, b"\xff\xfe\xfd"], ids=len
+)
+def test_a_file_that_is_not_json(tmp_path, content):
+    (tmp_path / "trace.json").write_bytes(content)
+    with pytest.raises(wr.InputError, match="not JSON, or is truncated"):
+        wr.Trace.load(tmp_path / "trace.json")
+
+
+@pytest.mark.parametrize("name", ["t.json", "t.html", "t.svg", "t.perfetto.json"])
+def test_a_failed_save_leaves_the_old_trace_whole(trace, tmp_path, monkeypatch, name):
+    def fail(_):
+        raise OSError(28, "No space left on device")
+
+    (path := tmp_path / name).write_text("old")
+    path.chmod(0o600)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", fail)
+        with pytest.raises(wr.InputError, match="No space left"):
+            trace.save(path)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+    trace.save(path)
+    assert path.read_text() != "old" and path.stat().st_mode & 0o777 == 0o600
 
 
 def test_perfetto_export(trace, tmp_path):

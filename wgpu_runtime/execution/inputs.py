@@ -26,10 +26,9 @@ def named_inputs(model: Model, inputs: Any) -> Mapping[str, Any]:
 
 
 def declared_input(model: Model, name: str) -> TensorInfo:
-    for info in model.inputs:
-        if info == name:
-            return info
-    if name in model._weights.layouts:
+    if isinstance(name, str) and name in model._input_by_name:
+        return model._input_by_name[name]
+    if isinstance(name, str) and name in model._weights:
         raise InputError(f"{name!r} is a weight of the model, not an input. {_takes(model)}")
     raise InputError(
         f"The model has no input {name!r}.{suggest(name, model.inputs)} {_takes(model)}"

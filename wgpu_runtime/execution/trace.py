@@ -1,5 +1,6 @@
 """`Trace`: where and for how long each tensor of a run lives."""
 
+import numbers
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -114,6 +115,8 @@ class Trace:
 
     def alive_at(self, layer: int) -> list[TracedTensor]:
         """The tensors that are alive at the layer with this index, largest first."""
+        if not isinstance(layer, numbers.Integral):
+            raise InputError(f"{layer!r:.80} is not the index of a layer. Pass an integer.")
         alive = (tensor for tensor in self.tensors if tensor.first <= layer <= tensor.last)
         return sorted(alive, key=lambda tensor: -tensor.nbytes)
 

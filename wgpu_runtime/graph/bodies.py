@@ -21,6 +21,8 @@ def check_signature(layer: Layer, attribute: str) -> None:
     proto, fault = layer.attributes.get(attribute), None
     if not isinstance(proto, onnx.GraphProto):
         fault = f"it has no subgraph {attribute!r}"
+    elif layer.op_type == "Scan" and (name := _mistyped_scan_attribute(layer)):
+        fault = f"its attribute {name!r} has the wrong type"
     else:
         count = len({x.name for x in proto.input} - {x.name for x in proto.initializer})
         given = len(layer.inputs) - _has_lengths(layer)
@@ -46,6 +48,16 @@ def check_signature(layer: Layer, attribute: str) -> None:
             f"The node {layer.name!r} ({layer.op_type}) is not valid ONNX: {fault}. "
             "Export the model again."
         )
+
+
+def _mistyped_scan_attribute(layer: Layer) -> str | None:
+    for name, value in layer.attributes.items():
+        if name == "num_scan_inputs" and not isinstance(value, int):
+            return name
+        is_list = isinstance(value, tuple) and all(isinstance(item, int) for item in value)
+        if name.endswith(("_axes", "directions")) and not is_list:
+            return name
+    return None
 
 
 def _has_lengths(layer: Layer) -> bool:

@@ -30,6 +30,7 @@ from wgpu_runtime.limits import check_rank
 
 #: Weights up to this size may be shapes or axes, so inference gets their values.
 SMALL_ELEMENTS = 64
+_STAND_IN_OPSET = 21
 
 
 def infer_types(
@@ -139,8 +140,10 @@ class _Scope:
         node.attribute.extend(map(onnx.AttributeProto.FromString, attributes))
         node.output.extend(f"y{index}" * is_wanted for index, is_wanted in enumerate(wanted))
         model = onnx.ModelProto(ir_version=onnx.IR_VERSION)
-        for domain in {"", layer.domain} & self._opsets.keys():
-            model.opset_import.add(domain=domain, version=self._opsets[domain])
+        if layer.domain in self._opsets:
+            model.opset_import.add(domain=layer.domain, version=self._opsets[layer.domain])
+        if layer.domain:
+            model.opset_import.add(domain="", version=_STAND_IN_OPSET)
         for index, each in enumerate(given):
             node.input.append(name := f"x{index}" if each else "")
             if each and each[0]:
@@ -148,7 +151,7 @@ class _Scope:
             if each and each[1]:
                 model.graph.initializer.append(onnx.TensorProto.FromString(each[1]))
                 model.graph.initializer[-1].name = name
-        model.graph.node.extend(for_inference(node))
+        model.graph.node.extend(for_inference(node, layer.opset))
         try:
             found = {
                 x.name: x.type for x in onnx.shape_inference.infer_shapes(model).graph.value_info

@@ -10,6 +10,7 @@ import onnx
 from onnx import numpy_helper
 
 from wgpu_runtime.errors import ModelError
+from wgpu_runtime.graph.bodies import SUBGRAPH_ATTRIBUTES
 from wgpu_runtime.graph.layer import Layer
 
 #: What onnx's C++ and its helpers raise for a bad node.
@@ -109,7 +110,7 @@ def to_layers(nodes: Sequence[onnx.NodeProto], opsets: Mapping[str, int]) -> lis
 
 def _can_be_checked(node: onnx.NodeProto, opset: int) -> bool:
     """Unknown operators are reported together later, and subgraphs need their outer scope."""
-    if node.op_type == "Constant" or any(subgraphs(node)):
+    if node.op_type == "Constant" or (node.op_type in SUBGRAPH_ATTRIBUTES and any(subgraphs(node))):
         return False
     if not onnx.defs.has(node.op_type, opset, node.domain):
         return False

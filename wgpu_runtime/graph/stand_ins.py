@@ -34,18 +34,28 @@ _MICROSOFT = {
     **dict.fromkeys(("MatMulNBits", "GatherBlockQuantized", "DynamicQuantizeMatMul"), (_Like(2),)),
     "MatMulIntegerToFloat": (_Like(3),),
     "DequantizeLinear": (_Like(1),),
+    **dict.fromkeys(("BiasAdd", "GroupNorm", "SkipGroupNorm", "Trilu"), (_SAME, _SAME)),
+    **dict.fromkeys(("FusedConv", "FusedGemm", "FusedMatMul", "TransposeMatMul"), (_TYPED,)),
+    **dict.fromkeys(("BiasSplitGelu", "GemmFastGelu", "GridSample", "NhwcConv"), (_TYPED,)),
+    **dict.fromkeys(("DynamicQuantizeLSTM", "MatMulBnb4"), (_TYPED,) * 3),
+    "QAttention": (_Like(3),) * 2,
+    "QEmbedLayerNormalization": (_Like(8), _Like(cast=onnx.TensorProto.INT32)),
 }
 _OUTPUTS: dict[tuple[str, str], tuple[_Like, ...]] = {
     ("", "SimplifiedLayerNormalization"): (_Like(1), _STATISTIC),
+    # ONNX Runtime's optimiser writes it into files of any opset.
+    ("", "LayerNormalization"): (_SAME, _STATISTIC, _STATISTIC),
+    **dict.fromkeys((("", "Affine"), ("", "ImageScaler")), (_SAME,)),
     **{("com.microsoft", op_type): outputs for op_type, outputs in _MICROSOFT.items()},
 }
 
 
-def for_inference(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
+def for_inference(node: onnx.NodeProto, opset: int) -> Iterator[onnx.NodeProto]:
     outputs = _OUTPUTS.get((node.domain, node.op_type), ())
     if (node.domain, node.op_type) == _USERS_KERNEL:
         outputs = tuple(_Like(index, has_same_shape=True) for index in range(len(node.output)))
-    if not outputs or any(like.source >= len(node.input) for like in outputs):
+    is_known = not outputs or onnx.defs.has(node.op_type, opset, node.domain)
+    if is_known or not all(any(node.input[like.source :][:1]) for like in outputs):
         yield node
         return
     for name, like in zip(node.output, outputs, strict=False):

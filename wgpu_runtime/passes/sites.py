@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 
-from wgpu_runtime.dtypes import FLOAT64, FLOATS
+from wgpu_runtime.dtypes import FLOATS
 from wgpu_runtime.errors import UnsupportedError
 from wgpu_runtime.graph.layer import Layer
-from wgpu_runtime.ops.reals import NO_FLOAT64
+from wgpu_runtime.ops.refusals import refusal
 from wgpu_runtime.ops.registry import find_operator
 from wgpu_runtime.passes.graph import Graph, Site
 
@@ -31,9 +31,9 @@ def host_reads(graph: Graph, layer: Layer) -> tuple[str, ...]:
 def choose_sites(graph: Graph, *, on_gpu: bool, host_fallback: bool) -> None:
     refused = _choose(graph, set(), on_gpu, host_fallback)
     if refused:
-        refusal = UnsupportedError(_list_refusals(graph, refused))
-        refusal._nodes = {node: why for layer, why in refused.items() for node in layer.sources}
-        raise refusal
+        error = UnsupportedError(_list_refusals(graph, refused))
+        error._nodes = {node: why for layer, why in refused.items() for node in layer.sources}
+        raise error
 
 
 def _choose(
@@ -76,21 +76,10 @@ def why_no_shader(graph: Graph, layer: Layer) -> str | None:
         ends = (*layer.inputs, *layer.outputs) if layer.op_type in _CUTS_OR_JOINS else ()
         has_text = any((dtype := graph.dtype(x)) is not None and dtype.kind == "O" for x in ends)
         return "no shader takes string here" if has_text else None
-    operator = find_operator(layer)
-    if operator is None:
-        return "it has no shader"
-    if not all(map(graph.is_tensor, layer.inputs)):
+    if find_operator(layer) and not all(map(graph.is_tensor, layer.inputs)):
         return "no shader takes a sequence or an optional here"
     types = [graph.dtype(name) for name in (*layer.inputs, *layer.outputs)]
-    if (
-        operator.float64
-        and not graph.float64
-        and any(t is not None and t == FLOAT64 for t in types)
-    ):
-        return NO_FLOAT64
-    reason = operator.refusal(layer, [graph.dtype(name) for name in layer.inputs])
-    # Some operators compute with float64 only for certain attributes, and their checks say so.
-    return None if graph.float64 and reason == NO_FLOAT64 else reason
+    return refusal(layer, types, graph.float64)
 
 
 def summarize(reasons: dict[Layer, str]) -> str:
