@@ -12,7 +12,7 @@ import wgpu
 from conftest import open_device
 from graphs import assert_same, noise
 from isolation import isolated
-from processes import script
+from processes import python, script
 from samples import WIDTH, lookup, mlp, mlp_output, slow
 
 import wgpu_runtime as wr
@@ -43,7 +43,7 @@ class Busy:
         self.peeked_at = wr.Worker(mlp(), device=device)
         self.peeked_at.execute(X)
         self.polled = self.peeked_at.peek_output()
-        self.polled.prepare_cache_for_access(blocking=False)
+        self.polled.data.schedule_async_download(X.size)
         self.slow = wr.Worker(slow(128), device=device)
         self.slow.execute(noise(128, 128))
         self.taken = self.slow.take_output()
@@ -232,3 +232,17 @@ def test_nothing_waits_for_work_that_would_take_hours(ending):
         handle.queue.submit([encoder.finish()])
     '''
     assert script(textwrap.dedent(source) + ending).stderr == ""
+
+
+def test_exit_while_the_driver_compiles_keeps_its_status_and_output():
+    source = """
+        import wgpu_runtime as wr
+        from wgpu_runtime.gpu import lifetime
+        lifetime._EXIT_SECONDS = 0
+        x = wr.ones((300, 300))
+        wr.to_wgpu(wr.cumulative_sum(wr.sort(x @ x), axis=0))
+        print("submitted")
+        raise SystemExit(3)
+    """
+    result = python("-c", textwrap.dedent(source), MESA_SHADER_CACHE_DISABLE="true")
+    assert (result.returncode, result.stdout, result.stderr) == (3, "submitted\n", "")

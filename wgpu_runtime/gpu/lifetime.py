@@ -7,7 +7,9 @@ when it releases a device, with no way to interrupt it.
 import _thread
 import atexit
 import contextlib
+import ctypes
 import os
+import sys
 import time
 import weakref
 from typing import Any
@@ -79,8 +81,9 @@ class Lifetime:
         if self._is_idle():
             self._release()
         else:
-            # Not `threading`, whose locks a finalizer must not take.
-            _thread.start_new_thread(self._release_when_idle, ())
+            # Not `threading`, whose locks a finalizer must not take. No thread starts at exit.
+            with contextlib.suppress(RuntimeError):
+                _thread.start_new_thread(self._release_when_idle, ())
 
     def _is_idle(self) -> bool:
         self._last_work = self._last_work or native.when_work_is_done(self._handle)
@@ -102,19 +105,35 @@ class Lifetime:
 
     def leave_to_the_system(self, deadline: float) -> None:
         """With a reference that is never dropped, the exit does not wait for the device."""
-        while self.process == os.getpid() and not self._is_idle() and time.monotonic() < deadline:
+        while self.process == os.getpid() and time.monotonic() < deadline and not self._is_idle():
             time.sleep(_PAUSE_SECONDS)
-        self._last_work = None
+        is_done, self._last_work = self._last_work and self._last_work.done, None
+        is_software = self._handle.adapter.info["adapter_type"] == "CPU"
+        if self.process == os.getpid() and is_software and not is_done:
+            _skip_native_destructors()
         lib.wgpuQueueAddRef(self._handle.queue._internal)
         lib.wgpuDeviceAddRef(self._handle._internal)
+
+
+def _skip_native_destructors() -> None:
+    """LLVM's would crash a driver's thread that still compiles. Python's own exit runs in full."""
+    libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+    if libc is not None and hasattr(libc, "on_exit"):
+        libc.on_exit(libc._exit, None)
 
 
 @atexit.register
 def _abandon_work() -> None:
     deadline = time.monotonic() + _EXIT_SECONDS
-    with LOCK:
+    # A daemon thread may hold the lock in a submit that waits for earlier work.
+    while not (has_lock := LOCK.try_enter()) and time.monotonic() < deadline:
+        time.sleep(_PAUSE_SECONDS)
+    try:
         while _unreleased:
             _unreleased.pop().leave_to_the_system(deadline)
+    finally:
+        if has_lock:
+            LOCK.leave()
 
 
 def hold_lock_during(handle: Any, *methods: str) -> None:
