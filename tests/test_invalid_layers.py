@@ -44,13 +44,17 @@ def test_a_type_that_only_a_later_opset_lists_still_runs(software_device):
     assert y.tolist() == [0, 2]
 
 
-def test_a_body_refuses_other_types_than_it_declares(software_device):
-    body = body_of("row = Neg item", {"item": floats(1)}, "row")
-    inputs = {"x": ints(1, 2)[:, None]}
-    proto = build([node("Scan", "x", "y", body=body, num_scan_inputs=1)], inputs)
-    proto.graph.input[0].type.tensor_type.elem_type = 0  # So that only a run can show it.
+def test_a_loop_cannot_change_the_type_that_it_carries(software_device):
+    ends = {"i": np.int64(0), "go": np.True_, "state": X}
+    body = body_of("again = Identity go\nnext = Cast state; to=7", ends, "again next")
+    proto = build([node("Loop", "two _ x", "y", body=body)], {"x": X}, "y", {"two": np.int64(2)})
     with pytest.raises(wr.InputError, match="its body takes float32"):
-        run(proto, inputs, software_device)
+        run(proto, {"x": X}, software_device)
+
+
+def test_statistics_of_an_unknown_type(software_device):
+    with pytest.raises(wr.InputError, match="not the number of an element type"):
+        run(*single("LayerNormalization", X, X[0], outputs=2, stash_type=0), software_device)
 
 
 def test_a_sequence_of_unknown_type_is_no_tensor(software_device):

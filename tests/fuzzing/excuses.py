@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from fuzzing.agreement import difference
+from fuzzing.agreement import difference, mismatches
 from fuzzing.mutations import is_real
 
 
@@ -127,3 +127,25 @@ def _(it):
         powers = np.abs(it.reals()[0]) ** float(it.attribute("p", 2))
     is_out = (powers > 3e38) | ((powers < 1e-37) & (it.reals()[0] != 0))
     return it.by_reference and it.has_same_shapes and is_out.any()
+
+
+@rule()
+def _(it):
+    """ONNX gives no meaning to an attribute that is infinite or NaN."""
+    numbers = [number for x in it.node.attribute for number in (x.f, *x.floats)]
+    is_bound = it.node.op_type in ("Clip", "Pad", "Resize")
+    return it.has_same_shapes and not is_bound and not np.isfinite(numbers).all()
+
+
+@rule("Resize Upsample GridSample RoiAlign DeformConv DFT STFT Det Attention")
+def _(it):
+    """Infinity times a weight of 0 is NaN, and runtimes differ in which such terms they skip."""
+    if not (it.has_non_finite and it.has_same_shapes):
+        return False
+    pairs = [
+        (x.astype(np.float64), y.astype(np.float64))
+        for x, y in zip(it.ours, it.theirs, strict=True)
+    ]
+    return not any(
+        (mismatches(x, y, 1e-2) & np.isfinite(x) & np.isfinite(y)).any() for x, y in pairs
+    )

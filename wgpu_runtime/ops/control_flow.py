@@ -31,11 +31,11 @@ def loop(
     most = sys.maxsize if trips is None else runner.scalar(trips, "trip count")
     goes_on = condition is None or runner.scalar(condition, "condition")
     state, count = list(initial), len(initial)
-    _check_types(body.inputs[2:], state)
     stacks = [Stack(runner, info, most, exact=False) for info in body.outputs[1 + count :]]
     number_shape, condition_shape = (info._guess_shape(1) or () for info in body.inputs[:2])
     true = Value(np.ones(condition_shape, BOOL))
     for number in range(most if goes_on else 0):
+        _check_types(body.inputs[2:], state)
         verdict, *state = body(Value(np.full(number_shape, number, INT64)), true, *state)
         for stack in reversed(stacks):
             stack.push(state.pop())
@@ -68,7 +68,7 @@ def scan(
 
 
 def _check_types(declared: Sequence[TensorInfo], given: Sequence[Value]) -> None:
-    """A body is compiled for the types that it declares."""
+    """A body is compiled for the types of its first round."""
     for info, value in zip(declared, given, strict=False):
         if info.dtype is not None and value.is_tensor and value.dtype != info.dtype:
             raise InputError(f"its body takes {info.dtype} for {info.name!r}, not {value.dtype}")
@@ -88,7 +88,6 @@ def _scan(
     axes: Sequence[int],
     directions: Sequence[int],
 ) -> tuple[list[Value], list[Stack]]:
-    _check_types(body.inputs, [*initial, *scanned])
     length, *others = {x.shape[axis] for x, axis in zip(scanned, axes, strict=True)}
     if others:
         raise InputError(f"its scan inputs have different lengths: {sorted([length, *others])}")
@@ -97,6 +96,7 @@ def _scan(
     state = list(initial)
     for i in range(length):
         rows = [part(runner, x, axis, length - 1 - i if way else i) for x, axis, way in sources]
+        _check_types(body.inputs, [*state, *rows])
         state = body(*state, *rows)
         for stack in reversed(stacks):
             stack.push(state.pop())

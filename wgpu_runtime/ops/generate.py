@@ -57,6 +57,8 @@ def positions(ctx: Context, count: int, axes_after: int = 0) -> View:
 
 
 def element_type(code: int | None, default: DType) -> DType:
+    if code is not None and code not in onnx.helper.get_all_tensor_dtypes():
+        raise InputError(f"{code} is not the number of an element type")
     return default if code is None else onnx.helper.tensor_dtype_to_np_dtype(code)
 
 
