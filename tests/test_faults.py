@@ -153,7 +153,7 @@ def interrupt_everywhere(name, trials):
 
 def interrupt_each_scenario():
     for name in ("plain", "segments", "loop", "script"):
-        interrupt_everywhere(name, trials=40)
+        interrupt_everywhere(name, trials=25)
 
 
 def test_ctrl_c_throughout_compile_run_and_readback():

@@ -211,6 +211,7 @@ def test_bad_textures_raise_and_never_abort():
         ("from_image", pixels(0, 8), {}, "shape"),
         ("from_image", np.ones((4, 4), np.int64), {}, "int64"),
         ("from_image", [Image.new("L", (n, n)) for n in (1, 2)], {}, "one size"),
+        ("from_image", Image.new("I", (1, 1), 70000), {}, "16 bits"),
         ("from_image", pixels(4, 4), {"size": 0}, "size"),
         ("from_image", pixels(4, 4), {"size": (2, 2, 2)}, "size"),
         ("from_image", pixels(4, 4), {"size": 2.5}, "size"),

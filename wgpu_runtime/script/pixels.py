@@ -55,7 +55,10 @@ def _as_array(image: Any) -> Array:
     """Other modes are decoded by Pillow, which knows their palettes and colour spaces."""
     try:
         if image.mode == "I":  # Older Pillows open 16-bit files so.
-            return np.asarray(image).clip(0, 65535).astype(np.uint16)
+            values = np.asarray(image)
+            if not np.array_equal(values, narrow := values.astype(np.uint16)):
+                raise ValueError("it has values that 16 bits do not hold")
+            return narrow
         if image.mode.startswith("I;16") or image.mode == "F":
             return np.asarray(image)
         is_grey = image.mode in ("1", "L", "LA", "La")
