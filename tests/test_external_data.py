@@ -1,6 +1,7 @@
 """Weights in files of their own, and what may happen to those files."""
 
 import os
+import tracemalloc
 
 import ml_dtypes
 import numpy as np
@@ -11,6 +12,7 @@ from onnx import helper, numpy_helper
 from processes import script
 
 import wgpu_runtime as wr
+from wgpu_runtime.passes import folding
 
 W, X = noise(40, 64), noise(40, 64, seed=1)
 
@@ -222,3 +224,33 @@ def test_sparse_weights(indices, expected):
             wr.load(proto)
     else:
         assert wr.Worker(wr.load(proto), backend="cpu").run({})["y"].tolist() == expected
+
+
+def test_an_attribute_may_be_external_within_the_limit(tmp_path):
+    def filled(shape):
+        fill = node("ConstantOfShape", "shape", "y", value=external("value", shape))
+        return saved(tmp_path, build([fill], {}, constants={"shape": [2]}))
+
+    worker = wr.Worker(wr.load(filled((1,))), backend="cpu")
+    assert worker.run({})["y"].tolist() == [W[0, 0]] * 2
+    path = filled((1 << 30,))
+    os.truncate(tmp_path / "w.bin", 4 << 30)
+    with pytest.raises(wr.UnsupportedError, match=r"4,294,967,\d+ bytes.*2,147,483,647"):
+        wr.load(path)
+
+
+def test_folded_weights_do_not_pile_up_on_the_host(tmp_path, monkeypatch):
+    monkeypatch.setattr(folding, "_MAX_WAITING_BYTES", 1 << 20)
+    table, count = noise(512, 512), 32
+    nodes = [node("Transpose", f"w{i}", f"t{i}") for i in range(count)]
+    nodes += [node("Gather", f"t{i} ids", f"y{i}") for i in range(count)]
+    proto = build(nodes, {"ids": (np.int64, ())}, " ".join(f"y{i}" for i in range(count)))
+    proto.graph.initializer.extend(external(f"w{i}", table.shape) for i in range(count))
+    path = saved(tmp_path, proto, table)
+    wr.Worker(wr.load(path)).dispose()  # Imports take memory too.
+    tracemalloc.start()
+    worker = wr.Worker(wr.load(path))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < count * table.nbytes / 4
+    np.testing.assert_array_equal(list(worker.run(7).values()), [table[:, 7]] * count)

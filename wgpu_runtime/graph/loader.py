@@ -2,6 +2,7 @@
 
 import functools
 from collections import Counter
+from collections.abc import Iterator
 
 import onnx
 from onnx import numpy_helper
@@ -15,7 +16,8 @@ from wgpu_runtime.graph.literals import is_constant, open_constant
 from wgpu_runtime.graph.model import Model
 from wgpu_runtime.graph.nodes import nested_nodes, sort_layers, subgraphs, to_layers
 from wgpu_runtime.graph.source import ModelSource, Source, read_model, reread_model
-from wgpu_runtime.graph.weights import HostWeights, Weight, open_tensor, read_sparse, read_tensor
+from wgpu_runtime.graph.weights import HostWeights, Weight, open_tensor, read_sparse, values_of
+from wgpu_runtime.limits import MAX_PROTO_BYTES
 
 
 def load(source: ModelSource) -> Model:
@@ -110,23 +112,36 @@ def _split(proto: onnx.ModelProto, origin: Source) -> tuple[onnx.ModelProto, dic
             del node.attribute[:]
         for inner in nested_nodes(node):
             inner.domain = "" if inner.domain == "ai.onnx" else inner.domain
-            _embed_external_data(inner, origin)
+    _embed_external_data(skeleton.graph, origin)
     # Protobuf frees a cleared field only with its whole message.
     return onnx.ModelProto.FromString(skeleton.SerializeToString()), weights
 
 
-def _embed_external_data(node: onnx.NodeProto, origin: Source) -> None:
-    tensors = [attribute.t for attribute in node.attribute if attribute.HasField("t")]
-    tensors += [tensor for attribute in node.attribute for tensor in attribute.tensors]
-    tensors += [tensor for graph in subgraphs(node) for tensor in graph.initializer]
+def _embed_external_data(graph: onnx.GraphProto, origin: Source) -> None:
+    """That of attributes and of the weights that stay in subgraphs."""
+    nodes = (inner for outer in graph.node for inner in nested_nodes(outer))
+    tensors = [x for node in nodes for x in _tensors(node) if x.data_location == x.EXTERNAL]
+    weights = [open_tensor(tensor, tensor.name, origin) for tensor in tensors]
+    nbytes = sum(weight.size * weight.dtype.itemsize for weight in weights)
+    if tensors and (nbytes := nbytes + graph.ByteSize()) > MAX_PROTO_BYTES:
+        raise UnsupportedError(
+            f"The nodes of {origin.name} have {nbytes:,} bytes with the external data of their "
+            f"attributes, and the limit is {MAX_PROTO_BYTES:,}. Make large tensors initializers."
+        )
+    for tensor, weight in zip(tensors, weights, strict=True):
+        tensor.CopyFrom(numpy_helper.from_array(values_of(weight), tensor.name))
+
+
+def _tensors(node: onnx.NodeProto) -> Iterator[onnx.TensorProto]:
     for attribute in node.attribute:
+        if attribute.HasField("t"):
+            yield attribute.t
+        yield from attribute.tensors
         own = [attribute.sparse_tensor] * attribute.HasField("sparse_tensor")
         for sparse in (*own, *attribute.sparse_tensors):
-            tensors += [sparse.values, sparse.indices]
-    for tensor in tensors:
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            array = read_tensor(tensor, tensor.name, origin)
-            tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
+            yield from (sparse.values, sparse.indices)
+    for graph in subgraphs(node):
+        yield from graph.initializer
 
 
 def _reread_weights(origin: Source) -> dict[str, Weight]:

@@ -21,6 +21,8 @@ from wgpu_runtime.passes.sites import reads_only_shape
 _SMALL_BYTES = 4096
 #: A larger one is computed again when it is needed, through at most this many layers.
 _LONGEST_RECIPE = 32
+#: Of those, this much waits on the host for its upload. The rest is computed again then.
+_MAX_WAITING_BYTES = 256 << 20
 #: Each weight may be folded this often, say cast, transposed and scaled, on top of the total limit.
 _FOLDS_PER_WEIGHT = 4
 
@@ -67,6 +69,7 @@ class Folder:
     def __init__(self, graph: Graph) -> None:
         weights = sum(constant.nbytes for constant in graph.constants.values())
         self._room = MAX_TOTAL_FOLDED_BYTES + _FOLDS_PER_WEIGHT * weights
+        self._waiting_bytes = 0
         self._recipe_lengths: dict[Constant, int] = {}
 
     def fold(self, graph: Graph, layer: Layer) -> Fold:
@@ -113,7 +116,9 @@ class Folder:
                 graph.constants[name] = Constant(*identity, functools.partial(np.asarray, kept))
             else:
                 compute = functools.partial(_one_result, operator, index)
-                graph.constants[name] = Constant(*identity, compute, parents, result)
+                self._waiting_bytes += result.nbytes
+                waiting = result if self._waiting_bytes <= _MAX_WAITING_BYTES else None
+                graph.constants[name] = Constant(*identity, compute, parents, waiting)
                 self._recipe_lengths[graph.constants[name]] = length
         graph.constants.pop("", None)
 
