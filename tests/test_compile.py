@@ -131,6 +131,27 @@ def test_a_captured_tensor_is_a_weight_that_never_goes_stale(fresh_device):
     assert len(traces) == len(changes) and function.inputs == ("x",)
 
 
+def test_a_variable_that_is_bound_anew_is_seen_as_in_a_notebook():
+    cells = {"wr": wr, "rate": 2.0, "traces": []}
+    source = """
+def scaled(x): return x * rate
+@wr.compile
+def function(x):
+    traces.append(1)
+    return sum(scaled(x) + state["bias"] for _ in range(1))
+state = {"bias": wr.zeros(1)}
+"""
+    changes = "rate = float('2')", "rate = 3.0", "state['bias'] = wr.ones(1)", "scaled = abs"
+    results = []
+    for cell in (source, *changes):
+        exec(cell, cells)
+        results.append(cells["function"](floats(5)).item())
+    assert results == [10, 10, 15, 16, 6] and len(cells["traces"]) == 4
+    cells["state"]["bias"].dispose()
+    with pytest.raises(wr.TensorDisposedError):
+        cells["function"](floats(5))
+
+
 def test_it_is_a_model_that_runs_plans_and_saves_as_plain_onnx(tmp_path):
     def normalise(x):
         y = wr.zeros_like(x)

@@ -216,8 +216,11 @@ def test_registering_again_leaves_nothing_stale(device):
     model = wr.load(build([node("Mine", "x", "y", **MINE)], inputs))
     with pytest.raises(wr.UnsupportedError, match=r"com\.example\.Mine"):
         wr.Worker(model, device=device)
+    compiled = wr.compile(lambda x: wr.op("Mine", x, **MINE))
     for factor in (2, 3):
         wr.register_op("Mine", lambda x, *, k=factor: x * k, **MINE)
+        x = wr.tensor(inputs["x"], device)
+        assert model(x).item() == compiled(x).item() == factor
         assert wr.Worker(model, device=device).run(inputs)["y"] == factor
 
 

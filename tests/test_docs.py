@@ -3,19 +3,27 @@ import re
 import pytest
 from processes import ROOT
 
+import wgpu_runtime as wr
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/api.md", "docs/memory.md", "docs/scripting.md"]
-)
+def examples(page):
+    """A fence marked `py` is a fragment, or is run by the tests of its subject."""
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_the_examples_run(page, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("wgpu_runtime.memory.device._default", None)
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert examples
-    for example in examples:
-        exec(compile(example, page, "exec"), {})
+    for example in examples(page):
+        exec(compile(example, page.name, "exec"), {})
+
+
+def test_every_public_name_is_in_the_manual():
+    words = set(re.findall(r"\w+", "".join(page.read_text() for page in PAGES)))
+    assert sorted(set(wr.__all__) - words) == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -19,7 +19,7 @@ import wgpu_runtime as wr
 
 TESTS = Path(__file__).parent
 #: The others need a large model, and are run by benchmarks/notebooks.py.
-SMALL_NOTEBOOKS = ["quick_start", "tensors_and_the_allocator", "hunting_a_nan"]
+SMALL_NOTEBOOKS = ["quick_start", "tensors_and_the_allocator", "hunting_a_nan", "scripting"]
 
 
 def notebook(*cells):

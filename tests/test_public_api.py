@@ -7,6 +7,7 @@ import wgpu_runtime.widgets
 
 import wgpu_runtime as wr
 import wgpu_runtime.backend
+import wgpu_runtime.ray
 
 SNAPSHOT = Path(__file__).with_name("public_api.txt")
 
@@ -19,7 +20,7 @@ def signature(function):
 
 
 def describe():
-    for module in (wr, wr.backend, wr.widgets):
+    for module in (wr, wr.backend, wr.ray, wr.widgets):
         for name in module.__all__:
             value, title = getattr(module, name), f"{module.__name__}.{name}"
             if not inspect.isclass(value):

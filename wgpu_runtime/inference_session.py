@@ -41,6 +41,7 @@ __all__ = [
     "SessionOptions",
     "get_available_providers",
     "get_device",
+    "set_default_logger_severity",
 ]
 
 _WEBGPU, _CPU = "WebGpuExecutionProvider", "CPUExecutionProvider"
@@ -60,6 +61,10 @@ def get_device() -> str:
         return "CPU" if default_device()._gpu.adapter.kind == "software" else "GPU"
     except NoAdapterError:
         return "CPU"
+
+
+def set_default_logger_severity(level: int) -> None:
+    """There is no log to quieten: the runtime speaks through Python's warnings and errors."""
 
 
 class InferenceSession:

@@ -16,7 +16,7 @@ def from_other_library(value: Any) -> Any:
     ):
         return value
     try:
-        if kind.__module__.partition(".")[0] == "torch":
+        if any(base.__module__ == "torch" for base in kind.__mro__):
             # PyTorch exports neither a tensor that tracks gradients nor bfloat16.
             value = value.detach()
             if str(value.dtype) == "torch.bfloat16":

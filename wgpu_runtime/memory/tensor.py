@@ -425,7 +425,7 @@ class _TypedTensor(Tensor):
     ) -> None:
         if data is None:
             shape, data = (), shape
-            if np.ndim(data) != 0:
+            if as_array(data, "The value").ndim != 0:
                 name = type(self).__name__
                 raise InputError(
                     f"{name}(value) takes one number. Use {name}(shape, data) or "

@@ -18,7 +18,7 @@ from wgpu_runtime.dtypes import (
     DType,
     storable,
 )
-from wgpu_runtime.errors import InputError
+from wgpu_runtime.errors import InputError, OutOfMemoryError
 from wgpu_runtime.memory.tensor import Tensor
 from wgpu_runtime.ops.movement import distinct_axes
 from wgpu_runtime.ops.view import normalize_axis
@@ -54,7 +54,10 @@ def as_operands(values: Any) -> list[Operand]:
 
 
 def ints(values: Iterable[int]) -> Array:
-    return np.array(list(values), INT64)
+    numbers = list(values)
+    if not all(-(1 << 63) <= number < 1 << 63 for number in numbers):
+        raise OutOfMemoryError(f"no device can hold as many elements as {max(numbers, key=abs)}")
+    return np.array(numbers, INT64)
 
 
 def is_number(value: object) -> bool:

@@ -13,12 +13,13 @@ from wgpu_runtime.gpu.lock import LOCK
 from wgpu_runtime.graph.model import Model
 from wgpu_runtime.memory.device import Device, device_or_default
 from wgpu_runtime.memory.tensor import Tensor
+from wgpu_runtime.ops.registry import revision
 from wgpu_runtime.script.creation import astype
 from wgpu_runtime.script.graphs import inline_model
 from wgpu_runtime.script.primitives import current_builder, device_of, place
 
 #: The worker of each model's latest call. It goes with the model.
-_workers: weakref.WeakKeyDictionary[Model, tuple[Device, Worker]] = weakref.WeakKeyDictionary()
+_workers: weakref.WeakKeyDictionary[Model, tuple[object, Worker]] = weakref.WeakKeyDictionary()
 
 
 def call_model(model: Model, positional: Sequence[Any], named: Mapping[str, Any]) -> Any:
@@ -68,14 +69,14 @@ def _checked(model: Model, name: str, value: Any) -> Any:
 def run_model(model: Model, inputs: Mapping[str, Any], device: Device) -> list[Tensor]:
     """Queue one run. Its outputs are the caller's, and its inputs are not kept."""
     with LOCK:
-        held_on, worker = _workers.get(model, (None, None))
-    if worker is None or held_on is not device:
+        made_for, worker = _workers.get(model, (None, None))
+    if worker is None or made_for != (device, revision()):
         # The worker gets a twin, since a hold on the model would keep both alive for ever.
         twin = object.__new__(type(model))
         vars(twin).update(vars(model))
         worker = Worker(twin, backend="gpu", device=device)
         with LOCK:
-            _workers[model] = device, worker
+            _workers[model] = (device, revision()), worker
     with worker._lock:
         try:
             worker.execute(inputs)

@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from wgpu_runtime.dtypes import Array
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.graph.model import Model
-from wgpu_runtime.memory.buffer_data import BufferTensorData
 from wgpu_runtime.memory.device import Device, device_or_default
 from wgpu_runtime.memory.tensor import Tensor, active_trace
+from wgpu_runtime.ops.registry import revision
 from wgpu_runtime.script.calls import run_model
 from wgpu_runtime.script.graphs import build_model
 from wgpu_runtime.script.primitives import Operand, as_operand, assign, device_of, is_tracing
-from wgpu_runtime.script.traced import Builder, Traced
+from wgpu_runtime.script.surroundings import Surroundings
+from wgpu_runtime.script.traced import Builder, Capture, Traced
 
 _MAX_TRACES = 16
 
@@ -88,18 +88,19 @@ class _Trace:
     outline: Any
     #: The positions of the arguments that the function writes to. The last outputs are theirs.
     written: list[int]
-    captures: list[tuple[BufferTensorData, Array]]
+    captures: list[Capture]
     device: Device | None
-
-    @property
-    def is_current(self) -> bool:
-        return all(data._cache is cache or not data.in_use for data, cache in self.captures)
 
 
 class CompiledFunction(Model):
     """Call it like the function. As a `Model`, it is the graph of its latest call."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
+        try:
+            self._signature = inspect.signature(function)
+        except (TypeError, ValueError):
+            raise InputError(f"compile() takes a Python function, not {function!r}.") from None
+        self._surroundings = Surroundings()
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._traces: OrderedDict[Hashable, _Trace] = OrderedDict()
@@ -160,19 +161,18 @@ class CompiledFunction(Model):
         call = self._signature.bind(*arguments, **named)
         outline, found = _split(dict(call.arguments))
         operands = [operand for _, operand in found]
-        key = _key(outline), *((x.shape, x.dtype) for x in operands)
+        key = revision(), _key(outline), *((x.shape, x.dtype) for x in operands)
         with self._lock:
+            if self._surroundings.have_changed():
+                self._traces.clear()
             trace = self._traces.pop(key, None)
-            if trace is None or not trace.is_current:
+            if trace is None or not all(capture.is_current() for capture in trace.captures):
                 trace = self._trace(call, outline, found)
+                self._surroundings = Surroundings(self._function)
             self._traces[key], self._latest = trace, trace.model
             if len(self._traces) > _MAX_TRACES:
                 self._traces.popitem(last=False)
         return trace, operands
-
-    @functools.cached_property
-    def _signature(self) -> inspect.Signature:
-        return inspect.signature(self._function)
 
     def _trace(
         self, call: inspect.BoundArguments, outline: Any, found: list[tuple[str, Operand]]
@@ -194,7 +194,7 @@ class CompiledFunction(Model):
             outputs = dict(_named(builder, returned))
             model = build_model(builder, self._title, names, outputs)
         finally:
-            builder.is_open = False
+            builder.close()
             active_trace.reset(token)
         is_pinned = builder.device is not device_of(x for _, x in found)
         return _Trace(
@@ -231,8 +231,6 @@ def compile(function: Callable[..., Any], /, *examples: Any, **named: Any) -> Co
     It is traced again for new shapes, types or other arguments. Given example arguments, it is
     traced at once.
     """
-    if not callable(function):
-        raise InputError(f"compile() takes a function, not {type(function).__name__}.")
     compiled = CompiledFunction(function)
     if examples or named:
         compiled.model_for(*examples, **named)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from wgpu_runtime.dtypes import FLOAT32, Array, DType, Shape, storable
+from wgpu_runtime.dtypes import FLOAT32, Array, DType, storable
 from wgpu_runtime.errors import InputError, OutOfMemoryError
 from wgpu_runtime.gpu.adapters import LARGEST_BINDING
 from wgpu_runtime.memory.arrays import as_array, as_shape, convert, is_python_data
@@ -85,22 +85,16 @@ def full(
     shape: ShapeLike, fill_value: Any, dtype: DTypeLike = None, *, device: Device | None = None
 ) -> Tensor:
     """A tensor with `fill_value` everywhere."""
-    dims = ints(_checked(as_shape(shape)))
+    dims = as_shape(shape)
     if is_number(fill_value):
         element = _type_or(dtype, as_operand(fill_value if dtype is None else 0).dtype)
         value = as_element(fill_value, element).reshape(1)
-        return apply("ConstantOfShape", dims, value=value, device=device)
+        return apply("ConstantOfShape", ints(dims), value=value, device=device)
     filler = asarray(fill_value, dtype, device=device)
-    made = apply("Expand", filler, dims)
-    if made.shape != as_shape(shape):
-        raise InputError(f"a value of shape {filler.shape} cannot fill the shape {shape}")
+    made = apply("Expand", filler, ints(dims))
+    if made.shape != dims:
+        raise InputError(f"a value of shape {filler.shape} cannot fill the shape {dims}")
     return made
-
-
-def _checked(shape: Shape) -> Shape:
-    if max(shape, default=0) > np.iinfo(np.int64).max:
-        raise OutOfMemoryError(f"no device can hold the shape {shape}")
-    return shape
 
 
 def zeros(shape: ShapeLike, dtype: DTypeLike = None, *, device: Device | None = None) -> Tensor:

@@ -54,9 +54,10 @@ def reshape(x: Any, /, shape: int | Iterable[int], *, copy: bool | None = None) 
 
 @array_function
 def expand_dims(x: Any, /, axis: Axes = 0) -> Tensor:
-    x, count = as_operand(x), len(as_integers(axis, "axis"))
-    added, dims = as_axes(axis, x.ndim + count), iter(x.shape)
-    return reshape(x, [1 if each in added else next(dims) for each in range(x.ndim + count)])
+    x, axes = as_operand(x), as_integers(axis, "axis")
+    rank = x.ndim + len(axes)
+    added, dims = as_axes(axes, rank), iter(x.shape)
+    return reshape(x, [1 if each in added else next(dims) for each in range(rank)])
 
 
 @array_function

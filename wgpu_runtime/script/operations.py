@@ -26,7 +26,7 @@ def op(op_type: str, /, *inputs: Any, outputs: int = 1, domain: str = "", **attr
         results = [f"y{index}" for index in range(as_integer(outputs, "outputs"))]
         node = make_node(op_type, names, results, domain, attributes)
         (layer,) = to_layers([node], {domain: opset_of(op_type, domain)})
-    except (ModelError, TypeError, ValueError, IndexError, AttributeError) as error:
+    except (ModelError, TypeError, ValueError, IndexError, AttributeError, RuntimeError) as error:
         cause = str(error.__cause__ or error).splitlines()[0].rstrip(".")
         raise InputError(
             f"{op_type!r} cannot take these inputs and attributes: {cause}. See its definition in "

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, Self
@@ -90,6 +91,24 @@ class Traced(Tensor):
         return False
 
 
+class Capture:
+    """Tells whether a tensor that became a weight is still as it was.
+
+    Every write on the device drops the host cache, and a write to an element replaces a frozen one.
+    """
+
+    def __init__(self, tensor: Tensor) -> None:
+        tensor.upload_if_dirty()
+        tensor.prepare_cache_for_access()
+        self._tensor, self._cache = weakref.ref(tensor), tensor.data._cache
+        assert self._cache is not None
+        self._cache.flags.writeable = False
+
+    def is_current(self) -> bool:
+        tensor = self._tensor()  # If it is gone, another has taken its place.
+        return tensor is not None and tensor._is_valid and tensor.data._cache is self._cache
+
+
 class Builder:
     """The nodes and weights of one trace."""
 
@@ -102,9 +121,8 @@ class Builder:
         #: Of every value, since ONNX's inference knows nothing of users' operators.
         self.types: dict[str, TensorInfo] = {}
         self.opsets = {"": OPSET}
-        #: The data of each captured tensor, and the host cache that it has until it changes.
-        self.captures: list[tuple[BufferTensorData, Array]] = []
-        self.is_open = True
+        self.captures: list[Capture] = []
+        self._is_open = True
         self._taken: dict[str, int] = {}
         self._by_content: dict[object, str] = {}
         self._captured: dict[Tensor, Traced] = {}
@@ -143,23 +161,19 @@ class Builder:
                     "A compiled function cannot tell when a wgpu buffer that you share changes. "
                     "Pass its tensor as an argument."
                 )
-            made = self._captured[operand] = self.constant(operand.numpy())
-            made._cell.is_captured = True
             if isinstance(data, BufferTensorData):
                 self.device = self.device or data._device
-                self.watch(data, operand.size)
+                self.captures.append(Capture(operand))
+            made = self._captured[operand] = self.constant(operand.numpy())
+            made._cell.is_captured = True
         return self._captured[operand]
 
-    def watch(self, data: BufferTensorData, count: int) -> None:
-        """Every write to the device drops the host cache, and `Tensor` replaces a frozen one."""
-        data._flush_cache()
-        data._cached(count)
-        assert data._cache is not None
-        data._cache.flags.writeable = False
-        self.captures.append((data, data._cache))
+    def close(self) -> None:
+        self._is_open = False
+        self._captured.clear()
 
     def check(self, tensor: Traced) -> None:
-        if tensor._builder is not self or not self.is_open:
+        if tensor._builder is not self or not self._is_open:
             raise InputError(
                 "This tensor was made while a function was compiled, and exists only there. "
                 "Return it from that function instead of keeping it."
