@@ -17,8 +17,7 @@ def examples(page):
 def test_the_examples_run(page, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("wgpu_runtime.memory.device._default", None)
-    for example in examples(page):
-        exec(compile(example, page.name, "exec"), {})
+    exec(compile("\n".join(examples(page)), page.name, "exec"), {})
 
 
 def test_every_public_name_is_in_the_manual():

@@ -1,5 +1,6 @@
 """Tensors in users' own wgpu buffers."""
 
+import dataclasses
 import gc
 import threading
 
@@ -94,12 +95,21 @@ def test_no_cache_hides_the_users_own_writes(software_device):
 
 
 @pytest.mark.parametrize("shift", [4, 16, -16])
-def test_overlapping_tensors_are_read_before_they_are_written(software_device, shift):
+@pytest.mark.parametrize("adds", [False, True])
+def test_overlapping_tensors_are_read_before_they_are_written(
+    software_device, shift, adds, monkeypatch
+):
+    gpu = software_device._gpu  # The work goes in pieces, each of which could spoil the next.
+    monkeypatch.setattr(gpu, "target", dataclasses.replace(gpu.target, max_binding=8192))
     expected = np.arange(5000, dtype=np.float32)
     buffer = buffer_of(software_device, expected)
     source, target = (wr.from_wgpu(buffer, 4096, offset=at) for at in (256, 256 + shift))
-    target[...] = source
-    expected[64 + shift // 4 :][:4096] = expected[64:][:4096].copy()
+    part = expected[64 + shift // 4 :][:4096]
+    part[...] = part * adds + expected[64:][:4096]
+    if adds:
+        target += source
+    else:
+        target[...] = source
     assert_same(contents(software_device, buffer), expected)
 
 

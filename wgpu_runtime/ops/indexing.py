@@ -43,7 +43,7 @@ def write_part(tensor: Tensor, index: Any, value: Any) -> None:
     source = ctx.view_of(value) if isinstance(value, Tensor) else ctx.upload(value)
     source = source.restrided(shape, dense_strides(shape))
     target = _basic_view(ctx.view_of(tensor), items)
-    copy_into(ctx, copy(ctx, source) if source.data is data else source, target)
+    copy_into(ctx, copy(ctx, source) if data._may_overlap(source.data) else source, target)
     ctx.wrote(tensor)
 
 

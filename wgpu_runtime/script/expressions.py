@@ -140,8 +140,8 @@ def _has_shader(formula: Formula, operands: Sequence[Operand], lacks_float64: bo
 def _may_write_at_once(out: Tensor, operands: Sequence[Operand]) -> bool:
     """Each thread must read only the element of `out` that it writes."""
     out.data._check_writable()
-    sharers = (x for x in operands if isinstance(x, Tensor) and x.data is out.data)
-    return out.data.on_gpu and all(x.shape == out.shape for x in sharers)
+    sharers = (x for x in operands if isinstance(x, Tensor) and out.data._may_overlap(x.data))
+    return out.data.on_gpu and all(x.data is out.data and x.shape == out.shape for x in sharers)
 
 
 def _into(out: Tensor | None, result: Tensor) -> Tensor:
