@@ -10,7 +10,6 @@ from wgpu_runtime.execution.recipes import Work
 from wgpu_runtime.gpu.buffer import Buffer
 from wgpu_runtime.gpu.gpu import Gpu
 from wgpu_runtime.gpu.launch import Launch, Place
-from wgpu_runtime.gpu.lock import LOCK
 from wgpu_runtime.gpu.queue import Dispatch
 from wgpu_runtime.gpu.relocation import Relocatable
 from wgpu_runtime.gpu.timing import Lap
@@ -45,12 +44,9 @@ def poison(gpu: Gpu, slots: Iterable[Slot]) -> list[Dispatch]:
 def _bound_steps(gpu: Gpu, plan: Plan, buffers: tuple[Buffer, ...]) -> list[list[Dispatch]]:
     """Binds only the steps that the plan did not inherit."""
     if plan.bound_steps is None or plan.bound_steps.buffers != buffers:
-        spots: Sequence[Place] = [
-            Spot(buffers[buffer], offset) for buffer, offset in plan.rooms.layout.placements
-        ]
-        plan.bound_steps = BoundSteps(
-            buffers, spots, [[]] * len(plan.works), range(len(plan.works))
-        )
+        count, placements = len(plan.works), plan.rooms.layout.placements
+        places = [Spot(buffers[buffer], offset) for buffer, offset in placements]
+        plan.bound_steps = BoundSteps(buffers, places, [[]] * count, range(count))
     _, spots, steps, missing = plan.bound_steps
     binder = _Binder(gpu, spots)
     for index in with_progress(missing, "Compiling shaders"):
@@ -78,11 +74,9 @@ class _Binder:
         if models := self._models.get(key):
             offsets = [place and place.offset for place in places]
             return [model.at(offsets) for model in models]
-        with LOCK:
-            bound = self._first_uses[key] = list(
-                map(self._gpu.bind, wiring.launches(work, self._slots))
-            )
-        return bound
+        launches = wiring.launches(work, self._slots)
+        self._first_uses[key] = list(map(self._gpu.bind, launches))
+        return self._first_uses[key]
 
     def _relocatable(self, work: Work, bound: list[Dispatch]) -> list[Relocatable]:
         """Empty unless all are."""

@@ -115,7 +115,7 @@ class Recorder:
         """Go through all steps, and find the lifetimes."""
         start, end = self._segment.steps[0].index, self._segment.steps[-1].index
         values = dict(imports)
-        #: Of the live values on the device, and how many of them each place has.
+        # Where the live values on the device are, and how many of them each place has.
         places: dict[str, Any] = {}
         holders: Counter[Any] = Counter()
         entries, wirings = [], []
@@ -129,9 +129,8 @@ class Recorder:
             case = self._case(signature, given, holders)
             entries.append(entry := self._entry(signature, case, inputs, state, recipes))
             recipe, made = entry.recipe, range(len(sizes), len(sizes) + len(entry.recipe.sizes))
-            wirings.append(
-                wiring := Wiring(signature, (*given, *signature.weights, *made), made.start)
-            )
+            wiring = Wiring(signature, (*given, *signature.weights, *made), made.start)
+            wirings.append(wiring)
             self._add_feeds(feeds, wiring, recipe.work)
             sizes += recipe.sizes
             # All uploads happen before the first launch, so that a run is one stream of commands.
@@ -197,9 +196,8 @@ class Recorder:
             for position, result, was in zip(
                 recipe.positions, recipe.results, former.results, strict=True
             ):
-                name = signature.names[position]
-                if name in changed or result[:2] != was[:2]:
-                    changed[name] = result
+                if result[:2] != was[:2]:
+                    changed[signature.names[position]] = result
         rooms = old.rooms
         if not rooms.suit(sizes):
             requests = self._requests(sizes, old.lifetimes)

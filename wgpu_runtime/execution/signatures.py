@@ -113,7 +113,8 @@ class Signature(NamedTuple):
     names: tuple[str, ...]
     #: Where the constants are that its kernels read.
     weights: tuple[Claim, ...]
-    #: Equal for steps that differ only in their names and the values of those weights.
+    #: Equal for steps that differ only in their names and the values of those weights. An
+    #: operator that comes to see more of its layer must have that added here.
     kind: object
 
 
