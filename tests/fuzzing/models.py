@@ -8,6 +8,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from fuzzing import corpus, mutations
+from fuzzing.growing import random_graph
 from fuzzing.subject import FORMS, WAYS
 
 
@@ -35,8 +36,11 @@ class ModelCase(NamedTuple):
 
 
 def draw_model_case(random, kernels):
-    groups = corpus.own_models() if random.random() < 0.4 else corpus.node_models()
-    name, proto, inputs = random.choice(random.choice(groups))
+    if (chance := random.random()) < 0.08:
+        name, proto, inputs = random_graph(random)
+    else:
+        groups = corpus.own_models() if chance < 0.42 else corpus.node_models()
+        name, proto, inputs = random.choice(random.choice(groups))
     draft, story = mutations.Draft(proto, inputs, random), [name]
 
     def mutate(choices):
@@ -62,8 +66,8 @@ def draw_model_case(random, kernels):
     elif harm == "feed" and draft.inputs:
         feeds.insert(0, mutations.bad_feed(draft.inputs, random))
         story.append("bad_feed")
-    elif random.random() < 0.25:
-        feeds.append({name: _shuffled(x, random) for name, x in draft.inputs.items()})
+    elif random.random() < 0.35:
+        feeds += _further_feeds(draft.inputs, random)
     options = {
         "backend": "cpu" if random.random() < 0.06 else "gpu",
         "optimize": random.random() < 0.8,
@@ -74,6 +78,16 @@ def draw_model_case(random, kernels):
     return ModelCase(" ".join(story), model, feeds, kernels, options, random.choice(WAYS), form)
 
 
-def _shuffled(value, random):
-    is_data = isinstance(value, np.ndarray) and value.ndim > 1 and value.dtype.kind != "O"
-    return mutations.refilled(value, value.shape, random) if is_data else value
+def _further_feeds(inputs, random):
+    """New values, in which the axes of one length grow and shrink, as in text generation."""
+    data = {
+        name: x
+        for name, x in inputs.items()
+        if isinstance(x, np.ndarray) and x.ndim > 1 and x.dtype.kind != "O"
+    }
+    old = random.choice([dim for x in data.values() for dim in x.shape[:-1]] or [0])
+    for new in random.choice([[old], [old + 1, old + 2, old], [old + 1, 1, 2 * old + 3]]):
+        shapes = {name: [new if dim == old else dim for dim in x.shape] for name, x in data.items()}
+        yield inputs | {
+            name: mutations.refilled(x, shapes[name], random) for name, x in data.items()
+        }

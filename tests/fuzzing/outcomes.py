@@ -8,7 +8,7 @@ from typing import NamedTuple
 class Outcome(enum.Enum):
     """From the best to the worst. A case with several runs has the last of their outcomes."""
 
-    REFUSED = "refused, as by ONNX Runtime"
+    REFUSED = "refused, as by an oracle"
     RIGHT = "right, by an oracle"
     TOO_LARGE = "endless or too large, and stopped"
     UNCHECKED = "a result that no oracle can compute"
