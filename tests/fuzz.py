@@ -4,6 +4,8 @@ import argparse
 import json
 import sys
 
+import numpy as np
+
 
 def main():
     # Here, because each child imports this file again and needs little of the rest.
@@ -22,9 +24,11 @@ def main():
     parser.add_argument("--log", type=argparse.FileType("w"), help="a JSON line for each case")
     options = parser.parse_args()
 
+    np.set_printoptions(threshold=200, linewidth=200)
+
     def show(index, verdict):
         if options.log:
-            line = [options.seed, index, verdict.outcome.name, verdict.kind, verdict.detail[-6000:]]
+            line = [options.seed, index, verdict.outcome.name, verdict.kind, verdict.detail]
             print(json.dumps(line), file=options.log, flush=True)
         if options.replay:
             print(f"{index}: {draw(options.seed, index)}\n{verdict.detail}")

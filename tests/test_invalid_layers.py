@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from fuzzing.corpus import body_of
-from graphs import build, floats, ints, node, noise, run, single
+from graphs import build, check_op, floats, ints, node, noise, run, single
 
 import wgpu_runtime as wr
 
@@ -23,6 +23,8 @@ STEP, ZERO = np.float32(1), np.uint8(0)
         ("Concat", [X, None, X], {"axis": 0}, "input 1 is missing"),
         ("Cast", [X], {"to": 0}, "no element type"),
         ("RandomUniformLike", [X], {"dtype": 99}, "no element type"),
+        ("ReduceSum", [X], {"keepdims": 2}, "must be 0 or 1"),
+        ("Split", [X], {"num_outputs": 2**29, "outputs": 2}, "and it has 2"),
         ("SwiGLU", [X] * 5, {}, "has 5 inputs"),
         ("SequenceLength", [X], {}, "takes a sequence"),
         ("MultiHeadAttention", [HEADS] * 3, THEIRS, "lacks the attribute 'num_heads'"),
@@ -61,3 +63,13 @@ def test_a_sequence_of_unknown_type_is_no_tensor(software_device):
     nodes = [node("SplitToSequence", "x", "parts"), node("Neg", "parts", "y")]
     with pytest.raises(wr.Error, match="sequence"):
         run(build(nodes, {"x": X}, opset=10), {"x": X}, software_device)
+
+
+def test_a_size_that_kernels_would_cut_to_32_bits(software_device):
+    arrays, options = [noise(1, 1, 3)] * 2, {"dilations": [2**40], "auto_pad": "SAME_UPPER"}
+    with pytest.raises(wr.UnsupportedError, match="holds 1,099,511,627,776"):
+        run(*single("ConvTranspose", *arrays, **options), software_device)
+
+
+def test_one_hot_of_a_float_far_out_of_range(software_device):
+    check_op(software_device, "OneHot", floats(1, 1e30, -1e30, -1), np.int64(3), floats(0, 1))

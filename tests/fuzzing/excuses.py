@@ -149,3 +149,17 @@ def _(it):
     return not any(
         (mismatches(x, y, 1e-2) & np.isfinite(x) & np.isfinite(y)).any() for x, y in pairs
     )
+
+
+@rule("Celu")
+def _(it):
+    """An alpha of 0 divides by 0."""
+    return it.attribute("alpha") == 0
+
+
+@rule("MaxPool GlobalMaxPool MaxRoiPool ReduceMax ReduceMin Max Min Relu Clip RoiAlign")
+def _(it):
+    """A NaN wins a maximum here, as in NumPy. ONNX Runtime drops it in some positions."""
+    if not (it.has_non_finite and it.has_same_shapes):
+        return False
+    return np.isnan(it.ours[0][mismatches(it.ours[0], it.theirs[0])].astype(np.float64)).all()

@@ -10,7 +10,7 @@ from onnx import AttributeProto, helper, numpy_helper
 from wgpu_runtime.graph.nodes import nested_nodes
 
 SMALL = (-3, -2, -1, -1, 0, 0, 1, 1, 2, 2, 3, 4, 5, 7)
-HUGE = (2**31 - 1, 2**31, 2**32, 2**32 + 1, -(2**31) - 1, 2**40, 2**63 - 1, -(2**63))
+HUGE = (2**30, 2**31 - 1, 2**31, 2**32, 2**32 + 1, -(2**31) - 1, 2**40, 2**63 - 1, -(2**63))
 REALS = (0.0, -1.0, 0.5, 2.0, 0.25, 3.0, -0.5, 1.5, 1.0, 100.0)
 ODD_REALS = (np.nan, np.inf, -np.inf, -0.0, 1e30, -1e30, 1e-30)
 TYPES = (np.float16, np.float64, np.int32, np.int64, np.uint8, np.int8, np.bool_, np.float32)

@@ -239,7 +239,7 @@ def tidy_allocator(world):
     world.disposed += [allocator] * (name == "dispose")
     budget, stats = allocator._budget, allocator.stats
     if budget is not None:
-        world.expect(stats.peak_bytes <= budget, True, "the budget's check")
+        world.expect(stats.total_bytes <= budget, True, "the budget's check")
 
 
 @step(STEPS, 1)

@@ -136,6 +136,10 @@ def trilu(ctx: Context, x: View, k: View | None = None, *, upper: int = 1) -> Vi
 
 def _hot(writer: Writer, index: Term, position: Term, off: Term, on: Term, *, wrap: int) -> Term:
     """A negative index counts back from `wrap`."""
+    if index.dtype not in INTEGERS:
+        # What int64 cannot hold must not become an index that matches.
+        size = writer.apply("Abs", convert(writer, index, FLOAT32))
+        on = writer.apply("Where", writer.apply("Less", size, writer.like(size, 2.0**62)), on, off)
     index, position = convert(writer, index, INT64), convert(writer, position, INT64)
     wrapped = writer.apply("Add", index, writer.like(index, wrap))
     index = writer.apply("Where", writer.let(f"is_negative64({index.code})", BOOL), wrapped, index)

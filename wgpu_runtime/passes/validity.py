@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import onnx
 
 from wgpu_runtime.dtypes import DType
-from wgpu_runtime.errors import ModelError
+from wgpu_runtime.errors import ModelError, UnsupportedError
 from wgpu_runtime.graph.layer import Layer
 from wgpu_runtime.ops.registry import OPERATORS
 from wgpu_runtime.passes.graph import Graph
@@ -38,6 +38,22 @@ _ATTRIBUTE_TYPES = {
     **dict.fromkeys((_Type.INTS, _Type.FLOATS, _Type.STRINGS), tuple),
 }
 _TYPE_CODES = ("to", "dtype", "output_datatype", "output_dtype")
+#: Runtimes disagree on what a value other than 0 and 1 means for these.
+_FLAGS = """
+align_corners allowzero antialias ceil_mode center_point_box channels_last count_include_pad
+detect_negative detect_positive do_rotary exclude_outside exclusive fmod input_forget interleaved
+inverse is_causal keepdims largest layout linear_before_reset new_axis noop_with_empty_axes
+onesided periodic reverse rotary_interleaved saturate select_last_index sorted storage_order
+training_mode transA transB unidirectional upper
+"""
+#: These are values, or bounds that get clamped. Any other integer attribute is a size or a count.
+_UNBOUNDED = """
+end ends ignore_index left_window_size local_window_size pool_int64s right_window_size seed start
+starts
+"""
+_FLAG_NAMES, _UNBOUNDED_NAMES = frozenset(_FLAGS.split()), frozenset(_UNBOUNDED.split())
+#: Kernels add and multiply sizes in 32 bits, and onnx.reference loops over counts.
+_MAX_SIZE = 1 << 30
 
 #: The inputs of the operators that onnx has no schema for. `r`, `i` and `b` are any real, integer
 #: or boolean, and `.` is anything. Inputs marked `T` share a real type, and `P` or `Q` an integer.
@@ -98,6 +114,19 @@ def check_layer(graph: Graph, layer: Layer) -> None:
             f"The node {layer.name!r} ({layer._operator_name}) is not valid ONNX: {problem}. "
             "Export the model again."
         )
+    if layer.domain != "ai.onnx.ml":
+        _check_sizes(layer)
+
+
+def _check_sizes(layer: Layer) -> None:
+    for name in layer.attributes.keys() - _UNBOUNDED_NAMES:
+        value = layer.attributes[name]
+        for number in value if isinstance(value, tuple) else (value,):
+            if isinstance(number, int) and abs(number) > _MAX_SIZE:
+                raise UnsupportedError(
+                    f"The attribute {name!r} of the node {layer.name!r} ({layer._operator_name}) "
+                    f"holds {number:,}, and the limit is {_MAX_SIZE:,}. Use a smaller value."
+                )
 
 
 def _of_attributes(signature: _Signature, layer: Layer) -> Iterator[str]:
@@ -111,6 +140,10 @@ def _of_attributes(signature: _Signature, layer: Layer) -> Iterator[str]:
             yield f"its attribute {name!r} must be of the type {wanted.__name__}"
         elif wanted is int and name in _TYPE_CODES and not _is_type_code(name, value):
             yield f"its attribute {name!r} is {value}, which is no element type"
+        elif wanted is int and name in _FLAG_NAMES and value not in (0, 1):
+            yield f"its attribute {name!r} is {value}, and must be 0 or 1"
+        elif name == "num_outputs" and layer._node and value != len(layer._node.output):
+            yield f"its attribute {name!r} is {value}, and it has {len(layer._node.output)}"
 
 
 def _is_type_code(name: str, code: int) -> bool:
