@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from fuzzing.corpus import body_of
-from graphs import build, check_op, floats, ints, node, noise, run, single
+from graphs import build, floats, ints, node, noise, run, run_op, single
 
 import wgpu_runtime as wr
 
@@ -72,4 +72,5 @@ def test_a_size_that_kernels_would_cut_to_32_bits(software_device):
 
 
 def test_one_hot_of_a_float_far_out_of_range(software_device):
-    check_op(software_device, "OneHot", floats(1, 1e30, -1e30, -1), np.int64(3), floats(0, 1))
+    y = run_op(software_device, "OneHot", floats(1, 1e30, np.nan, -2), np.int64(2), floats(0, 1))
+    assert y.tolist() == [[0, 1], [0, 0], [0, 0], [1, 0]]

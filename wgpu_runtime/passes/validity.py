@@ -42,9 +42,9 @@ _TYPE_CODES = ("to", "dtype", "output_datatype", "output_dtype")
 _FLAGS = """
 align_corners allowzero antialias ceil_mode center_point_box channels_last count_include_pad
 detect_negative detect_positive do_rotary exclude_outside exclusive fmod input_forget interleaved
-inverse is_causal keepdims largest layout linear_before_reset new_axis noop_with_empty_axes
+inverse is_causal keepdims largest layout new_axis noop_with_empty_axes
 onesided periodic reverse rotary_interleaved saturate select_last_index sorted storage_order
-training_mode transA transB unidirectional upper
+training_mode unidirectional upper
 """
 #: These are values, or bounds that get clamped. Any other integer attribute is a size or a count.
 _UNBOUNDED = """
