@@ -48,9 +48,9 @@ def lines_run(work):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_three_times_the_nodes_are_about_three_times_the_work(scaling, form):
+def test_twice_the_nodes_are_about_twice_the_work(scaling, form):
     assert list(scaling.FORMS) == FORMS
     scaling.measure(scaling.model_bytes(form, 60), lambda work: work())  # Imports and pipelines.
-    few, many = (scaling.measure(scaling.model_bytes(form, n), lines_run) for n in (300, 900))
+    few, many = (scaling.measure(scaling.model_bytes(form, n), lines_run) for n in (280, 560))
     ratios = {stage: b / a for stage, a, b in zip(scaling.STAGES, few, many, strict=True)}
-    assert max(ratios.values()) < 4, ratios
+    assert max(ratios.values()) < 2.3, ratios
