@@ -345,3 +345,10 @@ def test_inputs_that_cannot_be_told_apart():
     proto.graph.input.append(proto.graph.input[0])
     with pytest.raises(wr.ModelError, match="the input 'x' twice"):
         wr.load(proto)
+
+
+def test_types_survive_a_node_whose_shapes_onnx_objects_to():
+    """PyTorch exports STFT with a signal of rank 2."""
+    nodes = [node("STFT", "x step _ length", "spectrum"), node("Neg", "spectrum", "y")]
+    types = wr.load(build(nodes, {"x": X}, constants={"step": 4, "length": 8}))._types
+    assert types["y"].dtype == np.float32

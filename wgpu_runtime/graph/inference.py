@@ -91,7 +91,7 @@ class _Scope:
             wanted = tuple(map(bool, layer._node.output))
             key = layer.domain, layer.op_type, attributes, wanted, *given
             if key not in self._answers:
-                self._answers[key] = self._ask(layer, attributes, given, wanted)
+                self._answers[key] = self._answer(layer, attributes, given, wanted)
             for name, answer in zip(layer.outputs, self._answers[key], strict=False):
                 if name:
                     self._types[name], self._values[name] = answer, b""
@@ -128,6 +128,20 @@ class _Scope:
 
     def _type_of(self, name: str) -> onnx.TypeProto:
         return onnx.TypeProto.FromString(self._types.get(name, b""))
+
+    def _answer(
+        self,
+        layer: Layer,
+        attributes: Sequence[bytes],
+        given: Sequence[tuple[bytes, bytes] | None],
+        wanted: Sequence[bool],
+    ) -> list[bytes]:
+        """Where onnx objects to shapes that runtimes accept, the element types still go on."""
+        answers = self._ask(layer, attributes, given, wanted)
+        if any(answers):
+            return answers
+        bare = [each and (_shapeless(each[0]), b"") for each in given]
+        return list(map(_shapeless, self._ask(layer, attributes, bare, wanted)))
 
     def _ask(
         self,
@@ -171,6 +185,10 @@ class _Scope:
 def _tensor_type(dtype: DType, shape: Shape) -> bytes:
     element = helper.np_dtype_to_tensor_dtype(dtype)
     return helper.make_tensor_type_proto(element, shape).SerializeToString()
+
+
+def _shapeless(data: bytes) -> bytes:
+    return without_shape(onnx.TypeProto.FromString(data)).SerializeToString()
 
 
 def _checked(declared: onnx.TypeProto, name: str) -> bytes:

@@ -38,6 +38,11 @@ _MICROSOFT = {
     **dict.fromkeys(("FusedConv", "FusedGemm", "FusedMatMul", "TransposeMatMul"), (_TYPED,)),
     **dict.fromkeys(("BiasSplitGelu", "GemmFastGelu", "GridSample", "NhwcConv"), (_TYPED,)),
     **dict.fromkeys(("DynamicQuantizeLSTM", "MatMulBnb4"), (_TYPED,) * 3),
+    **dict.fromkeys(("QLinearAdd", "QLinearMul", "QLinearSigmoid", "QLinearLeakyRelu"), (_TYPED,)),
+    **dict.fromkeys(
+        ("QLinearSoftmax", "QLinearAveragePool", "QLinearGlobalAveragePool"), (_TYPED,)
+    ),
+    **dict.fromkeys(("QLinearConcat", "QLinearWhere"), (_Like(1),)),
     "QAttention": (_Like(3),) * 2,
     "QEmbedLayerNormalization": (_Like(8), _Like(cast=onnx.TensorProto.INT32)),
 }
