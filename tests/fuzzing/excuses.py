@@ -163,3 +163,12 @@ def _(it):
     if not (it.has_non_finite and it.has_same_shapes):
         return False
     return np.isnan(it.ours[0][mismatches(it.ours[0], it.theirs[0])].astype(np.float64)).all()
+
+
+@rule("AveragePool MaxPool LpPool")
+def _(it):
+    """ONNX Runtime forgets the dilations when it pads for SAME, which keeps ceil(n / stride)."""
+    is_same = it.attribute("auto_pad", b"").startswith(b"SAME")
+    lengths = np.ceil(np.divide(it.operands[0].shape[2:], it.attribute("strides", 1)))
+    is_dilated = max(it.attribute("dilations", [1])) > 1
+    return is_same and is_dilated and it.ours[0].shape[2:] == tuple(lengths)

@@ -191,7 +191,7 @@ def _spoiled(world):
     calls = [
         each for each in ast.walk(call) if isinstance(each, ast.Call) and each is not call.func
     ]
-    spoiled = world.pick([each for each in calls if ast.unparse(each.func) != "wr.zeros"])
+    spoiled = world.pick([each for each in calls if ast.unparse(each.func) != "np.ones"])
     junk = ast.parse(world.pick(_JUNK.split()), mode="eval").body
     at = world.random.randrange(len(spoiled.args) + len(spoiled.keywords))
     if at < len(spoiled.args):
