@@ -35,10 +35,13 @@ class Dispute(NamedTuple):
 
     @property
     def has_same_shapes(self):
-        return list(map(np.shape, self.ours)) == list(map(np.shape, self.theirs))
+        return _shapes(self.ours) == _shapes(self.theirs)
 
 
 _RULES = []
+_RANDOM = """
+Bernoulli Dropout Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike
+"""
 
 
 def rule(op_types=""):
@@ -55,12 +58,19 @@ def excuse_for(dispute):
 
 def excuse_for_fusion(case, floats, ours, theirs, tolerance):
     """Where each node is right alone. `floats` are all the real values of the graph."""
+    is_random = any(op_type.encode() in case.model for op_type in _RANDOM.split())
+    if is_random and _shapes(ours) == _shapes(theirs):
+        return "Random numbers differ between runs."
     sizes = np.abs(np.concatenate([[0], *(x.astype(np.float64).ravel() for x in floats)]))
     if case.options["precision"] == "float16" and (sizes > 65504).any():
         return 'With precision="float16", a value beyond 65,504 is infinite.'
     if np.isinf(sizes).any() and not difference(*map(_nan_for_inf, (ours, theirs)), tolerance):
         return "Regrouping a sum with an infinite term turns infinity into NaN, or back."
     return None
+
+
+def _shapes(results):
+    return [getattr(x, "shape", None) for x in results]
 
 
 def _nan_for_inf(results):
@@ -72,7 +82,7 @@ def _nan_for_inf(results):
     ]
 
 
-@rule("Bernoulli Dropout Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike")
+@rule(_RANDOM)
 def _(it):
     """Random numbers differ between runtimes."""
     return it.has_same_shapes and (it.node.op_type != "Dropout" or np.any(it.operand(2)))
@@ -172,3 +182,10 @@ def _(it):
     lengths = np.ceil(np.divide(it.operands[0].shape[2:], it.attribute("strides", 1)))
     is_dilated = max(it.attribute("dilations", [1])) > 1
     return is_same and is_dilated and it.ours[0].shape[2:] == tuple(lengths)
+
+
+@rule("QuantizeLinear DequantizeLinear")
+def _(it):
+    """The zero point of floating-point codes must be 0. onnx.reference ignores any other."""
+    zero = it.operand(2)
+    return zero is not None and is_real(zero) and zero.astype(np.float64).any()
