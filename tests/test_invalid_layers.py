@@ -54,9 +54,16 @@ def test_a_loop_cannot_change_the_type_that_it_carries(software_device):
         run(proto, {"x": X}, software_device)
 
 
-def test_statistics_of_an_unknown_type(software_device):
+@pytest.mark.parametrize(
+    "case",
+    [
+        single("LayerNormalization", X, X[0], outputs=2, stash_type=0),
+        single("QuantizeLinear", X, STEP, precision=-1, opset=23),
+    ],
+)
+def test_arithmetic_in_an_unknown_type(software_device, case):
     with pytest.raises(wr.InputError, match="not the number of an element type"):
-        run(*single("LayerNormalization", X, X[0], outputs=2, stash_type=0), software_device)
+        run(*case, software_device)
 
 
 def test_a_sequence_of_unknown_type_is_no_tensor(software_device):

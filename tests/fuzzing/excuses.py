@@ -29,6 +29,11 @@ class Dispute(NamedTuple):
         arrays = [x for x in self.operands if isinstance(x, np.ndarray)]
         return [x.astype(np.float64) for x in arrays if is_real(x)]
 
+    def factors(self):
+        """The real attributes that enter its arithmetic."""
+        kept = ("min", "max", "value", "extrapolation_value")
+        return [n for x in self.node.attribute if x.name not in kept for n in (x.f, *x.floats)]
+
     @property
     def has_non_finite(self):
         return not all(np.isfinite(x).all() for x in self.reals())
@@ -142,9 +147,15 @@ def _(it):
 @rule()
 def _(it):
     """ONNX gives no meaning to an attribute that is infinite or NaN."""
-    numbers = [number for x in it.node.attribute for number in (x.f, *x.floats)]
-    is_bound = it.node.op_type in ("Clip", "Pad", "Resize")
-    return it.has_same_shapes and not is_bound and not np.isfinite(numbers).all()
+    return it.has_same_shapes and not np.isfinite(it.factors()).all()
+
+
+@rule()
+def _(it):
+    """An attribute of 1e30 overflows float32 on the way."""
+    if not ((np.abs(it.factors()) > 1e29).any() and it.has_same_shapes):
+        return False
+    return any(is_real(x) and not np.isfinite(x).all() for x in (*it.theirs, *it.ours))
 
 
 @rule("Resize Upsample GridSample RoiAlign DeformConv DFT STFT Det Attention")

@@ -2,14 +2,13 @@
 
 from collections.abc import Hashable, Sequence
 
-import onnx
-
 from wgpu_runtime.dtypes import FLOAT32, FLOAT64, FLOATS, STORABLE, UINT8, DType
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.graph.layer import Layer
 from wgpu_runtime.ops import quantization_rules  # noqa: F401 (fills the table of rules)
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.formula import Formula, Input
+from wgpu_runtime.ops.generate import element_type
 from wgpu_runtime.ops.mapping import evaluate, evaluate_into, reshape
 from wgpu_runtime.ops.microsoft import MICROSOFT
 from wgpu_runtime.ops.registry import operator
@@ -23,7 +22,7 @@ _RANGE_ELEMENTS = 64 * 256
 
 def named_type(element: int, default: DType) -> DType:
     """The type that an attribute names, where 0 names none."""
-    return onnx.helper.tensor_dtype_to_np_dtype(element) if element else default
+    return element_type(element or None, default)
 
 
 def step(op_type: str, *inputs: View | None, **attributes: Hashable) -> Formula:
