@@ -338,6 +338,41 @@ def test_indices_on_the_device_are_not_read_back_and_fail_when_the_result_is(sof
     assert x[far - 1].tolist() == [0, 3]
 
 
+def test_a_bad_index_spoils_no_tensor_for_good(software_device):
+    x, far = wr.zeros(3, device=software_device), wr.tensor([1, 7], software_device)
+    with pytest.raises(wr.InputError, match="out of range"):
+        x[far] = 1
+    assert x.tolist() == [0, 0, 0]
+    x[:2] = x[far]
+    with pytest.raises(wr.InputError, match="out of range"):
+        x.numpy()
+    x[...] = 2
+    assert x.tolist() == [2, 2, 2]
+
+
+def test_python_floats_keep_their_digits_beside_float64(software_device):
+    def function(xp, x):
+        found = x == [0.1, 0.2], xp.searchsorted(x, 0.1), xp.clip(x, [0.15], None)
+        return *found, xp.diff(x, prepend=0.1), xp.concat([x, [0.3]])
+
+    check(software_device, function, np.array([0.1, 0.2]))
+
+
+def test_the_methods_are_numpys(software_device):
+    def function(xp, x):
+        shapes = x.copy(), x.flatten(), x.ravel(), x[None].squeeze(), x.transpose(1, 0), x.mT
+        totals = x.prod(0), x.var(1, ddof=1), x.std(), x.min(0), x.argmin(1), x.all(0)
+        return *shapes, *totals, x.clip(0, 1), xp.asarray([x[0], x[1]]), x[x > 0]
+
+    check(software_device, function, values((2, 3), "f4", awkward=False), sums=True)
+
+
+def test_a_count_needs_no_copy_in_64_bits(fresh_device):
+    flags = wr.ones(1 << 20, wr.bool, device=fresh_device)
+    assert wr.count_nonzero(flags).item() == 1 << 20
+    assert fresh_device.stats.peak_bytes < 6 << 20
+
+
 def test_a_mask_assigns_one_value_without_counting(software_device):
     def clamp(xp, x):
         x[x < 0] = 0
@@ -357,9 +392,12 @@ def test_numpys_own_functions_read_back_and_never_write():
     total = view = np.ones((1, 2))
     total += x
     assert total is view and total.tolist() == [[2, 3]] and np.shape(x) == (1, 2)
-    for write in (lambda: np.add(1, total, out=x), lambda: np.copyto(x, total)):
-        with pytest.raises(TypeError):
+    for write in (lambda: np.add(1, total, out=x), lambda: np.clip(total, 0, 1, x)):
+        with pytest.raises(ValueError, match="read-only"):
             write()
+    with pytest.raises(TypeError):
+        np.add.at(x, 0, 1)
+    assert str(x) == "[[1. 2.]]" and np.from_dlpack(x).tolist() == [[1, 2]]
     assert (float(x.max()), int(x.argmax()), f"{x.mean():.2f}") == (2, 1, "1.50")
     assert x != None and x not in (None, "x") and {x: 1}[x]  # noqa: E711
 

@@ -69,7 +69,7 @@ def test_arguments_and_results_keep_their_structure():
 
 
 def test_results_are_independent_of_inputs_of_each_other_and_of_later_calls():
-    function = wr.compile(lambda x, unused: (x, x, x + 1, wr.ones(2)))
+    function = wr.compile(lambda x, unused: (+x, +x, x + 1, wr.ones(2)))
     x = wr.tensor([1.0, 2.0])
     first = function(x, x)
     first[0][...], first[3][...] = 7, 7
@@ -85,8 +85,18 @@ def test_writes_to_an_argument_reach_the_caller(device):
         assert (diffuse(expected), compiled(tensor), compiled(array)) == (None, None, None)
     assert_equal(tensor, expected, sums=True)
     np.testing.assert_allclose(array, expected, atol=1e-5)
-    with pytest.raises(wr.InputError, match="shares its data"):
-        wr.compile(lambda a, b: diffuse(a))(tensor, tensor.reshape(-1))
+    assert wr.compile(lambda u: (diffuse(u), u)[1])(tensor) is tensor
+    refused = (
+        (lambda a, b: diffuse(a), tensor, tensor.reshape(-1)),
+        (lambda a: (diffuse(a), a + tensor), tensor),
+        (diffuse, array.astype(">f4")),
+    )
+    for function, *arguments in refused:
+        with pytest.raises(wr.InputError, match="shares its data"):
+            wr.compile(function)(*arguments)
+    for change in (list.reverse, lambda pair: pair.__setitem__(0, pair[0] + 1)):
+        with pytest.raises(wr.InputError, match="change a list"):
+            wr.compile(lambda pair, change=change: change(pair))([tensor, array])
 
 
 def test_a_stencil_step_is_one_formula_and_one_copy(fresh_device):
@@ -152,6 +162,48 @@ state = {"bias": wr.zeros(1)}
         cells["function"](floats(5))
 
 
+@pytest.mark.parametrize("on_host", [False, True])
+@pytest.mark.parametrize("read", [float, np.abs, lambda w: w.flat[0], lambda w: w])
+def test_a_tensor_whose_values_were_read_is_watched(read, on_host):
+    w = wr.Tensor(wr.ArrayTensorData(floats(2)), ()) if on_host else wr.tensor(2.0)
+    function = wr.compile(lambda x: x * read(w))
+    assert function(floats(1)).item() == 2
+    w += 2
+    assert function(floats(1)).item() == 4
+
+
+def test_attributes_items_and_helpers_are_watched_but_not_what_plays_no_part():
+    cells = {"__name__": "notebook", "wr": wr, "RATE": 1.0, "traces": []}
+    source = """
+class Net:
+    def __init__(self): self.w, self.sizes, self.calls = wr.ones(1), [1.0], 0
+    def helper(self, x): return x * RATE
+    def __call__(self, x):
+        traces.append(wr.TensorFloat(3.0).item())
+        return self.helper(x) * self.w * self.sizes[0]
+net = Net()
+function = wr.compile(lambda x, model: model(x))
+"""
+    changes = "net.calls += 1", "RATE = 2.0", "old = net.w; net.w = old * 3", "net.sizes[0] = 5.0"
+    results = []
+    for cell in (source, *changes, "traces.clear()"):
+        exec(cell, cells)
+        results.append((cells["function"](floats(1), cells["net"]).item(), len(cells["traces"])))
+    assert results == [(1, 1), (1, 1), (2, 2), (6, 3), (30, 4), (30, 0)]
+
+
+def test_many_traces_share_their_constants_and_keep_few_activations(fresh_device):
+    table, x = noise(1 << 16), wr.zeros(1 << 16, device=fresh_device)
+    function = wr.compile(lambda x, rate: wr.flip(x * table) * rate + table)
+    with pytest.warns(UserWarning, match="traced anew in 32 calls"):
+        for rate in range(40):
+            function(x, rate)
+    fresh_device.trim()
+    assert fresh_device.stats.weight_bytes == table.nbytes
+    assert fresh_device.stats.activation_bytes <= 10 * table.nbytes
+    assert_equal(function(x, 30), table)
+
+
 def test_it_is_a_model_that_runs_plans_and_saves_as_plain_onnx(tmp_path):
     def normalise(x):
         y = wr.zeros_like(x)
@@ -168,6 +220,7 @@ def test_it_is_a_model_that_runs_plans_and_saves_as_plain_onnx(tmp_path):
     onnx.checker.check_model(tmp_path / "f.onnx", full_check=True)
     for results in (oracle(onnx.load(tmp_path / "f.onnx"), {"x": x}), worker.run(x).values()):
         assert_equal(list(expected.values()), list(results), sums=True)
+    assert not hasattr(wr.compile(normalise), "inputs")
     with pytest.raises(wr.InputError, match="no graph yet"):
         wr.Worker(wr.compile(normalise))
 
@@ -196,6 +249,18 @@ def test_an_old_opset_keeps_its_meaning_inside():
     assert_equal(wr.compile(model)(wr.zeros((1, 2, 2))), np.full((1, 2, 2), 0.25, "f4"))
 
 
+def test_what_onnx_would_convert_wrongly_is_refused():
+    nodes = [node("Abs", "s", "scales"), node("Resize", "x scales", "y")]
+    model = wr.load(build(nodes, {"x": noise(1, 1, 5)}, "y", {"s": floats(1, 1, 0.6)}, opset=10))
+    with pytest.raises(wr.UnsupportedError, match="call it outside"):
+        wr.compile(model)(noise(1, 1, 5))
+
+
+def test_a_constant_shape_is_known_after_the_model():
+    model = wr.load(build([node("Reshape", "x s", "y")], {"x": noise(6), "s": ints(1, 1)}))
+    assert_equal(wr.compile(lambda x: model(x, [2, 3]).T)(noise(6)), noise(6).reshape(2, 3).T)
+
+
 def test_traces_share_a_models_weights_and_free_them_when_dropped(fresh_device):
     model = wr.load(classifier())
     function = wr.compile(lambda x, model=model: model(x + 1))
@@ -216,7 +281,7 @@ def test_a_shape_that_depends_on_data_can_be_returned_but_not_asked_for():
     model = wr.load(build([node("NonZero", "x", "y")], {"x": ("f4", ["n"])}))
     function = wr.compile(lambda x: model(x - 1) * 10)
     assert [function(x).tolist() for x in (floats(1, 2, 3), floats(0, 1, 1))] == [[[10, 20]], [[0]]]
-    for asks in (lambda x: model(x).shape, lambda x: x[x > 0]):
+    for asks in (lambda x: model(x).shape, lambda x: x[x > 0][0]):
         with pytest.raises(wr.UnsupportedError, match="depends on data"):
             wr.compile(asks)(floats(1, 2))
 

@@ -224,3 +224,10 @@ def test_a_failed_allocation_at_any_point_leaks_nothing(fresh_device, monkeypatc
         gc.collect()
         assert fresh_device.stats.total_bytes == idle
     assert allowed >= 5
+
+
+def test_a_tensor_that_no_buffer_holds_is_named(hardware_device):
+    shape = np.array([1 << 15, 1 << 15])
+    proto = build([node("Expand", "x shape", "huge")], {"x": noise(1)}, "huge", {"shape": shape})
+    with pytest.raises(wr.OutOfMemoryError, match=r"'huge'.*4,294,967,296.*268,435,456"):
+        wr.Worker(wr.load(proto), device=hardware_device).run(noise(1))

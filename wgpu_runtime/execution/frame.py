@@ -295,6 +295,10 @@ class LayerContext(Context):
         self._machine.note_title()
         return self._step.title if self._step else "a copy"
 
+    def _purpose(self) -> str:
+        names = self._step.layer.outputs if self._step else ()
+        return f", for {' and '.join(map(repr, filter(None, names)))}," if any(names) else ""
+
     def _fault_code(self, fault: str) -> int:
         assert self._step is not None
         self._machine.note_fault(fault)

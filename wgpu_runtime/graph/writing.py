@@ -24,6 +24,8 @@ MAX_INLINE_BYTES = 2_000_000_000
 _SMALL_BYTES = 1024
 #: External data starts on a page, so that it can be mapped.
 _PAGE_BYTES = 4096
+#: The operators whose results differ from some opset on, with nothing in their nodes to show it.
+CHANGES_OF_MEANING = {"Scan": 9, "GroupNormalization": 21, "HammingWindow": 29}
 _HIDDEN_DOMAIN = "wgpu_runtime.unconverted"
 
 
@@ -88,10 +90,11 @@ def _changes_meaning(
     node: onnx.NodeProto, weights: Mapping[str, Array], present: int, opset: int
 ) -> bool:
     """The converter lets these through, and their results differ."""
-    if node.op_type == "Resize" and present == 10 and node.input[-1] in weights:
+    if node.op_type == "Resize" and present == 10:
         is_linear = any(attribute.s == b"linear" for attribute in node.attribute)
-        return not is_linear and bool((weights[node.input[-1]] < 1).any())
-    return node.op_type == "GroupNormalization" and present < 21 <= opset
+        scales = weights.get(node.input[-1])
+        return not is_linear and (scales is None or bool((scales < 1).any()))
+    return present < CHANGES_OF_MEANING.get(node.op_type, 0) <= opset
 
 
 def _unconvertible(present: int, opset: int, cause: str) -> UnsupportedError:

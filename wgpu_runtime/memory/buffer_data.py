@@ -87,6 +87,13 @@ class BufferTensorData(TensorData):
     def _is_shared(self) -> bool:
         return isinstance(self._claim, SharedRange)
 
+    def _overlaps(self, other: TensorData) -> bool:
+        """Two ranges of a user's own buffer may overlap without being the same data."""
+        ours, theirs = self._claim, other._claim if isinstance(other, BufferTensorData) else None
+        if isinstance(ours, SharedRange) and isinstance(theirs, SharedRange):
+            return other is self or ours.overlaps(theirs)
+        return other is self
+
     @property
     def _device(self) -> Device:
         assert self._maybe_device is not None

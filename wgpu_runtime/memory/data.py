@@ -35,8 +35,8 @@ class TensorData(abc.ABC):
         """Others read and write the bytes behind our back, so no cache may outlast one call."""
         return False
 
-    def _may_overlap(self, other: "TensorData") -> bool:
-        return other is self or (self._is_shared and other._is_shared)
+    def _overlaps(self, other: "TensorData") -> bool:
+        return other is self
 
     @property
     def _cache_is_dirty(self) -> bool:

@@ -49,16 +49,17 @@ def _arithmetic(name: str) -> tuple[Callable[[Any, Any], "Tensor"], ...]:
 
 
 def _on_host(value: Any) -> Any:
+    """The arrays refuse writes, which would be lost."""
     if isinstance(value, list | tuple):
         return (list if isinstance(value, list) else tuple)(map(_on_host, value))
-    return np.asarray(value) if isinstance(value, ArrayOperators) else value
+    if not isinstance(value, ArrayOperators):
+        return value
+    array = np.asarray(value)
+    array.flags.writeable = False
+    return array
 
 
-def _call_numpy(function: Any, arguments: Any, options: dict[str, Any], in_place: bool) -> Any:
-    out = options.get("out")
-    targets = *(out if isinstance(out, tuple) else (out,)), *arguments[:in_place]
-    if any(isinstance(target, ArrayOperators) for target in targets):
-        return NotImplemented  # NumPy would write to a copy.
+def _call_numpy(function: Any, arguments: Any, options: dict[str, Any]) -> Any:
     return function(*_on_host(arguments), **{key: _on_host(x) for key, x in options.items()})
 
 
@@ -106,13 +107,14 @@ class ArrayOperators:
         is_operator = method == "__call__" and not options and ufunc in _OPERATOR_UFUNCS
         if is_operator and not isinstance(inputs[0], ArrayOperators):
             return script(_OPERATOR_UFUNCS[ufunc])(*inputs)  # This is `array + tensor`.
-        return _call_numpy(getattr(ufunc, method), inputs, options, method == "at")
+        if method == "at" and isinstance(inputs[0], ArrayOperators):
+            return NotImplemented  # It writes even to an array that is read-only.
+        return _call_numpy(getattr(ufunc, method), inputs, options)
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
-        writers = np.copyto, np.put, np.putmask, np.place, np.put_along_axis, np.fill_diagonal
         if function in (np.shape, np.ndim):
             return getattr(self, function.__name__)
-        return _call_numpy(function, arguments, options, function in writers)
+        return _call_numpy(function, arguments, options)
 
     @property
     def T(self) -> "Tensor":
@@ -131,12 +133,36 @@ class ArrayOperators:
         """Shares the data, as `shallow_reshape` does."""
         return script("reshape")(self, shape[0] if len(shape) == 1 else shape)
 
+    def copy(self) -> "Tensor":
+        return script("asarray")(self, copy=True)
+
+    def flatten(self) -> "Tensor":
+        return self.copy().ravel()
+
+    def ravel(self) -> "Tensor":
+        return self.reshape(-1)
+
+    def squeeze(self, axis: Axes = None) -> "Tensor":
+        return script("squeeze")(self, axis)
+
+    def clip(self, min: Any = None, max: Any = None) -> "Tensor":
+        return script("clip")(self, min, max)
+
     def transpose(self, *axes: Any) -> "Tensor":
         given = axes[0] if len(axes) == 1 and np.iterable(axes[0]) else axes
         return script("permute_dims")(self, given or None)
 
     def sum(self, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> "Tensor":
         return script("sum")(self, axis, dtype=dtype, keepdims=keepdims)
+
+    def prod(self, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> "Tensor":
+        return script("prod")(self, axis, dtype=dtype, keepdims=keepdims)
+
+    def var(self, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> "Tensor":
+        return script("var")(self, axis, correction=ddof, keepdims=keepdims)
+
+    def std(self, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> "Tensor":
+        return script("std")(self, axis, correction=ddof, keepdims=keepdims)
 
     def mean(self, axis: Axes = None, *, keepdims: bool = False) -> "Tensor":
         return script("mean")(self, axis, keepdims=keepdims)

@@ -89,6 +89,10 @@ class Tensor(ArrayOperators):
         return len(self._shape)
 
     @property
+    def nbytes(self) -> int:
+        return self._size * self._dtype.itemsize
+
+    @property
     def device(self) -> Device | None:
         """None for a tensor in host memory."""
         return data._device if isinstance(data := self.data, BufferTensorData) else None
@@ -119,8 +123,8 @@ class Tensor(ArrayOperators):
 
     def numpy(self) -> Array:
         """A new array with the values. Blocks until they arrive."""
-        if self.has_cache:
-            return self.data._cached(self._size).reshape(self._shape).copy()
+        if active_trace.get() or self.has_cache:
+            return self._values().reshape(self._shape).copy()
         return self.data.download(self._shape)
 
     def numpy_async(self) -> Coroutine[Any, Any, Array]:
@@ -171,7 +175,7 @@ class Tensor(ArrayOperators):
         data = self.data
         if isinstance(data, ArrayTensorData):
             data._block = None  # The caller keeps this memory, so no pool may hand it on.
-        view = data._cached(self._size).view()
+        view = self._values().view()
         view.flags.writeable = False
         return view
 
@@ -276,7 +280,19 @@ class Tensor(ArrayOperators):
         return int(self.item())
 
     def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if spec else repr(self)
+        return format(self.item(), spec) if spec else str(self)
+
+    def __str__(self) -> str:
+        """The values, as NumPy prints them. Blocks, which `repr` never does."""
+        return str(self.numpy()) if self._is_valid else repr(self)
+
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        if copy is False:
+            raise BufferError("A tensor's values reach another library only as a copy.")
+        return self.numpy().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return np.empty(0).__dlpack_device__()
 
     def __repr__(self) -> str:
         data = self._data
@@ -298,9 +314,8 @@ class Tensor(ArrayOperators):
         return isinstance(data, BufferTensorData) and data.in_use and data._maybe_device is device
 
     def _describe(self) -> LiveTensor:
-        nbytes = self._size * self._dtype.itemsize
         filename, line = self._made_at or ("<runtime>", 0)
-        return LiveTensor(self._name, self._shape, self._dtype, nbytes, filename, line)
+        return LiveTensor(self._name, self._shape, self._dtype, self.nbytes, filename, line)
 
     def _release(self, reason: str) -> None:
         with LOCK:
@@ -319,6 +334,13 @@ class Tensor(ArrayOperators):
             if self._owner is not None and keep:
                 self._owner._take_in(data)
             data._release(reason, keep)
+
+    def _values(self) -> Array:
+        """The host cache, for reading."""
+        data = self.data
+        if builder := active_trace.get():
+            builder.watch(self)
+        return data._cached(self._size)
 
     def _reshaped(self, shape: int | Iterable[int]) -> Shape:
         dims = as_shape(shape, self._size)
@@ -389,7 +411,7 @@ class _FlatIndexer:
         return self._tensor.size
 
     def __getitem__(self, offset: int) -> Any:
-        return self._tensor.data._cached(len(self))[self._checked(offset)]
+        return self._tensor._values()[self._checked(offset)]
 
     def __setitem__(self, offset: int, value: Any) -> None:
         self._tensor._write_element(self._checked(offset), value)
@@ -405,14 +427,16 @@ def _uploaded(array: Array, device: Device | None) -> BufferTensorData:
     return data
 
 
-def tensor(array: Any, device: Device | None = None) -> Tensor:
+def tensor(array: Any, device: Device | None = None, *, dtype: Any = None) -> Tensor:
     """Upload a copy of a number, a nested list, or anything with `__array__` or `__dlpack__`.
 
-    Python floats become float32.
+    Python floats become float32, unless `dtype` names another type.
     """
     is_there = isinstance(array, Tensor) and array.device and device in (None, array.device)
-    if active_trace.get() or is_there:
-        return script("asarray")(array, copy=True)
+    if active_trace.get() or is_there or dtype is not None:
+        return script("asarray")(array, dtype, device=device, copy=True)
+    if isinstance(device, type | np.dtype):
+        raise InputError("tensor() takes a device second. Name the type: tensor(data, dtype=...).")
     values = with_default_type(from_other_library(array))
     return Tensor(_uploaded(values, device), values.shape)
 

@@ -62,9 +62,12 @@ class Context(abc.ABC):
         dims = tuple(shape)
         nbytes = math.prod(dims) * dtype.itemsize
         if nbytes > self.target.max_buffer:
-            label = f"The tensor {dtype}{list(dims)} of {self.title}"
+            label = f"The tensor {dtype}{list(dims)} of {self.title}{self._purpose()}"
             raise OutOfMemoryError(too_large(label, nbytes, self.target.max_buffer))
         return View(self._allocate(dims, dtype), dtype, dims, dense_strides(dims, order))
+
+    def _purpose(self) -> str:
+        return ""
 
     def check_rounds(self, rounds: int) -> None:
         """Refuse a kernel whose threads would loop for longer than the driver lets them."""

@@ -1,5 +1,6 @@
 """`tensor[index]` and its assignment: slices on the device, and any index on the host."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -35,15 +36,17 @@ def write_part(tensor: Tensor, index: Any, value: Any) -> None:
         value = convert(as_array(from_other_library(value), "The value"), tensor.dtype, "The value")
     elif value.device is not device:
         raise InputError("The value is on another device. Move it with value.to_device(device).")
-    shape = check_fill(value.shape, check_index(tensor, items))
+    shape = check_fill(value.shape, part := check_index(tensor, items))
     if not isinstance(data, BufferTensorData):
         data._cached(tensor.size).reshape(tensor.shape)[items] = value.reshape(shape)
         return
     ctx = EagerContext.beside(data, "indexing")
     source = ctx.view_of(value) if isinstance(value, Tensor) else ctx.upload(value)
     source = source.restrided(shape, dense_strides(shape))
+    if math.prod(part) == data.capacity:
+        data._fault_word = None  # Nothing is left of the values that it was about.
     target = _basic_view(ctx.view_of(tensor), items)
-    copy_into(ctx, copy(ctx, source) if data._may_overlap(source.data) else source, target)
+    copy_into(ctx, copy(ctx, source) if data._overlaps(source.data) else source, target)
     ctx.wrote(tensor)
 
 

@@ -19,6 +19,7 @@ from wgpu_runtime.dtypes import (
     storable,
 )
 from wgpu_runtime.errors import InputError, OutOfMemoryError
+from wgpu_runtime.memory.arrays import as_array, is_python_data
 from wgpu_runtime.memory.tensor import Tensor
 from wgpu_runtime.ops.movement import distinct_axes
 from wgpu_runtime.ops.view import normalize_axis
@@ -48,8 +49,15 @@ def as_axes(axes: Any, rank: int) -> list[int]:
 
 
 def as_operands(values: Any) -> list[Operand]:
-    if not np.iterable(values) or not (operands := [as_operand(value) for value in values]):
+    """Python floats are not rounded to float32 on their way into a float64 result."""
+    if not np.iterable(values) or not (given := list(values)):
         raise InputError("it needs a list of at least one tensor")
+    operands = [as_operand(value) for value in given]
+    plain = [index for index, value in enumerate(given) if is_python_data(value)]
+    typed = (x.dtype for index, x in enumerate(operands) if index not in plain)
+    if plain and any(x == FLOAT64 or (x.kind in "iu" and x.itemsize > 2) for x in typed):
+        for index in plain:
+            operands[index] = as_operand(as_array(given[index], "The data"))
     return operands
 
 

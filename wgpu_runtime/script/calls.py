@@ -66,6 +66,19 @@ def _checked(model: Model, name: str, value: Any) -> Any:
     return value
 
 
+def free_activations(model: Model) -> None:
+    """Of its worker, if it has one. Its weights and plans stay."""
+    with LOCK:
+        _, worker = _workers.get(model, (None, None))
+    if worker is not None:
+        with worker._lock:
+            session = worker.storage._session
+            assert session.engine is not None
+            session.begin(session.program, {}, "the calls of other traces")
+            session.engine.arena.free()
+            session.allocator.trim()
+
+
 def run_model(model: Model, inputs: Mapping[str, Any], device: Device) -> list[Tensor]:
     """Queue one run. Its outputs are the caller's, and its inputs are not kept."""
     with LOCK:

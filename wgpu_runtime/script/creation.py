@@ -12,6 +12,7 @@ from wgpu_runtime.errors import InputError, OutOfMemoryError
 from wgpu_runtime.gpu.adapters import LARGEST_BINDING
 from wgpu_runtime.memory.arrays import as_array, as_shape, convert, is_python_data
 from wgpu_runtime.memory.device import Device, device_or_default
+from wgpu_runtime.memory.operators import script
 from wgpu_runtime.memory.pool import too_large
 from wgpu_runtime.memory.tensor import Tensor
 from wgpu_runtime.script.arguments import Number, as_element, as_integer, ints, is_number
@@ -44,6 +45,8 @@ def asarray(
     obj: Any, /, dtype: DTypeLike = None, *, device: Device | None = None, copy: bool | None = None
 ) -> Tensor:
     """A tensor with these values: `obj` itself where it will do, unless `copy` is true."""
+    if isinstance(obj, list | tuple) and any(isinstance(item, Tensor) for item in obj):
+        obj = script("stack")(obj)  # On the device, and in a trace too.
     if is_python_data(obj) and dtype is not None:
         # Straight to the type that is asked for, not through float32.
         values, wanted = as_array(obj, "The data"), storable(dtype)
@@ -157,7 +160,8 @@ def arange(
     device: Device | None = None,
 ) -> Tensor:
     """From `start` up to but without `stop`, or from 0 if only one is given."""
-    numbers = (0, start, step) if stop is None else (start, stop, step)
+    numbers: Any = (0, start, step) if stop is None else (start, stop, step)
+    numbers = tuple(x.item() if isinstance(x, Tensor) else x for x in numbers)
     is_whole = all(isinstance(number, int | np.integer) for number in numbers)
     try:
         count = math.ceil((float(numbers[1]) - float(numbers[0])) / float(step))

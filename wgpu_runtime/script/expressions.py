@@ -21,6 +21,7 @@ from wgpu_runtime.script.primitives import (
     current_builder,
     device_of,
     eager_context,
+    has_shape,
     place,
     view_of,
 )
@@ -140,7 +141,7 @@ def _has_shader(formula: Formula, operands: Sequence[Operand], lacks_float64: bo
 def _may_write_at_once(out: Tensor, operands: Sequence[Operand]) -> bool:
     """Each thread must read only the element of `out` that it writes."""
     out.data._check_writable()
-    sharers = (x for x in operands if isinstance(x, Tensor) and out.data._may_overlap(x.data))
+    sharers = (x for x in operands if isinstance(x, Tensor) and out.data._overlaps(x.data))
     return out.data.on_gpu and all(x.data is out.data and x.shape == out.shape for x in sharers)
 
 
@@ -153,7 +154,7 @@ def _into(out: Tensor | None, result: Tensor) -> Tensor:
 def _step_by_step(formula: Formula, operands: Sequence[Operand]) -> Tensor:
     device = None if current_builder() else device_of(operands)
     inputs = [place(operand, device) for operand in operands]
-    if all(getattr(x, "_known_shape", ()) is not None for x in inputs):
+    if all(map(has_shape, inputs)):
         broadcast_shapes(*(x.shape for x in inputs))
     results: list[Tensor] = []
 

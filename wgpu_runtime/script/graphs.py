@@ -1,7 +1,7 @@
 """From a finished trace to a `Model`, and from a `Model` into a trace."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -17,22 +17,20 @@ from wgpu_runtime.graph.model import Model
 from wgpu_runtime.graph.nodes import nested_nodes, rename_values, to_layers
 from wgpu_runtime.graph.source import Source
 from wgpu_runtime.graph.weights import HostWeights, Weight
-from wgpu_runtime.graph.writing import raise_opset
+from wgpu_runtime.graph.writing import CHANGES_OF_MEANING, raise_opset
 from wgpu_runtime.script.layouts import layout_of
 from wgpu_runtime.script.traced import OPSET, Builder, Traced, make_node
 
-#: The one operator whose results change after the scripts' opset, and the opset where they do.
-_CHANGES_MEANING = "HammingWindow", 29
-
 
 class _TracedModel(Model):
-    _borrowed: Mapping[str, Constant]
+    _weight_names: Mapping[Hashable, str]
 
     def _constants(self) -> dict[str, Constant]:
-        """A model that is called in many traces is on the device once."""
+        """A weight that many traces use is on the device once."""
         own = super()._constants()
-        for name in own.keys() & self._borrowed.keys():
-            own[name].key = self._borrowed[name].key
+        for key, name in self._weight_names.items():
+            if name in own:
+                own[name].key = key
         return own
 
 
@@ -44,13 +42,12 @@ def build_model(
         source = builder.name_of(tensor)
         builder.nodes.append(make_node("Identity", [source], [output], "", {}))
         builder.types[output] = TensorInfo._from_onnx(output, builder.types[source]._type)
-    op_type, opset = _CHANGES_MEANING
-    inner = (each for node in builder.nodes for each in nested_nodes(node))
-    if builder.opsets[""] >= opset and any(node.op_type == op_type for node in inner):
-        raise UnsupportedError(
-            f"{op_type} changes its meaning in opset {opset}, which another part of {name} needs. "
-            "Compile the two parts separately."
-        )
+    for op_type in {each.op_type for node in builder.nodes for each in nested_nodes(node)}:
+        if OPSET < (opset := CHANGES_OF_MEANING.get(op_type, 0)) <= builder.opsets[""]:
+            raise UnsupportedError(
+                f"{op_type} changes its meaning in opset {opset}, which a part of {name} needs. "
+                "Compile the two parts separately."
+            )
     ends = [tuple(builder.types[end] for end in each) for each in (inputs, outputs)]
     declared = [[onnx.helper.make_value_info(x.name, x._type) for x in each] for each in ends]
     imports = [onnx.helper.make_opsetid(*entry) for entry in builder.opsets.items()]
@@ -64,7 +61,7 @@ def build_model(
     weights = {value: array for value, array in builder.weights.items() if value in read}
     host = HostWeights(weights, lambda: weights)
     model = _TracedModel(name, skeleton, ends[0], ends[1], tuple(layers), host, builder.types)
-    model._borrowed = builder.borrowed
+    model._weight_names = builder.weight_names
     return model
 
 
@@ -79,14 +76,17 @@ def inline_model(builder: Builder, model: Model, inputs: Mapping[str, Traced]) -
             "it outside the function."
         ) from error
     prefix = builder.fresh_name("model") + "/"
-    names = {name: builder.name_of(tensor) for name, tensor in inputs.items()}
-
+    given = {name: builder.name_of(tensor) for name, tensor in inputs.items()}
+    names = {
+        name: builder.weight_names.setdefault(constant.key, prefix + name)
+        for name, constant in model._constants().items()
+    }
+    names.update(given)
     first = len(builder.nodes)
 
     def rename(name: str) -> str:
         return names.get(name) or prefix + name
 
-    builder.borrowed.update({prefix + name: x for name, x in model._constants().items()})
     weights: dict[str, Weight] = {**model._weights.unread()}
     weights.update({x.name: onnx.numpy_helper.to_array(x) for x in proto.graph.initializer})
     for node in map(copy.deepcopy, proto.graph.node):
@@ -96,13 +96,14 @@ def inline_model(builder: Builder, model: Model, inputs: Mapping[str, Traced]) -
             rename_values(node, rename)
             node.name = prefix + (node.name or node.op_type)
             builder.nodes.append(node)
-    weights = {prefix + name: array for name, array in weights.items()}
+    weights = {rename(name): array for name, array in weights.items()}
     builder.weights.update(weights)
     for entry in proto.opset_import:
         builder.require(entry.domain, entry.version)
-    given = [builder.types[name] for name in dict.fromkeys(names.values())]
+    weights.update((x, builder.weights[x]) for x in given.values() if x in builder.weights)
+    variables = [builder.types[x] for x in dict.fromkeys(given.values()) if x not in weights]
     layers = to_layers(builder.nodes[first:], builder.opsets)
-    inferred = infer_types(given, layers, weights, builder.opsets)
+    inferred = infer_types(variables, layers, weights, builder.opsets)
     builder.types.update((name, x) for name, x in inferred.items() if name.startswith(prefix))
     known = known_layouts(model, {name: x.shape for name, x in inputs.items()})
     known.update({name: stand_in(*layout) for name, layout in model._weights.layouts.items()})

@@ -24,7 +24,6 @@ from wgpu_runtime.ops.eager import EagerContext
 from wgpu_runtime.ops.mapping import copy
 from wgpu_runtime.ops.registry import CUSTOM
 from wgpu_runtime.ops.user_kernels import Call, launch_kernel
-from wgpu_runtime.ops.view import View
 from wgpu_runtime.script.primitives import apply_many, assign, is_tracing
 from wgpu_runtime.script.traced import Traced
 from wgpu_runtime.script.uniforms import numbers, pack
@@ -207,7 +206,7 @@ def _run_now(call: Call, operands: Mapping[str, Tensor | Array]) -> None:
         for name, data in written.items():
             data._check_writable()
             for other in on_device.keys() - {name}:
-                if not _overlap(views[name], views[other]):
+                if not data._overlaps(on_device[other]):
                     continue
                 if other in written:
                     raise _written_twice(call, name, other)
@@ -216,12 +215,3 @@ def _run_now(call: Call, operands: Mapping[str, Tensor | Array]) -> None:
         for name, operand in operands.items():
             if isinstance(operand, Tensor) and name in written:
                 ctx.wrote(operand)
-
-
-def _overlap(a: View, b: View) -> bool:
-    """Two tensors over a user's own wgpu buffer may overlap without sharing their data."""
-    first, second = a.data._place, b.data._place
-    return first.buffer.handle is second.buffer.handle and (
-        max(first.offset, second.offset)
-        < min(first.offset + a.size * a.dtype.itemsize, second.offset + b.size * b.dtype.itemsize)
-    )

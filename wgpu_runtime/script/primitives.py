@@ -50,6 +50,10 @@ def as_operand(value: Any) -> Operand:
     return array
 
 
+def has_shape(value: object) -> bool:
+    return not isinstance(value, Traced) or value._known_shape is not None
+
+
 def array_function(function: Callable[P, R]) -> Callable[P, R]:
     """Operators and checks raise a bare clause. This adds the function and its arguments."""
 
@@ -68,7 +72,7 @@ def in_function(error: Error, name: str, arguments: Iterable[object]) -> Error:
     if clause.endswith(".") or "\n" in clause:
         return error
     flat = (x for each in arguments for x in (each if isinstance(each, list) else [each]))
-    known = (x for x in flat if getattr(x, "_known_shape", ()) is not None)
+    known = filter(has_shape, flat)
     described = ", ".join(
         f"{x.dtype}{list(x.shape)}" for x in known if isinstance(x, Tensor | np.ndarray)
     )
@@ -102,6 +106,7 @@ def view_of(ctx: EagerContext, operand: Operand) -> View:
 def place(operand: Operand, device: Device | None = None) -> Tensor:
     """The operand as a tensor on a device, or in the trace. Only host values are copied."""
     if builder := current_builder():
+        builder.device = builder.device or (device and device_or_default(device))
         return builder.traced(operand)
     if isinstance(operand, Tensor) and operand.data.on_gpu:
         return operand
@@ -125,6 +130,7 @@ def apply_many(
 ) -> list[Tensor]:
     """One ONNX operator. `device` serves where no input is on one."""
     if builder := current_builder():
+        builder.device = builder.device or (device and device_or_default(device))
         return _add_to_trace(builder, op_type, inputs, outputs, domain, attributes)
     names = tuple("" if x is None else f"x{index}" for index, x in enumerate(inputs))
     results = tuple(f"y{index}" for index in range(outputs))

@@ -5,7 +5,7 @@ from typing import Any
 from wgpu_runtime.dtypes import BFLOAT16, BOOL, FLOAT32, INT64, UINT8
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.memory.tensor import Tensor
-from wgpu_runtime.script.arguments import as_axis, computable, ints, result_type
+from wgpu_runtime.script.arguments import as_axis, as_operands, computable, ints, result_type
 from wgpu_runtime.script.creation import astype, in_type, zeros
 from wgpu_runtime.script.elementwise import isnan, minimum, where
 from wgpu_runtime.script.manipulation import take
@@ -16,7 +16,6 @@ from wgpu_runtime.script.primitives import (
     as_operand,
     device_of,
 )
-from wgpu_runtime.script.ufuncs import operands_and_numbers
 
 __all__ = [
     "argsort", "nonzero", "searchsorted", "sort",
@@ -62,7 +61,7 @@ def searchsorted(x1: Any, x2: Any, /, side: str = "left", sorter: Any = None) ->
     """Where each of `x2` would go into the sorted vector `x1`: before its equals, or after."""
     if not isinstance(side, str) or side not in ("left", "right"):
         raise InputError(f'side is {side!r}, but it must be "left" or "right"')
-    operands = operands_and_numbers(as_operand(x1), as_operand(x2))
+    operands = as_operands([x1, x2])
     table, values = (in_type(x, result_type(*operands), device_of(operands)) for x in operands)
     if table.ndim != 1:
         raise InputError("the sorted tensor must have 1 axis")

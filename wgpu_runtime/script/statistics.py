@@ -33,8 +33,15 @@ from wgpu_runtime.script.arguments import (
 )
 from wgpu_runtime.script.creation import DTypeLike, astype, full
 from wgpu_runtime.script.elementwise import not_equal, sqrt, square, subtract
-from wgpu_runtime.script.manipulation import broadcast_to, concat, reshape, sliced
-from wgpu_runtime.script.primitives import Operand, apply, array_function, as_operand, place
+from wgpu_runtime.script.manipulation import broadcast_to, concat, reshape, sliced, together
+from wgpu_runtime.script.primitives import (
+    Operand,
+    apply,
+    array_function,
+    as_operand,
+    has_shape,
+    place,
+)
 
 __all__ = [
     "all", "any", "argmax", "argmin", "count_nonzero", "cumulative_prod", "cumulative_sum",
@@ -66,8 +73,18 @@ def _total_type(x: Operand, dtype: DTypeLike) -> DType:
 
 def _total(op_type: str, x: Any, axis: Axes, dtype: DTypeLike, keepdims: bool) -> Tensor:
     x = as_operand(x)
-    x = astype(x, _total_type(x, dtype), copy=False)
-    return astype(_reduce(op_type, summable(x), axis, keepdims), x.dtype, copy=False)
+    wanted = _total_type(x, dtype)
+    is_small = op_type == "ReduceSum" and wanted.kind in "iu" and _sums_in_32_bits(x, axis)
+    terms = summable(x if is_small else astype(x, wanted, copy=False))
+    return astype(_reduce(op_type, terms, axis, keepdims), wanted, copy=False)
+
+
+def _sums_in_32_bits(x: Operand, axis: Axes) -> bool:
+    """Then it need not be copied in 64, at eight times its size."""
+    if x.dtype.kind not in "biu" or x.dtype.itemsize > 1 or not has_shape(x):
+        return False
+    count = math.prod(x.shape[each] for each in as_axes(axis, x.ndim))
+    return count * (1 if x.dtype == BOOL else 255) < 1 << 31
 
 
 @array_function
@@ -205,7 +222,7 @@ def diff(x: Any, /, n: int = 1, axis: int = -1, prepend: Any = None, append: Any
             raise InputError(f"n is {n}, but it must be 0 or more")
         return x.deep_copy()
     edge = (*x.shape[:along], 1, *x.shape[along + 1 :])
-    parts = [place(as_operand(each), x.device) for each in (prepend, x, append) if each is not None]
+    parts = together(each for each in (prepend, x, append) if each is not None)
     if len(parts) > 1:
         x = concat([each if each.ndim else broadcast_to(each, edge) for each in parts], along)
     for _ in range(builtins.min(times, x.shape[along] + 1)):

@@ -33,6 +33,7 @@ from wgpu_runtime.script.primitives import (
     array_function,
     assign,
     device_of,
+    is_tracing,
     place,
 )
 from wgpu_runtime.script.searching import nonzero
@@ -136,9 +137,19 @@ def _probe(item: Any, found: tuple[Any, ...] | None) -> Any:
     return probe
 
 
+def _leading_mask(tensor: Tensor, items: list[Any]) -> Tensor | None:
+    """The index, if it is one tensor of bools that fits the first axes."""
+    is_mask = len(items) == 1 and isinstance(items[0], Tensor) and _is_mask(items[0])
+    return items[0] if is_mask and items[0].shape == tensor.shape[: items[0].ndim] else None
+
+
 @array_function
 def getitem(tensor: Tensor, index: Any) -> Tensor:
-    chosen = _select(place(tensor), _items(index))
+    items = _items(index)
+    if (mask := _leading_mask(tensor, items)) is not None:
+        rows = reshape(tensor, (mask.size, *tensor.shape[mask.ndim :]))
+        return apply("Compress", rows, reshape(mask, mask.size), axis=0)
+    chosen = _select(place(tensor), items)
     if not chosen.arrays:
         return reshape(sliced(chosen.source, chosen.slices), chosen.shape)
     box = sliced(chosen.source, chosen.slices) if chosen.slices else chosen.source
@@ -152,9 +163,9 @@ def setitem(tensor: Tensor, index: Any, value: Any) -> None:
         value = convert(as_array(from_other_library(value), "The value"), tensor.dtype, "The value")
     value = astype(place(value, device_of([tensor])), tensor.dtype, copy=False)
     items = _items(index)
-    if len(items) == 1 and _is_mask(mask := items[0]) and isinstance(mask, Tensor):
+    if (mask := _leading_mask(tensor, items)) is not None:
         rest = tensor.shape[mask.ndim :]
-        if mask.shape == tensor.shape[: mask.ndim] and value.ndim <= len(rest):
+        if value.ndim <= len(rest):
             # All that are chosen get the same, so nothing needs to be counted.
             check_fill(value.shape, rest)
             assign(tensor, where(reshape(mask, mask.shape + (1,) * len(rest)), value, tensor))
@@ -163,6 +174,8 @@ def setitem(tensor: Tensor, index: Any, value: Any) -> None:
     value = reshape(value, check_fill(value.shape, chosen.shape))
     if 0 not in chosen.shape:
         box = _scattered(chosen, value) if chosen.arrays else _in_box(chosen, value)
+        if not is_tracing() and any(isinstance(item, Tensor) for item in items):
+            box.data.download(0)  # An index out of range must raise before it spoils the tensor.
         assign(tensor, reshape(_pasted(chosen, box), tensor.shape))
 
 

@@ -1,9 +1,10 @@
 """What a function gets in place of tensors while `compile` traces it, and the graph that grows."""
 
 import functools
+import hashlib
 import math
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
@@ -11,17 +12,18 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from wgpu_runtime.dtypes import INT64, Array, DType, Shape
+from wgpu_runtime.dtypes import INT64, Array, DType, Shape, as_bytes
 from wgpu_runtime.errors import InputError, UnsupportedError
-from wgpu_runtime.graph.constant import Constant
 from wgpu_runtime.graph.layer import TensorInfo
 from wgpu_runtime.graph.weights import Weight
-from wgpu_runtime.memory.buffer_data import BufferTensorData
 from wgpu_runtime.memory.device import Device
 from wgpu_runtime.memory.tensor import Tensor
 
 #: Array functions are written in this version of ONNX's operators.
 OPSET = 21
+
+#: The host keeps one copy of a constant for all the traces that use it.
+_constants: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
 
 
 @dataclass(eq=False)
@@ -63,7 +65,7 @@ class Traced(Tensor):
         raise InputError(
             "A tensor has no values while its function is compiled, so Python and NumPy cannot "
             "read them. Use array functions, such as where() for a branch, or move this part "
-            "outside the function."
+            "outside the function. A size or a slice's end must be a Python int."
         )
 
     @property
@@ -81,6 +83,8 @@ class Traced(Tensor):
         shape = "[...]" if self._known_shape is None else list(self._known_shape)
         return f"Tensor({self._dtype}{shape}, traced)"
 
+    __str__ = __repr__
+
     def _repr_html_(self) -> None:  # type: ignore[override]
         return None
 
@@ -92,21 +96,30 @@ class Traced(Tensor):
 
 
 class Capture:
-    """Tells whether a tensor that became a weight is still as it was.
+    """Tells whether a tensor from outside, whose values a trace used, is still as it was.
 
     Every write on the device drops the host cache, and a write to an element replaces a frozen one.
     """
 
     def __init__(self, tensor: Tensor) -> None:
+        if tensor.data._is_shared:
+            raise InputError(
+                "A compiled function cannot tell when a wgpu buffer that you share changes. Pass "
+                "its tensor as an argument."
+            )
         tensor.upload_if_dirty()
-        tensor.prepare_cache_for_access()
-        self._tensor, self._cache = weakref.ref(tensor), tensor.data._cache
-        assert self._cache is not None
-        self._cache.flags.writeable = False
+        values = tensor.data._cached(tensor.size)
+        self.tensor = weakref.ref(tensor)
+        self._cache = tensor.data._cache
+        self._host_bytes = None if tensor.data.on_gpu else values.tobytes()
+        if self._cache is not None and tensor.data.on_gpu:
+            self._cache.flags.writeable = False
 
     def is_current(self) -> bool:
-        tensor = self._tensor()  # If it is gone, another has taken its place.
-        return tensor is not None and tensor._is_valid and tensor.data._cache is self._cache
+        tensor = self.tensor()  # If it is gone, another has taken its place.
+        if tensor is None or not tensor._is_valid or tensor.data._cache is not self._cache:
+            return False
+        return self._host_bytes is None or self._host_bytes == tensor.numpy().tobytes()
 
 
 class Builder:
@@ -116,15 +129,15 @@ class Builder:
         self.device = device
         self.nodes: list[onnx.NodeProto] = []
         self.weights: dict[str, Weight] = {}
-        #: The weights that are another model's, and share its uploads.
-        self.borrowed: dict[str, Constant] = {}
+        #: The weights' names, by keys under which all traces and models share their uploads.
+        self.weight_names: dict[Hashable, str] = {}
         #: Of every value, since ONNX's inference knows nothing of users' operators.
         self.types: dict[str, TensorInfo] = {}
         self.opsets = {"": OPSET}
         self.captures: list[Capture] = []
         self._is_open = True
         self._taken: dict[str, int] = {}
-        self._by_content: dict[object, str] = {}
+        self._watched: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._captured: dict[Tensor, Traced] = {}
 
     def fresh_name(self, hint: str) -> str:
@@ -141,12 +154,12 @@ class Builder:
         return Traced(self, Cell(name, shape), dtype, shape)
 
     def constant(self, array: Array) -> Traced:
-        key = (array.dtype, array.shape, array.tobytes()) if array.size <= 64 else object()
-        if key not in self._by_content:
-            name = self._by_content[key] = self.fresh_name("constant")
-            frozen = self.weights[name] = np.array(array, order="C")
+        key = array.dtype, array.shape, hashlib.sha256(as_bytes(array).data).digest()
+        if key not in self.weight_names:
+            name = self.weight_names[key] = self.fresh_name("constant")
+            frozen = self.weights[name] = _constants.setdefault(key, np.array(array, order="C"))
             frozen.flags.writeable = False
-        return self.value(self._by_content[key], array.dtype, array.shape)
+        return self.value(self.weight_names[key], array.dtype, array.shape)
 
     def traced(self, operand: Tensor | Array) -> Traced:
         if isinstance(operand, Traced):
@@ -155,22 +168,22 @@ class Builder:
         if not isinstance(operand, Tensor):
             return self.constant(operand)
         if operand not in self._captured:
-            data = operand.data
-            if data._is_shared:
-                raise InputError(
-                    "A compiled function cannot tell when a wgpu buffer that you share changes. "
-                    "Pass its tensor as an argument."
-                )
-            if isinstance(data, BufferTensorData):
-                self.device = self.device or data._device
-                self.captures.append(Capture(operand))
+            self.device = self.device or operand.device
             made = self._captured[operand] = self.constant(operand.numpy())
             made._cell.is_captured = True
         return self._captured[operand]
 
+    def watch(self, tensor: Tensor) -> None:
+        """The trace depends on the values that this tensor has now."""
+        if id(tensor) not in self._watched:
+            self.captures.append(Capture(tensor))
+            self._watched[id(tensor)] = tensor
+
     def close(self) -> None:
         self._is_open = False
         self._captured.clear()
+        # Those that are gone already were the function's own.
+        self.captures = [capture for capture in self.captures if capture.tensor() is not None]
 
     def check(self, tensor: Traced) -> None:
         if tensor._builder is not self or not self._is_open:

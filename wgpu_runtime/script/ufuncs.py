@@ -10,7 +10,7 @@ from wgpu_runtime.dtypes import BOOL, FLOAT32, FLOATS, UINT8, UINT64, DType
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.memory.tensor import Tensor
 from wgpu_runtime.ops.view import broadcast_shapes
-from wgpu_runtime.script.arguments import as_numpy_would, computable, is_number
+from wgpu_runtime.script.arguments import as_numpy_would, as_operands, computable, is_number
 from wgpu_runtime.script.expressions import Term, compute
 from wgpu_runtime.script.primitives import array_function, as_operand
 
@@ -31,8 +31,12 @@ BINARY_RULES: dict[str, Rule] = {}
 
 def operands_and_numbers(*values: Any) -> list[Any]:
     """Python numbers stay as they are, unless there is nothing else."""
-    only_numbers = all(map(is_number, values))
-    return [x if is_number(x) and not only_numbers else as_operand(x) for x in values]
+    if all(map(is_number, values)):
+        return as_operands(values)
+    if not any(isinstance(x, list | tuple) for x in values):
+        return [x if is_number(x) else as_operand(x) for x in values]
+    operands = iter(as_operands(x for x in values if not is_number(x)))
+    return [x if is_number(x) else next(operands) for x in values]
 
 
 @functools.cache
