@@ -12,6 +12,7 @@ from wgpu_runtime.ops.addresses import Addresses
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.mapping import THREADS, fill, reshape
 from wgpu_runtime.ops.movement import integers
+from wgpu_runtime.ops.reductions import global_average_pool, global_max_pool
 from wgpu_runtime.ops.registry import operator
 from wgpu_runtime.ops.scatter import scatter
 from wgpu_runtime.ops.view import View, dense_strides
@@ -25,11 +26,35 @@ from wgpu_runtime.ops.windows import (
 )
 from wgpu_runtime.sizes import ceil_div
 
+#: One thread goes through a window, so a large one over the whole image is left to a reduction.
+_MANY_TAPS = 256
+_WHOLE_IMAGE = {
+    "max": global_max_pool,
+    "average": global_average_pool,
+    "padded_average": global_average_pool,
+}
+
+
+def _within_padding(window: Window, x: View) -> Window:
+    """With `ceil_mode`, a window may be far larger than the padded image."""
+    lengths = map(sum, zip(window.pads_before, x.shape[2:], window.pads_after, strict=True))
+    taps = (max(ceil_div(n, gap), 1) for n, gap in zip(lengths, window.dilations, strict=True))
+    return window._replace(kernel=tuple(map(min, window.kernel, taps)))
+
+
+def _is_global(window: Window, x: View) -> bool:
+    is_padded = any(window.pads_before + window.pads_after)
+    is_whole = window.kernel == window.reach == x.shape[2:] and math.prod(window.output) == 1
+    return is_whole and not is_padded and math.prod(window.kernel) > _MANY_TAPS
+
 
 def _pool(
     ctx: Context, x: View, window: Window, mode: str, power: float = 1.0, numbering: Shape = ()
 ) -> list[View]:
     """With `numbering`, the strides by which to count the elements of `x`, it gives indices too."""
+    window = _within_padding(window, x)
+    if mode in _WHOLE_IMAGE and not numbering and x.dtype in FLOATS and _is_global(window, x):
+        return [_WHOLE_IMAGE[mode](ctx, x)]
     order = tuple(range(x.ndim)) if numbering else order_like(x)
     dtypes = (x.dtype, INT64) if numbering else (x.dtype,)
     outputs = [ctx.empty((*x.shape[:2], *window.output), dtype, order) for dtype in dtypes]
