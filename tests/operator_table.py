@@ -8,6 +8,7 @@ import onnx
 from wgpu_runtime.dtypes import BOOL, COMPUTABLE, FLOAT64, FLOATS, INTEGERS, STORABLE
 from wgpu_runtime.ops.registry import FUSED, OLDEST_OPSET, OPERATORS
 from wgpu_runtime.ops.runner import CONTROLS
+from wgpu_runtime.passes.compositions import COMPOSITIONS
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 GROUPS = {
@@ -33,6 +34,11 @@ float32, float16 and bfloat16, "integers" have 8 to 64 bits, and "small types" a
 and the 2- and 4-bit types. float64* needs a device that computes with it, and so do a few
 attributes: see [types](types.md). A shape that depends on data reads a count back: see
 [control flow](control-flow.md).
+
+One pattern departs from ONNX. Where a model takes the phase of a DFT or STFT as
+`Atan(imaginary / real)`, a bin with a part that is exactly 0 gets what `atan2` gives: 0 instead of
+NaN, and π instead of -π. The phase of a bin that holds only rounding noise differs between
+runtimes, so the samples of a model that uses it, such as Kokoro, do too.
 """
 
 
@@ -83,6 +89,10 @@ def page():
             listing("Control flow, sequences and optionals", CONTROLS.keys() - own),
             listing("From shapes and constants, with no kernel needed", shapes - own),
             listing("As their function body", bodies),
+            listing(
+                "From outside the standard, as a few other operators",
+                {op_type for _, op_type in COMPOSITIONS.keys() - OPERATORS.keys()},
+            ),
             listing("Default domain, on the host only", {x.name for x in rest} - bodies),
         ]
     )

@@ -2,18 +2,19 @@
 
 import copy
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 
-from onnx import helper
+from onnx import NodeProto, helper
 
 from wgpu_runtime.dtypes import FLOATS
-from wgpu_runtime.errors import Error
+from wgpu_runtime.errors import Error, UnsupportedError
 from wgpu_runtime.graph.bodies import SUBGRAPH_ATTRIBUTES
 from wgpu_runtime.graph.functions import function_body
 from wgpu_runtime.graph.layer import Layer
 from wgpu_runtime.graph.source import Source
-from wgpu_runtime.ops.registry import as_custom
+from wgpu_runtime.ops.registry import as_custom, find_operator
+from wgpu_runtime.passes.compositions import composed
 from wgpu_runtime.passes.folding import Fold, Folder, can_precompute, drop_dead_layers
 from wgpu_runtime.passes.fragments import add_nodes
 from wgpu_runtime.passes.graph import Graph
@@ -42,11 +43,15 @@ class Lowering:
         if control := graph.control(layer):
             graph.static.update(layer.outputs if control.is_static else ())
             return self._with_subgraphs(graph, layer)
+        has_kernel = self._on_gpu and not self._optimize and find_operator(layer)
+        if not has_kernel and (composition := composed(graph, layer)):
+            return self._inlined(graph, layer, *composition, may_use_host=True)
         layer = _plain_cast(graph, layer) if self._optimize else layer
         fold = self._folder.fold(graph, layer) if self._optimize else Fold.IMPOSSIBLE
         if fold is Fold.DONE:
             return []
         is_derived = all(map(graph.is_static, layer._reads)) and can_precompute(layer)
+        is_derived = is_derived and not (self._on_gpu and _has_only_a_shader(graph, layer))
         # What is too large to fold is data like any, and the device computes it.
         if (is_derived and fold is not Fold.TOO_LARGE) or reads_only_shape(layer):
             graph.static.update(filter(None, layer.outputs))
@@ -78,11 +83,19 @@ class Lowering:
     def _expanded(self, graph: Graph, layer: Layer) -> Sequence[Layer]:
         """The layer's function body if all of that has shaders, and else the layer."""
         input_types = [graph.type_of(name)._type for name in layer.inputs]
-        prefix, outputs = layer.name + "/", tuple(filter(None, layer.outputs))
+        prefix = layer.name + "/"
         function = function_body(layer, input_types, lambda x: graph.fresh_name(f"{prefix}{x}'"))
-        if function is None:
-            return [layer]
-        nodes, opsets = function
+        return self._inlined(graph, layer, *function) if function else [layer]
+
+    def _inlined(
+        self,
+        graph: Graph,
+        layer: Layer,
+        nodes: Sequence[NodeProto],
+        opsets: Mapping[str, int],
+        may_use_host: bool = False,
+    ) -> Sequence[Layer]:
+        outputs = tuple(filter(None, layer.outputs))
         body, origin = copy.copy(graph), Source(f"the body of {layer.op_type}")
         body.outputs, body.opsets = outputs, {**graph.opsets, **opsets}
         known_constants = len(graph.constants)
@@ -90,7 +103,7 @@ class Lowering:
             body.layers = add_nodes(body, nodes, layer._reads, origin, layer.sources)
             made = {name for node in nodes for name in node.output}
             self.lower(body)
-            if made.issuperset(outputs) and not _needs_host(body):
+            if made.issuperset(outputs) and (may_use_host or not _needs_host(body)):
                 return body.layers
         except Error:
             pass  # Some bodies read an optional input that this layer leaves out.
@@ -112,6 +125,17 @@ def _plain_cast(graph: Graph, layer: Layer) -> Layer:
     return dataclasses.replace(
         layer, op_type="Cast", inputs=inputs, attributes=attributes, _node=node
     )
+
+
+def _has_only_a_shader(graph: Graph, layer: Layer) -> bool:
+    """As most of com.microsoft's operators have, which constants may feed too."""
+    if why_no_shader(graph, layer):
+        return False
+    try:
+        graph.host_operator(layer)
+    except UnsupportedError:
+        return True
+    return False
 
 
 def _stays_on_host(graph: Graph, name: str) -> bool:
