@@ -206,16 +206,27 @@ def fused_normalization(
     scale: View | None = None,
     bias: View | None = None,
     *,
-    axis: int,
+    axes: Sequence[int],
     epsilon: float,
     centered: bool,
-) -> list[View]:
-    if broadcast_shapes(*(view.shape for view in (x, scale, bias) if view)) == x.shape:
-        return normalize(ctx, x, scale, bias, axis, epsilon, centered=centered)
-    # These were layers of their own, and so may enlarge the result.
-    (out,) = normalize(ctx, x, None, None, axis, epsilon, centered=centered)
-    out = apply(ctx, "Mul", out, scale) if scale else out
-    return [apply(ctx, "Add", out, bias) if bias else out]
+) -> View:
+    axes = sorted({normalize_axis(axis, x.ndim) for axis in axes})
+    if broadcast_shapes(*(view.shape for view in (x, scale, bias) if view)) != x.shape:
+        # These were layers of their own, and so may enlarge the result.
+        out = fused_normalization(ctx, x, axes=axes, epsilon=epsilon, centered=centered)
+        out = apply(ctx, "Mul", out, scale) if scale else out
+        return apply(ctx, "Add", out, bias) if bias else out
+    if 1 not in (x.strides[axis] for axis in axes):
+        # As for a softmax, reductions cost less than transposing there and back.
+        mean, variance = mean_and_variance(ctx, x, axes, centered=centered)
+        return standardize(ctx, x, mean, variance, epsilon, scale, bias)
+    order = [*(other for other in range(x.ndim) if other not in axes), *axes]
+    scale, bias = (
+        view and view.broadcast((*[1] * (x.ndim - view.ndim), *view.shape)).permuted(order)
+        for view in (scale, bias)
+    )
+    (out,) = normalize(ctx, x.permuted(order), scale, bias, -len(axes), epsilon, centered=centered)
+    return out.permuted([order.index(axis) for axis in range(x.ndim)])
 
 
 def _relative_power(writer: Writer, x: Term, position: Term, largest: Term, *, p: int) -> Term:

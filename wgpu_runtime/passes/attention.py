@@ -45,7 +45,7 @@ def _attention_at(graph: Graph, links: Links, softmax: Layer) -> tuple[Layer, La
             *factors[1][2],
             first,
             *scalings,
-            *[add] * bool(add),
+            *([add] if add else []),
             softmax,
             *guard,
             last,
@@ -53,7 +53,7 @@ def _attention_at(graph: Graph, links: Links, softmax: Layer) -> tuple[Layer, La
         if (add and add.inputs[0] == add.inputs[1]) or graph.dtype(scores) not in FLOATS:
             return None
         attributes = {"scale": scale, "axis": axis, "guarded": bool(guard)}
-        return last, fused_layer("Attention", [p for p in parts if p], inputs, **attributes)
+        return last, fused_layer("Attention", parts, inputs, **attributes)
     return None
 
 

@@ -89,17 +89,17 @@ def _normalization_at(graph: Graph, links: Links, root: Layer) -> tuple[Layer, L
     if variance is None or square is None:
         return None
     x, second = square.inputs
-    axis = _trailing_axis(graph, variance)
+    axes = _kept_axes(graph, variance)
     is_square = second == x if square.op_type == "Mul" else _is_plainly(graph, second, 2)
     division = _division(graph, links, x, root.outputs[0])
-    if axis is None or not is_square or not division or graph.dtype(x) not in FLOATS:
+    if not axes or not is_square or not division or graph.dtype(x) not in FLOATS:
         return None
     parts = [square, variance, add, root, *division]
     centring = links.made_by(x, "Sub", readers=2)
     mean = centring and links.made_by(centring.inputs[1], "ReduceMean")
     centered = False
     if centring and mean and mean.inputs[0] == centring.inputs[0]:
-        centered = _trailing_axis(graph, mean) == axis
+        centered = _kept_axes(graph, mean) == axes
         if centered:
             x, parts = centring.inputs[0], [mean, centring, *parts]
     factors = []
@@ -112,7 +112,7 @@ def _normalization_at(graph: Graph, links: Links, root: Layer) -> tuple[Layer, L
         else:
             factors.append("")
     epsilon = float(graph.constants[epsilons[0]].array().item())
-    attributes = {"axis": axis, "epsilon": epsilon, "centered": centered}
+    attributes = {"axes": axes, "epsilon": epsilon, "centered": centered}
     return parts[-1], fused_layer("Normalization", parts, (x, *factors), **attributes)
 
 
@@ -134,13 +134,12 @@ def _division(graph: Graph, links: Links, x: str, root: str) -> list[Layer]:
     return [first, product] if product and is_match else []
 
 
-def _trailing_axis(graph: Graph, mean: Layer) -> int | None:
-    """If the mean is over the last few axes and keeps them: the first, counted from the end."""
+def _kept_axes(graph: Graph, mean: Layer) -> tuple[int, ...]:
+    """The axes of a mean that keeps them, counted from the end where the rank is known."""
     axes = mean.attributes.get("axes")
     if len(mean.inputs) > 1 and mean.inputs[1] in graph.constants:
         axes = graph.constants[mean.inputs[1]].array().reshape(-1).tolist()
-    rank = graph.rank(mean.inputs[0])
-    if not axes or not mean.attributes.get("keepdims", 1) or (rank is None and max(axes) >= 0):
-        return None
-    from_end = sorted(axis - (rank or 0) if axis >= 0 else axis for axis in axes)
-    return from_end[0] if from_end == list(range(-len(axes), 0)) else None
+    if not axes or not mean.attributes.get("keepdims", 1):
+        return ()
+    rank = graph.rank(mean.inputs[0]) or 0
+    return tuple(sorted(axis - rank if 0 <= axis < rank else axis for axis in axes))

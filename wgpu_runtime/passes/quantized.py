@@ -23,6 +23,7 @@ from wgpu_runtime.passes.quantized_weights import (
     reach,
 )
 
+_SMALL_ELEMENTS = 1 << 14
 #: The positions of each integer product's right factor and of its zero point.
 _INTEGER_FACTORS = {
     "MatMulInteger": (1, 3),
@@ -44,6 +45,10 @@ def keep_weights_narrow(graph: Graph) -> None:
             continue
         if links.is_gpu(layer, "MatMul", "Gemm", "Conv"):
             new = _product(graph, links, _with_plain_bias(graph, links, layer))
+        elif links.is_gpu(layer, "DequantizeLinear") and (vector := _vector(graph, layer)):
+            graph.constants[layer.outputs[0]] = vector
+            replacements[layer] = []
+            continue
         elif links.is_gpu(layer, "Gather"):
             new = _embedding(graph, links, layer)
         elif layer._operator_name == "com.microsoft.MatMulNBits":
@@ -54,6 +59,15 @@ def keep_weights_narrow(graph: Graph) -> None:
             new = _integer_product(graph, layer, *_INTEGER_FACTORS[layer._operator_name])
         replacements[layer] = [new or layer]
     graph.replace(replacements)
+
+
+def _vector(graph: Graph, layer: Layer) -> Constant | None:
+    """Biases, gains and scalars are too small to be worth a dispatch at each run."""
+    weight = as_quantized(graph, layer)
+    if not weight or weight.block or weight.codes.dtype.kind not in "iu":
+        return None
+    is_small = weight.codes.size <= _SMALL_ELEMENTS and len(weight.codes.shape) < 2
+    return dequantized(weight) if is_small and weight.dtype == FLOAT32 else None
 
 
 def _weight_behind(graph: Graph, links: Links, name: str) -> tuple[Quantized, list[Layer]] | None:
