@@ -9,6 +9,7 @@ Exits with 1 if any model fails.
 import argparse
 import functools
 import sys
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -52,10 +53,16 @@ def by_cosine(actual: np.ndarray, expected: np.ndarray) -> tuple[bool, str]:
     return cosine > 0.99, f"cosine {cosine:.4f}"
 
 
+def is_finite(actual: np.ndarray, expected: np.ndarray) -> tuple[bool, str]:
+    return bool(np.isfinite(actual).all()), f"{np.count_nonzero(~np.isfinite(actual))} not finite"
+
+
 class Case(NamedTuple):
     path: Callable[[], Path | str]
     inputs: Callable[[], Inputs] | None = None
     judge: Judge = within(TOLERANCE)
+    #: Values inside the model that must agree too, whatever `judge` allows the outputs.
+    inner: tuple[str, ...] = ()
 
 
 def english() -> Inputs:
@@ -72,6 +79,31 @@ def speech() -> Inputs:
     }
 
 
+def styled_speech() -> Inputs:
+    return {
+        "input_ids": np.array([[0, 50, 83, 54, 156, 57, 135, 0]], np.int64),
+        "style": np.random.default_rng(0).normal(0, 0.1, (1, 256)).astype(np.float32),
+        "speed": np.array([2], np.float32),
+    }
+
+
+@functools.cache
+def scratch() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory()
+
+
+def fused_minilm(quantized: bool) -> Path:
+    """As ONNX Runtime's transformer optimiser, and then its quantiser, leave it."""
+    from onnxruntime.quantization import quantize_dynamic
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    path = Path(scratch().name) / "minilm.onnx"
+    optimize_model(str(MODELS["minilm"].path()), opt_level=0).save_model_to_file(str(path))
+    if quantized:
+        quantize_dynamic(path, path, extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT})
+    return path
+
+
 def noise_for(model: wr.Model) -> Inputs:
     generator = np.random.default_rng(0)
     return {info.name: generator.random(info.shape, info.dtype) for info in model.inputs}
@@ -83,6 +115,15 @@ CASES = {
         lambda: hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
         english,
         by_cosine,
+    ),
+    "minilm_fused": Case(functools.partial(fused_minilm, False), english),
+    "minilm_fused_quantized": Case(functools.partial(fused_minilm, True), english, by_cosine),
+    # Its samples depend on the phases of bins that hold only rounding noise.
+    "kokoro": Case(
+        lambda: hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
+        styled_speech,
+        is_finite,
+        ("/decoder/decoder/generator/ups.0/ConvTranspose_output_0",),
     ),
     "piper": Case(lambda: hf_hub_download(*PIPER), speech),
     "vit": Case(lambda: MODELS_FOLDER / "vit.onnx", picture),
@@ -98,6 +139,8 @@ def check(case: Case) -> tuple[bool, str]:
     if (last := proto.graph.node[-1]).op_type == "Softmax":
         # The light models have constant weights, so their probabilities alone would prove little.
         proto.graph.output.add(name=last.input[0])
+    judges = [case.judge] * len(proto.graph.output) + [within(TOLERANCE)] * len(case.inner)
+    proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in case.inner)
     model = wr.load(proto)
     inputs = case.inputs() if case.inputs else noise_for(model)
     with wr.Worker(model, backend="gpu", host_fallback=False) as worker:
@@ -106,10 +149,12 @@ def check(case: Case) -> tuple[bool, str]:
         proto.SerializeToString(), providers=["CPUExecutionProvider"]
     )
     verdicts = [
-        case.judge(actual, expected)
+        judge(actual, expected)
         if actual.shape == expected.shape
         else (False, f"shape {actual.shape} for {expected.shape}")
-        for actual, expected in zip(outputs.values(), session.run(None, inputs), strict=True)
+        for judge, actual, expected in zip(
+            judges, outputs.values(), session.run(None, inputs), strict=True
+        )
     ]
     return all(agrees for agrees, _ in verdicts), ", ".join(text for _, text in verdicts)
 
