@@ -36,9 +36,9 @@ attributes: see [types](types.md). A shape that depends on data reads a count ba
 [control flow](control-flow.md).
 
 One pattern departs from ONNX. Where a model takes the phase of a DFT or STFT as
-`Atan(imaginary / real)`, a bin with a part that is exactly 0 gets what `atan2` gives: 0 instead of
-NaN, and π instead of -π. The phase of a bin that holds only rounding noise differs between
-runtimes, so the samples of a model that uses it, such as Kokoro, do too.
+`Atan(imaginary / real)`, a bin that is exactly 0 gets the phase 0, as from `atan2`, instead of NaN.
+The phase of a bin that holds only rounding noise differs between runtimes,
+so the samples of a model that uses it, such as Kokoro, do too.
 """
 
 

@@ -1,8 +1,8 @@
-"""Gives the bins of a spectrum with a part that is exactly 0 the phase that atan2 gives them.
+"""Gives an empty bin of a spectrum the phase 0, as atan2 does.
 
-ONNX has no atan2, and what exporters write for it gives NaN for an empty bin and -pi for a negative
-real one. Speech models with it work only while rounding keeps each part from being exactly 0, but
-our FFT cancels exactly, and one NaN would fill their whole output.
+ONNX has no atan2, and what exporters write for it is 0 / 0 there. Speech models with it work only
+while rounding keeps each bin from being exactly 0, but our FFT cancels exactly, and one NaN would
+fill their whole output. No result changes that would have been a number.
 """
 
 import dataclasses
@@ -36,22 +36,7 @@ def settle_phases(graph: Graph) -> None:
         divisor = body("Where", is_empty, body.like(real, 1), real)
         guarded = dataclasses.replace(ratio, inputs=(imaginary, divisor))
         replacements[ratio] = [*body.layers(), guarded]
-        for test in links.readers[imaginary]:
-            if _chooses_the_half_turn(graph, links, test, layer):
-                body = Body(graph, test)
-                body("GreaterOrEqual", *test.inputs)
-                body.nodes[-1].output[:] = test.outputs
-                replacements[test] = body.layers()
     graph.replace(replacements)
-
-
-def _chooses_the_half_turn(graph: Graph, links: Links, test: Layer, angle: Layer) -> bool:
-    """Whether it is the test of Where(imaginary > 0, angle + pi, angle - pi)."""
-    if not links.is_gpu(test, "Greater") or graph.scalar(test.inputs[1]) != 0:
-        return False
-    choice = links.read_by(test.outputs[0], "Where")
-    turns = [links.made_by(name, "Add", "Sub") for name in choice.inputs[1:]] if choice else [None]
-    return all(turn and angle.outputs[0] in turn.inputs for turn in turns)
 
 
 def _spectrum(links: Links, name: str) -> Layer | None:
