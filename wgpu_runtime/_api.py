@@ -25,7 +25,8 @@ from wgpu_runtime.memory.array_data import ArrayTensorData
 from wgpu_runtime.memory.buffer_data import BufferTensorData
 from wgpu_runtime.memory.data import TensorData
 from wgpu_runtime.memory.device import Device, default_device
-from wgpu_runtime.memory.tensor import Tensor, TensorFloat, TensorInt, tensor
+from wgpu_runtime.memory.tensor import Tensor, tensor
+from wgpu_runtime.memory.typed import TensorFloat, TensorInt
 from wgpu_runtime.quantization import quantize
 from wgpu_runtime.script.compiling import CompiledFunction, compile
 from wgpu_runtime.script.custom_operators import *

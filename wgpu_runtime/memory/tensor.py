@@ -4,16 +4,16 @@ import math
 from collections.abc import Coroutine, Iterable, Iterator
 from contextvars import ContextVar
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 
-from wgpu_runtime.dtypes import FLOAT32, INT32, Array, DType, Shape, storable
+from wgpu_runtime.dtypes import Array, DType, Shape, storable
 from wgpu_runtime.errors import BadIndexError, InputError, NotPicklableError, TensorDisposedError
 from wgpu_runtime.gpu.lock import LOCK
 from wgpu_runtime.gpu.observers import notify, observers
 from wgpu_runtime.memory.array_data import ArrayTensorData
-from wgpu_runtime.memory.arrays import as_array, as_shape, convert, flat_range, with_default_type
+from wgpu_runtime.memory.arrays import as_array, as_shape, convert, with_default_type
 from wgpu_runtime.memory.buffer_data import BufferTensorData
 from wgpu_runtime.memory.data import TensorData
 from wgpu_runtime.memory.device import Device, device_or_default
@@ -420,7 +420,7 @@ class _FlatIndexer:
         return _position(offset, len(self), f"the flat view of {self._tensor._title()}")
 
 
-def _uploaded(array: Array, device: Device | None) -> BufferTensorData:
+def uploaded(array: Array, device: Device | None) -> BufferTensorData:
     device = device_or_default(device)
     data = BufferTensorData._leased(device, device._pool, array.size, storable(array.dtype))
     data._write(array)
@@ -438,40 +438,4 @@ def tensor(array: Any, device: Device | None = None, *, dtype: Any = None) -> Te
     if isinstance(device, type | np.dtype):
         raise InputError("tensor() takes a device second. Name the type: tensor(data, dtype=...).")
     values = with_default_type(from_other_library(array))
-    return Tensor(_uploaded(values, device), values.shape)
-
-
-class _TypedTensor(Tensor):
-    _DTYPE: ClassVar[DType]
-
-    def __init__(
-        self, shape: Any, data: Any = None, start: int = 0, *, device: Device | None = None
-    ) -> None:
-        if data is None:
-            shape, data = (), shape
-            if as_array(data, "The value").ndim != 0:
-                name = type(self).__name__
-                raise InputError(
-                    f"{name}(value) takes one number. Use {name}(shape, data) or "
-                    f"{name}.zeros(shape) for more."
-                )
-        dims = as_shape(shape)
-        values = flat_range(data, start, math.prod(dims), self._DTYPE)
-        super().__init__(_uploaded(values, device), dims)
-
-    @classmethod
-    def zeros(cls, shape: int | Iterable[int], *, device: Device | None = None) -> Self:
-        dims = as_shape(shape)
-        return cls._internal(BufferTensorData(dims, cls._DTYPE, device), dims)._expose()
-
-
-class TensorFloat(_TypedTensor):
-    """A float32 tensor: `TensorFloat(3.0)`, `TensorFloat(shape, data, start=0)` or `.zeros`."""
-
-    _DTYPE = FLOAT32
-
-
-class TensorInt(_TypedTensor):
-    """An int32 tensor: `TensorInt(3)`, `TensorInt(shape, data, start=0)` or `.zeros`."""
-
-    _DTYPE = INT32
+    return Tensor(uploaded(values, device), values.shape)
