@@ -87,5 +87,8 @@ def render(kernel: Kernel, target: Target) -> str:
         "exact_division": target.exact_division,
         **dict(kernel.constants),
     }
-    templates = ("common/prelude", kernel.template)
-    return "".join(_environment().get_template(f"{name}.wgsl").render(names) for name in templates)
+    return render_template("common/prelude", names) + render_template(kernel.template, names)
+
+
+def render_template(name: str, names: Mapping[str, object]) -> str:
+    return _environment().get_template(f"{name}.wgsl").render(names)

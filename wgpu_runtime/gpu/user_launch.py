@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from wgpu_runtime.errors import InputError, UnsupportedError
 from wgpu_runtime.gpu import native
 from wgpu_runtime.gpu.buffer import Window
+from wgpu_runtime.gpu.kernel import render_template
 from wgpu_runtime.gpu.launch import Place
 from wgpu_runtime.gpu.lock import LOCK
 from wgpu_runtime.gpu.pipelines import Layout, Pipeline
@@ -26,18 +27,6 @@ if TYPE_CHECKING:
 #: Larger variables keep a driver's compiler busy for minutes. WGSL promises the smaller size.
 _SOFTWARE_THREAD_BYTES, _THREAD_BYTES = 8 << 10, 512 << 10
 _PROBE_ROUNDS = 100_000
-_PROBE = f"""
-@group(0) @binding(0) var<storage, read_write> rounds: u32;
-@compute @workgroup_size(1) fn main() {{
-    // A full-period generator, which no compiler replaces with a formula.
-    var state = rounds;
-    var count = 0u;
-    for (; count < {_PROBE_ROUNDS}u; count++) {{
-        state = state * 1664525u + 1013904223u;
-        if state == 0u {{ break; }}
-    }}
-    rounds = count;
-}}"""
 
 
 class Range(NamedTuple):
@@ -181,7 +170,8 @@ def _check_limits(gpu: "Gpu", variant: Variant) -> None:
 def _count_rounds(gpu: "Gpu") -> int:
     """How far a long loop gets."""
     device = gpu.handle
-    stage = {"module": native.create_guarded_shader(device, _PROBE), "entry_point": "main"}
+    source = render_template("common/loop_probe", {"rounds": _PROBE_ROUNDS})
+    stage = {"module": native.create_guarded_shader(device, source), "entry_point": "main"}
     pipeline = device.create_compute_pipeline(layout="auto", compute=stage)
     result = device.create_buffer(size=4, usage="STORAGE|COPY_SRC")
     staging = device.create_buffer(size=4, usage="MAP_READ|COPY_DST")
