@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 import onnx
 
@@ -200,3 +201,54 @@ def _(it):
     """The zero point of floating-point codes must be 0. onnx.reference ignores any other."""
     zero = it.operand(2)
     return zero is not None and is_real(zero) and zero.astype(np.float64).any()
+
+
+@rule("Cast CastLike")
+def _(it):
+    """Without `saturate`, ONNX's table casts 0 to NaN in e8m0. onnx.reference gives the least."""
+    if it.ours[0].dtype.name != "float8_e8m0fnu" or it.attribute("saturate", 1):
+        return False
+    return (np.abs(it.reals()[0][mismatches(it.ours[0], it.theirs[0])]) < 2.0**-127).all()
+
+
+@rule("Cast CastLike Pow")
+def _(it):
+    """ONNX leaves it undefined which integer a real number out of range becomes."""
+    if it.ours[0].dtype.name.lstrip("u")[:3] != "int" or not it.has_same_shapes:
+        return False
+    is_power, exact = it.node.op_type == "Pow", it.operands[0].astype(np.float64)
+    with np.errstate(all="ignore"):
+        exact = exact ** it.operands[1].astype(np.float64) if is_power else exact
+    limits = ml_dtypes.iinfo(it.ours[0].dtype)
+    # ONNX Runtime takes powers in float64, which holds whole numbers up to 2**53.
+    fits = (exact > max(limits.min, -(2**53)) - 1) & (exact < min(limits.max, 2**53) + 1)
+    return not (mismatches(it.ours[0], it.theirs[0]) & fits).any()
+
+
+@rule("Div Mod")
+def _(it):
+    """ONNX leaves an integer division by 0 undefined."""
+    is_whole = it.has_same_shapes and not it.reals()
+    return is_whole and not (mismatches(it.ours[0], it.theirs[0]) & (it.operands[1] != 0)).any()
+
+
+@rule("""
+BatchNormalization EmbedLayerNormalization GroupNormalization InstanceNormalization LRN
+LayerNormalization MeanVarianceNormalization RMSNormalization SkipLayerNormalization
+SkipSimplifiedLayerNormalization
+""")
+def _(it):
+    """The squares of the variance overflow float32, in every runtime in its own way."""
+    return it.has_same_shapes and any((np.abs(x) > 1e19).any() for x in it.reals())
+
+
+@rule("DynamicQuantizeMatMul MatMulIntegerToFloat MatMulInteger QLinearMatMul QGemm")
+def _(it):
+    """ONNX Runtime leaves the result of an empty sum unwritten."""
+    return it.has_same_shapes and not it.operands[0].size
+
+
+@rule("OneHot")
+def _(it):
+    """Before opset 11 a negative index is out of range. The oracles count it from the end."""
+    return it.opset < 11 and it.has_same_shapes and (it.operands[0] < 0).any()
