@@ -81,3 +81,11 @@ def test_a_size_that_kernels_would_cut_to_32_bits(software_device):
 def test_one_hot_of_a_float_far_out_of_range(software_device):
     y = run_op(software_device, "OneHot", floats(1, 1e30, np.nan, -2), np.int64(2), floats(0, 1))
     assert y.tolist() == [[0, 1], [0, 0], [0, 0], [1, 0]]
+
+
+@pytest.mark.parametrize("backend", ["gpu", "cpu"])
+@pytest.mark.parametrize("ends", [(floats(1, 1e30),), (floats(1, 3e38),), (None, ints(2, 2**31))])
+def test_a_resize_too_long_for_its_tables(software_device, backend, ends):
+    proto, inputs = single("Resize", X, None, *ends)
+    with pytest.raises((wr.UnsupportedError, wr.OutOfMemoryError), match="limit"):
+        wr.Worker(wr.load(proto), backend=backend, device=software_device).run(inputs)

@@ -231,7 +231,7 @@ def test_stand_ins_carry_types_past_these_operators(software_device):
     inputs = {"x": noise(2, 5, 8, dtype=np.float16)}
     constants = {"scale": noise(8, dtype=np.float16)}
     check(build(nodes, inputs, "y", constants), inputs, software_device, tolerance=4e-3)
-    seen = [stand_in for each in nodes for stand_in in for_inference(each)]
+    seen = [stand_in for each in nodes for stand_in in for_inference(each, 21)]
     inferred = onnx.shape_inference.infer_shapes(build(seen, inputs, "y", constants))
     types = {value.name: value.type.tensor_type.elem_type for value in inferred.graph.value_info}
     assert {types[name] for name in "abcdef"} == {onnx.TensorProto.FLOAT16}

@@ -148,3 +148,17 @@ def test_assigning_a_tensor_to_itself_reads_before_it_writes(software_device):
     np.testing.assert_array_equal(tensor.numpy(), np.arange(999)[::-1])
     with pytest.raises(wr.InputError, match="broadcasts"):
         tensor[:4] = [1, 2]
+
+
+def test_only_pythons_own_floats_become_float32(software_device):
+    wide = np.array([0.1, 0.2])
+    for value in ([wide, wide], [[0.5, wide[0]]], (wide[0],)):
+        with wr.tensor(value, software_device) as made:
+            assert made.dtype == np.float64
+    with wr.tensor([(0.1, 2), [True, 3.0]], software_device) as made:
+        assert made.dtype == np.float32
+
+
+def test_records_are_no_numbers(software_device):
+    with wr.tensor([1.0], software_device) as made, pytest.raises(wr.InputError, match="holds"):
+        made[0] = np.zeros((), "i4,f4")

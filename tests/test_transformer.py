@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from graphs import assert_same, check_op, ints, noise, run, run_op, single
+from graphs import assert_same, check_op, ints, noise, oracle, run, run_op, single
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx.reference import ReferenceEvaluator
@@ -145,3 +145,14 @@ def test_linear_attention_agrees_with_the_reference(software_device, rule, heads
     expected = ReferenceEvaluator(proto).run(None, inputs)
     for actual, wanted in zip(run(proto, inputs, software_device), expected, strict=True):
         assert_same(actual, wanted)
+
+
+@pytest.mark.parametrize("backend", ["gpu", "cpu"])
+def test_a_mask_for_one_key_is_broadcast_in_opset_23_and_padded_after(software_device, backend):
+    q, k, v = noise(1, 1, 3, 2), noise(1, 1, 4, 2), noise(1, 1, 4, 2, seed=1)
+    mask = np.ones((3, 1), bool)
+    for opset, keys in ((23, 4), (24, 1)):
+        proto, inputs = single("Attention", q, k, v, mask, opset=opset)
+        with wr.Worker(wr.load(proto), backend=backend, device=software_device) as worker:
+            seen = single("Attention", q, k[:, :, :keys], v[:, :, :keys], opset=23)
+            assert_same(worker.run(inputs)["y0"], oracle(*seen)[0])

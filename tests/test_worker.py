@@ -285,3 +285,31 @@ def test_outputs_may_be_a_generator_and_stream_needs_an_iterable():
     assert list(worker.run(inputs, (name for name in "y"))) == ["y"]
     with pytest.raises(wr.InputError, match="iterable"):
         worker.stream(3)
+
+
+@pytest.mark.parametrize("backend", ["gpu", "cpu"])
+@pytest.mark.parametrize("by_steps", [False, True])
+@pytest.mark.parametrize("written", ["y", "z", "same", "x"])
+def test_a_write_to_a_peeked_output_stays_there(software_device, backend, by_steps, written):
+    nodes = [node("Neg", "x", "y"), node("Identity", "y", "z"), node("Identity", "x", "same")]
+    x, expected = noise(4), {"y": -noise(4), "z": -noise(4), "same": noise(4), "x": noise(4)}
+    model = wr.load(build(nodes, {"x": x}, "y z same x"))
+    with (
+        wr.Worker(model, backend=backend, device=software_device) as worker,
+        wr.tensor(x, software_device) as given,
+    ):
+        list(worker.steps(given)) if by_steps else worker.execute(given)
+        peeked = worker.peek_output(written)
+        peeked.data.upload(np.zeros(4), 4)
+        assert worker.peek_output(written) is peeked
+        for name, values in (expected | {written: 0 * x}).items():
+            assert np.array_equal(worker.peek_output(name).numpy(), values)
+        assert np.array_equal(given.numpy(), x)
+
+
+def test_names_that_are_no_strings(software_device):
+    with wr.Worker(mlp(), device=software_device) as worker:
+        storage = worker.storage
+        for call in (storage.get_tensor, worker.peek_output, lambda x: worker.set_input(x, 1)):
+            with pytest.raises(wr.InputError):
+                call(["y"])

@@ -11,7 +11,7 @@ from samples import lookup
 
 import wgpu_runtime as wr
 from fuzzing.corpus import body_of, grid, nodes_of
-from fuzzing.tensor_steps import must_fail
+from fuzzing.tensor_steps import must_fail, writing
 from fuzzing.world import Held, Store, step
 
 STEPS = {}
@@ -24,6 +24,7 @@ def _models():
     w = grid(4, 4)
     dense = build(nodes_of("p = MatMul x w\nr = Relu p\ny = Add r x"), _ROWS, "y", {"w": w})
     views = build(nodes_of("y = Identity x\nn = Neg x\nz = Transpose n"), _ROWS, "y z")
+    twins = build(nodes_of("y = Neg x\nz = Identity y"), _ROWS, "y z x")
     ends = {"i": np.int64(0), "go": np.True_, "state": (np.float32, None)}
     body = body_of("again = Identity go\nnext = Add state x", ends, "again next")
     loop = build([node("Loop", "two _ x", "y", body=body)], _ROWS, "y", {"two": np.int64(2)})
@@ -31,6 +32,7 @@ def _models():
     return [
         (dense, lambda x: {"y": np.maximum(x @ w, 0) + x}),
         (views, lambda x: {"y": x, "z": -x.T}),
+        (twins, lambda x: {"y": -x, "z": -x, "x": x}),
         (loop, lambda x: {"y": 3 * x}),
         (found, lambda x: {"y": np.tile(x, (2, 1)), "z": np.array(np.nonzero(x), np.int64)}),
     ]
@@ -164,6 +166,17 @@ def get_output(world):
         taken = world.hold(tensor, store.flat.reshape(shape))
         taken.store.aliases.append(store)
     world.note(f"  {tensor!r}")
+
+
+@step(STEPS, 3)
+def write_to_peeked(world):
+    """It reaches no other output and no input."""
+    held = world.held(
+        lambda x: isinstance(x.owner, Runner) and x.state == "alive" and x.values.size
+    )
+    value = world.array((), held.values.dtype)
+    writing(world, held, lambda: held.tensor.data.upload(value, 1))
+    held.store.flat[0] = value
 
 
 @step(STEPS, 1)

@@ -112,7 +112,7 @@ def _fits(shape: Shape, declared: Sequence[int | str | None]) -> bool:
 def check_together(model: Model, needed: Collection[str], values: Mapping[str, Any]) -> None:
     """All needed inputs are there, and they agree on each named dimension."""
     known = {*values, *(info for info in model.inputs if info._is_optional)}
-    if missing := [repr(name) for name in needed if name not in known]:
+    if missing := [repr(str(name)) for name in needed if name not in known]:
         subject = (
             f"input {missing[0]} is" if len(missing) == 1 else f"inputs {', '.join(missing)} are"
         )

@@ -20,6 +20,8 @@ from wgpu_runtime.memory.arrays import as_shape
 from wgpu_runtime.memory.buffer_data import BufferTensorData
 from wgpu_runtime.memory.device import Device
 from wgpu_runtime.memory.tensor import Tensor
+from wgpu_runtime.ops.runner import Value
+from wgpu_runtime.ops.view import View
 
 
 class ModelStorage:
@@ -229,6 +231,30 @@ class ModelStorage:
     def __exit__(self, *exception: object) -> None:
         self.dispose()
 
+    def _peek_apart(self, name: str) -> Tensor:
+        """Like `peek_tensor`, but a write to it reaches no other output and no input."""
+        frame = self._session.frame
+        held = frame.values.get(name)
+        was_seen = held is not None and held.tensor is not None and held.tensor._made_at is not None
+        tensor = self.get_tensor(name)
+        data = tensor.data
+        if was_seen or not self._shares_bytes(name, tensor):
+            return tensor
+        if isinstance(data, BufferTensorData):
+            copy = data._copy(tensor.size, self._allocator._pool)
+            frame.bind_view(name, View.over(copy, tensor.shape))
+        else:
+            frame.bind(name, Value(tensor.numpy()))
+        return self.get_tensor(name)
+
+    def _shares_bytes(self, name: str, tensor: Tensor) -> bool:
+        values, data = self._session.frame.values, tensor.data
+        if name not in values or len(data._tensors) > 1:
+            return True
+        others = (x.tensor for x in values.values() if x.tensor is not tensor)
+        start = _start_of(tensor)
+        return start is not None and any(_start_of(other) == start for other in others)
+
     def _check(self) -> None:
         if self._disposed_by is not None:
             raise TensorDisposedError(f"This was released by {self._disposed_by}. Make a new one.")
@@ -281,3 +307,11 @@ def _as_name(name: object) -> str:
     if not isinstance(name, str):
         raise InputError(f"A tensor's name is a string, not {type(name).__name__}.")
     return name
+
+
+def _start_of(tensor: Tensor | None) -> tuple[int, int] | None:
+    """Two outputs of a plan can be separate data in one place."""
+    if tensor is None or not tensor._is_valid or not isinstance(tensor.data, BufferTensorData):
+        return None
+    place = tensor.data._place
+    return place.buffer.id, place.offset

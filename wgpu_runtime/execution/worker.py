@@ -133,7 +133,7 @@ class Worker:
     def peek_output(self, name: str | None = None) -> Tensor:
         """Borrow an output until the next execution, of which it may be an input."""
         with self._lock:
-            return self._storage.peek_tensor(self._output_name(name))
+            return self._storage._peek_apart(self._output_name(name))
 
     def take_output(self, name: str | None = None) -> Tensor:
         """An output that is the caller's, and outlives later runs and the worker."""

@@ -55,9 +55,16 @@ def as_array(value: Any, what: str) -> Array:
 
 
 def with_default_type(value: Any) -> Array:
-    """Python floats become float32; arrays keep their type."""
+    """Python floats become float32. Arrays keep their type, also within lists."""
     array = as_array(value, "The data")
-    return array.astype(FLOAT32) if is_python_data(value) and array.dtype == FLOAT64 else array
+    return array.astype(FLOAT32) if array.dtype == FLOAT64 and _is_untyped(value) else array
+
+
+def _is_untyped(value: Any) -> bool:
+    """Whether it holds Python's own numbers alone."""
+    if not isinstance(value, list | tuple):
+        return is_python_data(value)
+    return set(map(type, value)) <= {float, int, bool} or all(map(_is_untyped, value))
 
 
 def convert(array: Array, dtype: DType, what: str) -> Array:

@@ -74,6 +74,19 @@ class BatchNormalization(OpRun):
         return (y.astype(x.dtype), *outputs)[: len(self.onnx_node.output)]
 
 
+class Attention(load_op("", "Attention")):  # type: ignore[misc]
+    """The reference pads a mask for one key in opset 23 too, which broadcasts it."""
+
+    op_domain = ""
+
+    def _run(self, q: Array, k: Array, v: Array, *rest: Any, **attributes: Any) -> Any:
+        mask, past = (*rest, None, None)[:2]
+        if self.run_params["opsets"][""] < 24 and mask is not None and mask.shape[-1:] == (1,):
+            keys = k.shape[-2] + (0 if past is None else past.shape[2])
+            rest = np.repeat(mask, keys, -1), *rest[1:]
+        return super()._run(q, k, v, *rest, **attributes)
+
+
 class Scatter(OpRun):
     """The reference lacks this older name of ScatterElements."""
 
@@ -142,6 +155,7 @@ class ZipMap(OpRun):
 
 
 CORRECTIONS: list[type[OpRun]] = [
+    Attention,
     BatchNormalization,
     Hardmax,
     LogSoftmax,

@@ -17,7 +17,7 @@ from wgpu_runtime.dtypes import (
     Array,
     DType,
 )
-from wgpu_runtime.errors import InputError
+from wgpu_runtime.errors import InputError, UnsupportedError
 from wgpu_runtime.gpu.kernel import Param
 from wgpu_runtime.graph.layer import Layer
 from wgpu_runtime.ops.casts import cast_formula, convert
@@ -34,6 +34,8 @@ from wgpu_runtime.sizes import ceil_div
 
 #: Axes share a pass while an output takes no more taps than this.
 _MOST_TAPS = 16
+#: The host builds a table with a row for each position of a resized axis.
+_LONGEST_AXIS = 1 << 26
 _MOST_UNROLLED = 4
 #: The types that float32 holds exactly.
 _BLENDABLE = COMPUTABLE - BEYOND_FLOAT32
@@ -97,7 +99,7 @@ def _plan(
         factors = np.ravel(np.asarray(scales, FLOAT32))
         if not (np.isfinite(factors) & (factors > 0)).all():
             raise InputError(f"its scales {factors.tolist()} must be positive")
-        resized = integers(factors * lengths)
+        resized = integers(np.minimum(factors, 2.0**40) * lengths)
     else:
         resized = integers(given[0])
         if any(n < 0 or (n and not length) for n, length in zip(resized, lengths, strict=True)):
@@ -108,6 +110,11 @@ def _plan(
             resized = integers(factors.astype(FLOAT32) * lengths + 0.5)
         elif policy != "stretch":
             raise InputError(f"there is no keep_aspect_ratio_policy {policy!r}")
+    for axis, count in zip(axes, resized, strict=True):
+        if count > max(x.shape[axis], _LONGEST_AXIS):
+            raise UnsupportedError(
+                f"it would stretch an axis to {count:,}, and the limit is {_LONGEST_AXIS:,}"
+            )
     return {
         axis: Axis(x.shape[axis], count, factor)
         for axis, count, factor in zip(axes, resized, factors.astype(real), strict=True)

@@ -98,10 +98,10 @@ def attention(
 
 
 def _padded_mask(ctx: Context, mask: View, keys: int, real: DType) -> View:
-    """A mask that ends before the last key hides the rest."""
+    """A mask that ends before the last key hides the rest. Opset 23 broadcasts a length of 1."""
     if mask.dtype not in ({BOOL} if real == FLOAT64 else {BOOL, *FLOATS}):
         mask = compute(ctx, cast(mask, real))
-    if not mask.ndim or mask.shape[-1] >= keys:
+    if not mask.ndim or mask.shape[-1] >= keys or (mask.shape[-1] == 1 and ctx.opset < 24):
         return mask
     hidden = 0.0 if mask.dtype == BOOL else -math.inf
     return pad(ctx, mask, (0, keys - mask.shape[-1]), None, (-1,), value=hidden)
