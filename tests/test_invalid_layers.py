@@ -89,3 +89,8 @@ def test_a_resize_too_long_for_its_tables(software_device, backend, ends):
     proto, inputs = single("Resize", X, None, *ends)
     with pytest.raises((wr.UnsupportedError, wr.OutOfMemoryError), match="limit"):
         wr.Worker(wr.load(proto), backend=backend, device=software_device).run(inputs)
+
+
+def test_more_outputs_than_an_operator_gives(software_device):
+    with pytest.raises(wr.InputError, match="names 3 outputs of its 1"):
+        run(*single("BatchNormalization", X, *[floats(1, 1, 1)] * 4, outputs=3), software_device)

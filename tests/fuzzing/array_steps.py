@@ -100,6 +100,11 @@ def _settle(world, result, expected):
     world.hold(result, values)
 
 
+def _apart(result, operand):
+    """A reshape shares its operand's data, and a function may return its argument."""
+    return result.deep_copy() if result.data is operand.tensor.data else result
+
+
 def _on_one_device(world):
     """A host tensor goes to the default device, which a case with a device of its own lacks."""
     return (wr.InputError,) * (world.device is not wr.default_device())
@@ -118,8 +123,7 @@ def function(world):
 
     def apply():
         _ = a.tensor.data, b.tensor.data
-        result = move(wr, a.tensor, b.tensor)
-        return result.deep_copy() if result.data is a.tensor.data else result
+        return _apart(move(wr, a.tensor, b.tensor), a)
 
     _settle(world, world.call(apply, a, b, may_raise=_on_one_device(world)), expected)
 
@@ -141,7 +145,8 @@ def compiled(world):
     chain = wr.compile(lambda a, b: functools.reduce(lambda x, move: move(wr, x, b), moves, a))
     errors = _on_one_device(world)
     for _ in range(2):
-        _settle(world, world.call(lambda: chain(a.tensor, b.tensor), a, b, may_raise=errors), value)
+        result = world.call(lambda: _apart(chain(a.tensor, b.tensor), a), a, b, may_raise=errors)
+        _settle(world, result, value)
 
 
 @step(STEPS, 3)

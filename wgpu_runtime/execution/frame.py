@@ -254,6 +254,8 @@ class Frame:
         ctx = LayerContext(self, step)
         results = operator.run(ctx, *inputs, **layer.attributes)
         views = [results] if isinstance(results, View) else results
+        if len(views) < len(layer.outputs):
+            raise InputError(f"the model names {len(layer.outputs)} outputs of its {len(views)}")
         for name, view in zip(layer.outputs, views, strict=False):
             if view.ndim > MAX_RANK:
                 check_rank(view.ndim, f"The tensor {name!r} of {step.title}")
