@@ -94,3 +94,9 @@ def test_a_resize_too_long_for_its_tables(software_device, backend, ends):
 def test_more_outputs_than_an_operator_gives(software_device):
     with pytest.raises(wr.InputError, match="names 3 outputs of its 1"):
         run(*single("BatchNormalization", X, *[floats(1, 1, 1)] * 4, outputs=3), software_device)
+
+
+def test_a_sequence_of_unknown_type_is_no_position(software_device):
+    nodes = [node("SplitToSequence", "x", "parts"), node("SequenceAt", "parts parts", "y")]
+    with pytest.raises(wr.Error, match=r"must be a tensor|is a sequence"):
+        run(build(nodes, {"x": X}, opset=10), {"x": X}, software_device)

@@ -52,7 +52,7 @@ Bernoulli Dropout Multinomial RandomNormal RandomNormalLike RandomUniform Random
 
 def rule(op_types=""):
     """The function's docstring is the rule's name."""
-    return lambda function: _RULES.append((op_types.split(), function))
+    return lambda function: _RULES.append((op_types.split(), function)) or function
 
 
 def excuse_for(dispute):
@@ -159,7 +159,8 @@ def _(it):
     return any(is_real(x) and not np.isfinite(x).all() for x in (*it.theirs, *it.ours))
 
 
-@rule("Resize Upsample GridSample RoiAlign DeformConv DFT STFT Det Attention")
+@rule("Resize Upsample GridSample RoiAlign DeformConv DFT STFT Det")
+@rule("Attention GroupQueryAttention MultiHeadAttention LinearAttention")
 def _(it):
     """Infinity times a weight of 0 is NaN, and runtimes differ in which such terms they skip."""
     if not (it.has_non_finite and it.has_same_shapes):
@@ -252,3 +253,11 @@ def _(it):
 def _(it):
     """Before opset 11 a negative index is out of range. The oracles count it from the end."""
     return it.opset < 11 and it.has_same_shapes and (it.operands[0] < 0).any()
+
+
+@rule("Loop")
+def _(it):
+    """onnx.reference joins a Loop's scan outputs along their first axis, and ONNX stacks them."""
+    if not it.by_reference or not all(isinstance(x, np.ndarray) for x in (*it.ours, *it.theirs)):
+        return False
+    return not difference(*([x.ravel() for x in each] for each in (it.ours, it.theirs)))

@@ -110,7 +110,7 @@ class ModelStorage:
         """The layer's inputs in order, with None for an optional one that is left out."""
         return [self.get_tensor(name) if name else None for name in self._step(layer).layer.inputs]
 
-    def peek_constants(self, layer_name: str) -> list[Tensor]:
+    def peek_constants(self, layer_name: str | Layer) -> list[Tensor]:
         """The layer's constant inputs, as read-only host tensors."""
         program = self._session.program
         for layer in program.layers:

@@ -91,6 +91,8 @@ class Runner(abc.ABC):
     def hold(self, view: View) -> Value: ...
 
     def scalar(self, value: Value, what: str) -> int:
+        if not value.is_tensor:
+            raise InputError(f"its {what} must be a tensor")
         array = self.read(value)
         if array.size != 1:
             raise InputError(f"its {what} must be one value, and has the shape {array.shape}")
