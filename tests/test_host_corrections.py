@@ -83,3 +83,9 @@ def test_reverse_sequence_checks_its_lengths(lengths):
     proto, inputs = single("ReverseSequence", noise(3, 2), lengths)
     with pytest.raises(wr.InputError, match="length"):
         wr.Worker(wr.load(proto), backend="cpu").run(inputs)
+
+
+def test_a_cell_does_not_broadcast_its_weights():
+    proto, inputs = single("RNN", noise(2, 1, 4), noise(1, 3, 4), noise(1, 3, 3), noise(1, 2))
+    with pytest.raises(wr.InputError, match="B must have the shape"):
+        wr.Worker(wr.load(proto), backend="cpu").run(inputs)

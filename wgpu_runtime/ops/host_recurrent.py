@@ -10,7 +10,7 @@ from wgpu_runtime.dtypes import Array
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.graph.layer import Layer
 from wgpu_runtime.ops.host import replaces_reference, widened
-from wgpu_runtime.ops.recurrent import _ACTIVATIONS, _CELLS, _DIRECTIONS
+from wgpu_runtime.ops.recurrent import _ACTIVATIONS, _CELLS, _DIRECTIONS, check_cell
 
 _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "Relu": lambda x: np.maximum(x, 0),
@@ -41,7 +41,10 @@ def _activations(layer: Layer, defaults: Sequence[str]) -> list[Callable[[Array]
 def recur(layer: Layer, x: Array, w: Array, r: Array, *optional: Any) -> list[Array]:
     bias, lengths, *initial, peepholes = (*optional, *[None] * 5)[:5]
     cell = next(each for each in _CELLS if each.name == layer.op_type)
-    ways, layout = _DIRECTIONS[layer.attributes.get("direction", "forward")], _layout(layer)
+    get, direction = layer.attributes.get, layer.attributes.get("direction", "forward")
+    shapes = [None if each is None else each.shape for each in (x, w, r, *optional)]
+    check_cell(cell, shapes, direction, get("layout", 0), get("hidden_size"), get("clip"))
+    ways, layout = _DIRECTIONS[direction], _layout(layer)
     functions, count = _activations(layer, cell.activations * len(ways)), len(cell.activations)
     inputs = layout(widened(x))
     (steps, batch, _), hidden = inputs.shape, r.shape[2]

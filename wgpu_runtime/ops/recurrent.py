@@ -104,26 +104,14 @@ def _recur(
     input_forget: int = 0,
     linear_before_reset: int = 0,
 ) -> list[View]:
-    if direction not in _DIRECTIONS or x.ndim != 3 or r.ndim != 3:
-        raise InputError(f"X and R must have rank 3, and the direction be one of {[*_DIRECTIONS]}")
+    given = x, w, r, bias, lengths, initial_h, initial_c, peepholes
+    shapes = [None if view is None else source_shape(view) for view in given]
+    check_cell(cell, shapes, direction, layout, hidden_size, clip)
     ways, hidden = len(_DIRECTIONS[direction]), hidden_size or r.shape[2]
     swap = (1, 0, 2) if layout else (0, 1, 2)
     x = x.permuted(swap)
-    steps, batch, features = x.shape
-    width, state_shape = cell.gates * hidden, (ways, batch, hidden)
-    for name, view, shape in (
-        ("W", w, (ways, width, features)),
-        ("R", r, (ways, width, hidden)),
-        ("B", bias, (ways, 2 * width)),
-        ("sequence_lens", lengths, (batch,)),
-        ("initial_h", initial_h, tuple(state_shape[axis] for axis in swap)),
-        ("initial_c", initial_c, tuple(state_shape[axis] for axis in swap)),
-        ("P", peepholes, (ways, 3 * hidden)),
-    ):
-        if view is not None and source_shape(view) != shape:
-            raise InputError(f"its input {name} must have the shape {shape}")
-    if clip is not None and not clip > 0:
-        raise InputError(f"its clip must be above 0, and is {clip}")
+    steps, batch, _ = x.shape
+    state_shape = ways, batch, hidden
     # Two copies take turns. The second part of each is an LSTM's cell, or a GRU's reset state.
     state = ctx.empty((2, 2, *state_shape), real_type(x.dtype))
     fill(ctx, state, 0)
@@ -175,6 +163,36 @@ def _project(ctx: Context, x: View, w: View) -> View:
         w = reshape(ctx, w, (ways * width, features)).permuted((1, 0))
     widen = Epilogue() if x.dtype == real_type(x.dtype) else as_epilogue(cast(Input(0), FLOAT32))
     return product(ctx, x, w, (features, ways * width), widen, Epilogue())
+
+
+def check_cell(
+    cell: _Cell,
+    shapes: Sequence[Shape | None],
+    direction: str,
+    layout: int,
+    hidden_size: int | None,
+    clip: float | None,
+) -> None:
+    """`shapes` are those of the inputs in order. On the host, NumPy would broadcast wrong ones."""
+    x, r = shapes[0] or (), shapes[2] or ()
+    if direction not in _DIRECTIONS or len(x) != 3 or len(r) != 3:
+        raise InputError(f"X and R must have rank 3, and the direction be one of {[*_DIRECTIONS]}")
+    ways, hidden, batch = len(_DIRECTIONS[direction]), hidden_size or r[2], x[0 if layout else 1]
+    width, state = cell.gates * hidden, (batch, ways, hidden) if layout else (ways, batch, hidden)
+    expected = {
+        "W": (ways, width, x[2]),
+        "R": (ways, width, hidden),
+        "B": (ways, 2 * width),
+        "sequence_lens": (batch,),
+        "initial_h": state,
+        "initial_c": state,
+        "P": (ways, 3 * hidden),
+    }
+    for (name, wanted), shape in zip(expected.items(), shapes[1:], strict=False):
+        if shape not in (None, wanted):
+            raise InputError(f"its input {name} must have the shape {wanted}")
+    if clip is not None and not clip > 0:
+        raise InputError(f"its clip must be above 0, and is {clip}")
 
 
 def _functions(
