@@ -129,3 +129,12 @@ def test_bit_cast_keeps_every_bit(hardware_device, dtype):
 def test_bit_cast_refuses_another_width(hardware_device):
     with pytest.raises(wr.Error, match="width"):
         run_op(hardware_device, "BitCast", floats(1), to=code_of(np.dtype("i2")), opset=26)
+
+
+@pytest.mark.parametrize("name", ["int2", "uint2", "int4", "uint4"])
+def test_a_fraction_beyond_a_small_integers_range_is_cut_first(software_device, name):
+    dtype = np.dtype(getattr(ml_dtypes, name))
+    limits, to = ml_dtypes.iinfo(dtype), helper.np_dtype_to_tensor_dtype(dtype)
+    x = np.float32([limits.max + 0.75, limits.min - 0.75, limits.max + 1, limits.min - 1])
+    y = run_op(software_device, "Cast", x, to=to, opset=25)
+    assert y.astype(int).tolist() == [limits.max, limits.min, 0, 0]

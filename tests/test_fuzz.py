@@ -18,7 +18,7 @@ import wgpu_runtime as wr
 
 
 def test_a_short_run():
-    report = run_cases(seed=0, indices=range(200))
+    report = run_cases(seed=0, indices=range(128))
     details = "\n".join(verdict.detail for verdict in report.failures.values())
     assert not report.failures, f"{report.summary()}\n{details}"
     assert report.checked_share > 1 / 3

@@ -18,6 +18,8 @@ class Dispute(NamedTuple):
     theirs: list
     #: ONNX Runtime has no kernel for it, so `theirs` is from onnx.reference.
     by_reference: bool
+    #: The operators that made its operands.
+    sources: set
 
     def attribute(self, name, default=None):
         found = (onnx.helper.get_attribute_value(x) for x in self.node.attribute if x.name == name)
@@ -261,3 +263,10 @@ def _(it):
     if not it.by_reference or not all(isinstance(x, np.ndarray) for x in (*it.ours, *it.theirs)):
         return False
     return not difference(*([x.ravel() for x in each] for each in (it.ours, it.theirs)))
+
+
+@rule("MatMul Gemm Conv")
+def _(it):
+    """Quantised weights with an infinite scale give NaN, where the oracles give infinity."""
+    is_coded = "DequantizeLinear" in it.sources and it.has_non_finite
+    return is_coded and not difference(_nan_for_inf(it.ours), _nan_for_inf(it.theirs))

@@ -160,7 +160,8 @@ class Judge:
             return Verdict(Outcome.UNCHECKED, f"{node.op_type} alone", f"{first}\n{second}")
         operands = [values.get(name) for name in node.input]
         opset = next((x.version for x in proto.opset_import if x.domain == node.domain), 0)
-        dispute = Dispute(node, opset, operands, ours, theirs, by_reference=theirs is second)
+        sources = {x.op_type for x in proto.graph.node if {*x.output} & {*node.input}}
+        dispute = Dispute(node, opset, operands, ours, theirs, theirs is second, sources)
         detail = (
             f"{helper.printable_node(node)} at opset {opset}\noperands: {operands}\n"
             f"ours: {ours}\nONNX Runtime: {first}\nreference: {second}"

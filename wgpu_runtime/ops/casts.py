@@ -111,5 +111,6 @@ def _to_small_integer(writer: Writer, x: Term, dtype: DType) -> Term:
     if x.dtype in FLOATS or x.dtype == FLOAT64:
         # ONNX leaves floats out of range undefined. They give 0, as they do on the host.
         value = writer.let(_to_float(x, dtype), FLOAT32).code
-        code = f"select(0u, {code}, ({value} >= {limits.min}.0) & ({value} <= {limits.max}.0))"
+        fits = f"({value} > {limits.min - 1}.0) & ({value} < {limits.max + 1}.0)"
+        code = f"select(0u, {code}, {fits})"
     return writer.let(code, dtype)
