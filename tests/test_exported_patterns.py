@@ -158,3 +158,11 @@ def test_quantized_vectors_are_decoded_once(device):
     inputs = {"x": noise(3, 8)}
     check(proto := build(nodes, inputs, constants=constants), inputs, device)
     assert dispatches(proto, inputs, device) == [("Add", 1)]
+
+
+def test_a_rotation_of_two_empty_halves():
+    nodes = [node("Slice", "x zero zero last", name) for name in ("low", "high")]
+    nodes += [node("Neg", "high", "n"), node("Concat", "n low", "turned", axis=-1)]
+    nodes += [node("Mul", "x cos", "a"), node("Mul", "turned sin", "b"), node("Add", "a b", "y")]
+    inputs = {"x": noise(2, 1), "cos": noise(2, 0), "sin": noise(2, 0)}
+    check(build(nodes, inputs, constants={"zero": ints(0), "last": ints(-1)}), inputs)

@@ -1,6 +1,7 @@
 """Operators that run as their ONNX function body, and functions of the model's own."""
 
 import numpy as np
+import onnx.parser
 import pytest
 from graphs import build, check, node, noise, single
 from onnx import helper
@@ -57,3 +58,18 @@ def test_local_functions_nest_and_take_attributes():
         ]
     )
     check(proto, {"x": noise(6)})
+
+
+def test_a_subgraphs_own_name_is_not_the_input_that_it_hides():
+    loop = """Loop<body = b (int64 i, bool c, float[2] a) => (bool c2, float[2] v) {
+        c2 = Identity(c)
+        v = Add(a, k)
+    }>(n, , a)"""
+    head = '<ir_version: 10, opset_import: ["": 21, "local": 1]>'
+    calling = onnx.parser.parse_model(f"""{head}
+        g (float[2] x) => (float[2] y) <int64 n = {{3}}> {{ y = local.f(x, x, n) }}
+        <domain: "local", opset_import: ["": 21]> f (a, k, n) => (y) {{ y = {loop} }}""")
+    plain = onnx.parser.parse_model(f"""{head}
+        g (float[2] a, float[2] k) => (float[2] y) <int64 n = {{3}}> {{ y = {loop} }}""")
+    model, x = wr.load(plain), np.float32([1, 2])
+    assert wr.load(calling)(x).tolist() == wr.compile(lambda x: model(x, x))(x).tolist() == [4, 8]

@@ -231,3 +231,24 @@ def test_a_tensor_that_no_buffer_holds_is_named(hardware_device):
     proto = build([node("Expand", "x shape", "huge")], {"x": noise(1)}, "huge", {"shape": shape})
     with pytest.raises(wr.OutOfMemoryError, match=r"'huge'.*4,294,967,296.*268,435,456"):
         wr.Worker(wr.load(proto), device=hardware_device).run(noise(1))
+
+
+@pytest.mark.parametrize("rows", [(1200, 1500, 1800, 1900, 2256), (1200, 2661, 1200, 530)])
+def test_whatever_fits_a_budget_runs_whatever_ran_before(fresh_device, rows):
+    nodes = [node("MatMul", "x w", "a"), node("Softmax", "a", "b"), node("MatMul", "b w", "c")]
+    nodes += [node("Concat", "c a x", "d", axis=1), node("ReduceSum", "d", "y", keepdims=0)]
+    model = wr.load(build(nodes, {"x": ("f4", ["n", 64])}, "y c", {"w": noise(64, 64)}))
+
+    def budgeted():
+        return wr.Worker(model, allocator=wr.TensorAllocator(fresh_device, 4 << 20))
+
+    def outcome(worker, count):
+        try:
+            return worker.run(noise(count, 64))["c"].tobytes()
+        except wr.OutOfMemoryError:
+            return None
+
+    worker = budgeted()
+    outcomes = [outcome(worker, count) for count in rows]
+    assert outcomes == [outcome(budgeted(), count) for count in rows]
+    assert [count for count, found in zip(rows, outcomes, strict=True) if not found] in ([], [2661])

@@ -22,7 +22,7 @@ _SHRINK_AFTER = 32
 class ArenaClaim:
     """A planned range. It fails loudly once the buffer under it is gone."""
 
-    label: object = None
+    label: object = "A result of a run"
 
     def __init__(self, whole: BufferTensorData, offset: int, nbytes: int) -> None:
         self.whole = whole

@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 import numpy as np
 
 from wgpu_runtime.dtypes import UINT32, Array, DType, Shape, as_bytes
-from wgpu_runtime.errors import OutOfMemoryError
 from wgpu_runtime.execution.arena import Arena
 from wgpu_runtime.execution.binding import Spot, bound_commands, poison, timed_commands
 from wgpu_runtime.execution.frame import Frame, Value, stand_in
@@ -206,6 +205,16 @@ class Engine(Machine):
         _keep(self._plans, key, plan)
         return plan
 
+    @property
+    def has_plans(self) -> bool:
+        return bool(self._plans)
+
+    def forget_plans(self) -> None:
+        """The next plans are tight, and so is the arena. Call it only while that is vacant."""
+        self._plans.clear()
+        self._recorders.clear()
+        self.arena.free()
+
     def make_room(self, plan: Plan) -> tuple[Buffer, ...]:
         if not plan.sizes:
             return ()
@@ -222,15 +231,7 @@ class Engine(Machine):
         lent = lent or {}
         imports = {name: _import(frame, segment, name, lent.get(name)) for name in segment.imports}
         plan = self.plan(frame.program, segment, imports)
-        try:
-            buffers = self.make_room(plan)
-        except OutOfMemoryError:
-            if plan.rooms.is_tight_for(plan.sizes):
-                raise
-            self._plans.popitem()
-            self._recorders.pop(segment, None)
-            plan = self.plan(frame.program, segment, imports)
-            buffers = self.make_room(plan)
+        buffers = self.make_room(plan)
         commands = bound_commands(self.gpu, plan, buffers)
         if plan.is_random:
             self.run_counter()

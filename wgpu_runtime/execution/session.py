@@ -1,12 +1,12 @@
 """One model prepared for one backend: the state behind a `ModelStorage`."""
 
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
-from wgpu_runtime.errors import InputError
+from wgpu_runtime.errors import InputError, OutOfMemoryError
 from wgpu_runtime.execution.engine import Engine
 from wgpu_runtime.execution.frame import Frame, Value
 from wgpu_runtime.execution.inputs import check_input, check_together, declared_input, stand_ins
@@ -18,6 +18,8 @@ from wgpu_runtime.memory.allocator import TensorAllocator
 from wgpu_runtime.memory.buffer_data import BufferTensorData
 from wgpu_runtime.memory.tensor import Tensor
 from wgpu_runtime.passes.sites import summarize
+
+Result = TypeVar("Result")
 
 
 class Session:
@@ -129,6 +131,20 @@ class Session:
                 self.frame.get(name)
         finally:
             given.clear()  # Or the frame would keep the caller's tensors alive until the next run.
+
+    def retrying(self, run: Callable[[], Result]) -> Result:
+        """What earlier runs left in the arena, or planned for growth, must not fail this one."""
+        has_slack = self.engine is not None and self.engine.has_plans
+        try:
+            return run()
+        except OutOfMemoryError:
+            if self.engine is None:
+                raise
+            self.begin(self.program, self.inputs, "a run that did not fit")
+            self.engine.forget_plans()
+            if not has_slack:
+                raise
+        return self.retrying(run)
 
     def _lend(self, segment: Segment, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
         """The inputs on the device that this segment only copies in, and is the last to read."""

@@ -111,8 +111,12 @@ class Worker:
             program = session.program if outputs is None else session.compile(_names(outputs))
             given = named_inputs(session.model, inputs).items()
             checked = {name: session.accept(name, value, snapshot=False) for name, value in given}
-            session.execute(program, checked)
-            return Results(session.frame, session.engine)
+
+            def run() -> Results:
+                session.execute(program, checked)
+                return Results(session.frame, session.engine)
+
+            return session.retrying(run)
 
     def set_input(self, name: str, value: Any) -> None:
         """Borrow a Tensor, or copy an array, for every `execute` until it is set again."""
@@ -124,7 +128,7 @@ class Worker:
         with self._lock:
             session = self._storage._session
             self._set_inputs(inputs)
-            session.execute(session.program, session.inputs)
+            session.retrying(lambda: session.execute(session.program, session.inputs))
             if session.engine:
                 self._queued.append(session.engine.gpu.fence())
                 if len(self._queued) > _MAX_QUEUED_RUNS:

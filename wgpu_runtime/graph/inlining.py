@@ -12,7 +12,13 @@ import onnx
 
 from wgpu_runtime.errors import ModelError, UnsupportedError
 from wgpu_runtime.graph.functions import resolve_attributes
-from wgpu_runtime.graph.nodes import defined_names, nested_nodes, rename_values, subgraphs
+from wgpu_runtime.graph.nodes import (
+    defined_names,
+    nested_nodes,
+    rename_shadows,
+    rename_values,
+    subgraphs,
+)
 from wgpu_runtime.graph.screening import check_nesting, check_node_count
 from wgpu_runtime.limits import MAX_CALL_DEPTH, MAX_PROTO_BYTES
 
@@ -160,9 +166,10 @@ class _Inliner:
             return names[name]
 
         attributes = {a.name: a for a in (*function.attribute_proto, *call.attribute)}
-        nodes = list(onnx.GraphProto(node=function.node).node)
+        nodes, formals = list(onnx.GraphProto(node=function.node).node), set(function.input)
         for node in nodes:
             node.name = node.name and f"{node.name}__{serial}"
+            rename_shadows(node, formals)
             rename_values(node, rename)
             resolve_attributes(node, attributes)
         return nodes + repeated

@@ -49,10 +49,30 @@ def rename_values(node: onnx.NodeProto, rename: Callable[[str], str]) -> None:
         inner.input[:] = [name and rename(name) for name in inner.input]
         inner.output[:] = [name and rename(name) for name in inner.output]
         for graph in subgraphs(inner):
-            for value in (*graph.input, *graph.output, *graph.value_info):
-                value.name = rename(value.name)
-            for tensor in (*graph.initializer, *(x.values for x in graph.sparse_initializer)):
-                tensor.name = rename(tensor.name)
+            _rename_declared(graph, rename)
+
+
+def _rename_declared(graph: onnx.GraphProto, rename: Callable[[str], str]) -> None:
+    for value in (*graph.input, *graph.output, *graph.value_info):
+        value.name = rename(value.name)
+    for tensor in (*graph.initializer, *(x.values for x in graph.sparse_initializer)):
+        tensor.name = rename(tensor.name)
+
+
+def rename_shadows(node: onnx.NodeProto, outer: Collection[str]) -> None:
+    """Give new names to the values of its subgraphs that hide one of `outer`.
+
+    Call it before those are bound, since two of them may be bound to one value, or to none.
+    """
+    for graph in (graph for inner in nested_nodes(node) for graph in subgraphs(inner)):
+        if hiding := {name for name in defined_names(graph) if name in outer}:
+
+            def rename(name: str, hiding: set[str] = hiding) -> str:
+                return f"{name} of a subgraph" if name in hiding else name
+
+            _rename_declared(graph, rename)
+            for inner in graph.node:
+                rename_values(inner, rename)
 
 
 def _captures(node: onnx.NodeProto) -> list[str]:

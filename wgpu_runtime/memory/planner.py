@@ -84,16 +84,12 @@ class Rooms(NamedTuple):
     limits: Sequence[int]
     #: The highest limits of these rooms and of those that they came from.
     peaks: Sequence[int]
-    has_headroom: bool
 
     @classmethod
     def tight(cls, requests: Sequence[Request], max_buffer: int, alignment: int) -> "Rooms":
         sizes = [request.nbytes for request in requests]
         limits = [round_up(size, alignment) for size in sizes]
-        return cls(plan_layout(requests, max_buffer, alignment), sizes, limits, limits, False)
-
-    def is_tight_for(self, sizes: Sequence[int]) -> bool:
-        return not self.has_headroom and sizes == self.sizes
+        return cls(plan_layout(requests, max_buffer, alignment), sizes, limits, limits)
 
     def suit(self, sizes: Sequence[int]) -> bool:
         """Whether they all fit, and have not shrunk so far that memory should go back."""
@@ -113,10 +109,9 @@ class Rooms(NamedTuple):
         wanted = wanted if is_record else list(map(min, wanted, self.peaks))
         limits = [round_up(size, alignment) for size in wanted]
         roomy = [Request(n, x.first, x.last) for n, x in zip(limits, requests, strict=True)]
-        has_headroom = wanted != sizes
-        tolerance = _LOOSELY if is_record and has_headroom else _CLOSELY
+        tolerance = _LOOSELY if is_record and wanted != sizes else _CLOSELY
         layout = plan_layout(roomy, max_buffer, alignment, tolerance)
-        return Rooms(layout, sizes, limits, list(map(max, limits, self.peaks)), has_headroom)
+        return Rooms(layout, sizes, limits, list(map(max, limits, self.peaks)))
 
 
 def _layouts(requests: Sequence[Request], load: Sequence[int], max_buffer: int) -> Iterator[Layout]:

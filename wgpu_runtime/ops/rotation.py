@@ -33,6 +33,7 @@ def rotation(
     half = x.shape[normalize_axis(axis, x.ndim)] // 2
     are_halves = (
         x.size
+        and half
         and axis in (-1, x.ndim - 1)
         and [_along_last(x, *bounds) for bounds in slices] == [range(half, 2 * half), range(half)]
         and broadcast_shapes(x.shape, cos.shape, sin.shape) == (*x.shape[:-1], 2 * half)

@@ -14,7 +14,7 @@ from wgpu_runtime.graph.inference import infer_types
 from wgpu_runtime.graph.layer import TensorInfo
 from wgpu_runtime.graph.literals import constant_value, is_constant
 from wgpu_runtime.graph.model import Model
-from wgpu_runtime.graph.nodes import nested_nodes, rename_values, to_layers
+from wgpu_runtime.graph.nodes import nested_nodes, rename_shadows, rename_values, to_layers
 from wgpu_runtime.graph.source import Source
 from wgpu_runtime.graph.weights import HostWeights, Weight
 from wgpu_runtime.graph.writing import CHANGES_OF_MEANING, raise_opset
@@ -93,6 +93,7 @@ def inline_model(builder: Builder, model: Model, inputs: Mapping[str, Traced]) -
         if is_constant(node):
             name, weights[name] = constant_value(node, Source(model._name))
         else:
+            rename_shadows(node, given)
             rename_values(node, rename)
             node.name = prefix + (node.name or node.op_type)
             builder.nodes.append(node)
