@@ -25,6 +25,7 @@ STEP, ZERO = np.float32(1), np.uint8(0)
         ("RandomUniformLike", [X], {"dtype": 99}, "no element type"),
         ("ReduceSum", [X], {"keepdims": 2}, "must be 0 or 1"),
         ("Split", [X], {"num_outputs": 2**29, "outputs": 2}, "and it has 2"),
+        ("Gelu", [X], {"pads": [1], "opset": 13}, "unknown attribute"),
         ("SwiGLU", [X] * 5, {}, "has 5 inputs"),
         ("SequenceLength", [X], {}, "takes a sequence"),
         ("MultiHeadAttention", [HEADS] * 3, THEIRS, "lacks the attribute 'num_heads'"),
@@ -100,3 +101,15 @@ def test_a_sequence_of_unknown_type_is_no_position(software_device):
     nodes = [node("SplitToSequence", "x", "parts"), node("SequenceAt", "parts parts", "y")]
     with pytest.raises(wr.Error, match=r"must be a tensor|is a sequence"):
         run(build(nodes, {"x": X}, opset=10), {"x": X}, software_device)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        single("SkipLayerNormalization", HEADS, noise(2, 2, 8), noise(8), **THEIRS),
+        single("Col2Im", noise(1, 2, 3), ints(), ints(2)),
+    ],
+)
+def test_operands_of_shapes_that_do_not_fit(software_device, case):
+    with pytest.raises(wr.InputError):
+        run(*case, software_device)

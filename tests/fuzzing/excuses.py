@@ -270,3 +270,10 @@ def _(it):
     """Quantised weights with an infinite scale give NaN, where the oracles give infinity."""
     is_coded = "DequantizeLinear" in it.sources and it.has_non_finite
     return is_coded and not difference(_nan_for_inf(it.ours), _nan_for_inf(it.theirs))
+
+
+@rule("ReduceL1 ReduceL2 ReduceMean ReduceProd ReduceSum ReduceSumSquare Shrink")
+def _(it):
+    """The oracles take integers through float64, which holds them only up to 2**53."""
+    is_whole = it.operands[0].dtype.kind in "iu" and it.has_same_shapes
+    return is_whole and (np.abs(it.operands[0].astype(np.float64)) > 2**53).any()

@@ -215,7 +215,7 @@ def col2im(
 ) -> View:
     image, block = integers(image_shape), integers(block_shape)
     taps = math.prod(block)
-    if x.ndim != 3 or min(*block, 1) < 1 or min(*image, 0) < 0 or x.shape[1] % taps:
+    if x.ndim != 3 or min(block, default=0) < 1 or min(image, default=-1) < 0 or x.shape[1] % taps:
         raise InputError(f"its input does not hold blocks of {block} for an image of {image}")
     out = ctx.empty((x.shape[0], x.shape[1] // taps, *image), x.dtype)
     window = make_window(out, block, strides, dilations, pads, "NOTSET")

@@ -71,6 +71,7 @@ def skip_layer_normalization(
     *,
     epsilon: float = 1e-12,
 ) -> list[View]:
+    skip = skip.broadcast(x.shape)
     return _normalize_sum(ctx, _sum(x, skip, bias), scale, shift, epsilon, centered=True)
 
 
@@ -84,6 +85,7 @@ def skip_simplified_layer_normalization(
     *,
     epsilon: float = 1e-12,
 ) -> list[View]:
+    skip = skip.broadcast(x.shape)
     return _normalize_sum(ctx, _sum(x, skip, bias), scale, None, epsilon, centered=False)
 
 

@@ -193,7 +193,8 @@ def _signature(domain: str, op_type: str, opset: int) -> _Signature | None:
     if versions:
         # An operator that is used before its time is held to its first form.
         earlier = [schema for schema in versions if schema.since_version <= opset]
-        return _from_schema(earlier[-1] if earlier else versions[0], versions)
+        found = _from_schema(earlier[-1] if earlier else versions[0], versions)
+        return found._replace(is_closed=not earlier)
     is_foreign = domain in ("", "com.microsoft") and (domain, op_type) in OPERATORS
     return _from_function(op_type, OPERATORS[domain, op_type].run) if is_foreign else None
 
