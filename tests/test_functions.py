@@ -73,3 +73,13 @@ def test_a_subgraphs_own_name_is_not_the_input_that_it_hides():
         g (float[2] a, float[2] k) => (float[2] y) <int64 n = {{3}}> {{ y = {loop} }}""")
     model, x = wr.load(plain), np.float32([1, 2])
     assert wr.load(calling)(x).tolist() == wr.compile(lambda x: model(x, x))(x).tolist() == [4, 8]
+
+
+@pytest.mark.parametrize("op_type", ["NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"])
+def test_a_loss_needs_a_label_for_each_row(op_type):
+    declared = {"x": ("f4", ["n", 3]), "labels": ("i8", ["m"])}
+    worker = wr.Worker(
+        wr.load(build([node(op_type, "x labels", "y")], declared)), host_fallback=False
+    )
+    with pytest.raises(wr.InputError, match="labels"):
+        worker.run({"x": noise(4, 3), "labels": [0, 1]})

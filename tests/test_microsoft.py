@@ -277,3 +277,9 @@ def test_attention_rotates_the_halves_of_each_head(software_device):
     (expected,) = check_theirs(software_device, "MultiHeadAttention", q, k, v, num_heads=1)
     options = {"domain": DOMAIN, "num_heads": 1, "do_rotary": 1}
     assert_same(run_op(software_device, "Attention", x, weights, **options), expected)
+
+
+def test_a_negative_id_has_no_embedding(software_device):
+    arrays = int32([[1, -1]]), None, noise(7, 8), noise(6, 8), None, noise(8), noise(8)
+    with pytest.raises(wr.InputError, match="out of range"):
+        run_op(software_device, "EmbedLayerNormalization", *arrays, outputs=2, domain=DOMAIN)

@@ -19,7 +19,7 @@ from samples import MINILM, mlp, mlp_output, mlp_proto
 from test_control_flow import branch
 
 import wgpu_runtime as wr
-from wgpu_runtime.execution.frame import stand_in
+from wgpu_runtime.dtypes import stand_in
 from wgpu_runtime.execution.program import Options, compile_program
 from wgpu_runtime.execution.recording import Recorder, known_imports
 from wgpu_runtime.execution.weights import Weights

@@ -87,3 +87,8 @@ def storable(dtype: npt.DTypeLike) -> DType:
 def as_bytes(array: Array) -> Array:
     """The bytes of an array in row-major order, with no copy where it is contiguous."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def stand_in(shape: Shape, dtype: DType) -> Array:
+    """An array that has a shape and a type but takes no memory."""
+    return np.broadcast_to(np.zeros((), dtype), shape)

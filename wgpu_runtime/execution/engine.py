@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from wgpu_runtime.dtypes import UINT32, Array, DType, Shape, as_bytes
+from wgpu_runtime.dtypes import UINT32, Array, DType, Shape, as_bytes, stand_in
 from wgpu_runtime.execution.arena import Arena
 from wgpu_runtime.execution.binding import Spot, bound_commands, poison, timed_commands
-from wgpu_runtime.execution.frame import Frame, Value, stand_in
+from wgpu_runtime.execution.frame import Frame, Value
 from wgpu_runtime.execution.machine import Machine, RunState
 from wgpu_runtime.execution.plans import Plan, Slot
 from wgpu_runtime.execution.program import Program, Segment, Step

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from wgpu_runtime.dtypes import FLOAT64, STORABLE, Array, DType, Shape
+from wgpu_runtime.dtypes import FLOAT64, STORABLE, Array, DType, Shape, stand_in
 from wgpu_runtime.errors import (
     InputError,
     OutOfMemoryError,
@@ -32,11 +32,6 @@ from wgpu_runtime.passes.sites import reads_only_shape
 
 
 @functools.lru_cache(maxsize=256)
-def stand_in(shape: Shape, dtype: DType) -> Array:
-    """An array that has a shape and a type but takes no memory."""
-    return np.broadcast_to(np.zeros((), dtype), shape)
-
-
 def fault_code_in(step: Step, fault: str) -> int:
     return fault_code(f"In {step.title}, {fault}")
 

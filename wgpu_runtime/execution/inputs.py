@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from wgpu_runtime.dtypes import FLOAT32, FLOAT64, INTEGERS, Shape
+from wgpu_runtime.dtypes import FLOAT32, FLOAT64, INTEGERS, Shape, stand_in
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.execution.program import suggest
 from wgpu_runtime.graph.layer import TensorInfo
@@ -139,7 +139,7 @@ def stand_ins(model: Model, needed: Collection[str], shapes: Mapping[str, Any]) 
         shape = dims.get(info, info._guess_shape(1) if is_fixed else None)
         if shape is not None and info.dtype is not None:
             check_shape(info, shape)
-            arrays[info.name] = np.broadcast_to(np.zeros((), info.dtype), shape)
+            arrays[info.name] = stand_in(shape, info.dtype)
         elif info in needed:
             raise InputError(
                 f"The input {info.name!r} has the open shape {info._shape_text()}. Give its shape."

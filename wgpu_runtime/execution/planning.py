@@ -5,9 +5,8 @@ import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 
-from wgpu_runtime.dtypes import UINT32, Array
+from wgpu_runtime.dtypes import UINT32, Array, stand_in
 from wgpu_runtime.errors import UnsupportedError
-from wgpu_runtime.execution.frame import stand_in
 from wgpu_runtime.execution.inputs import stand_ins
 from wgpu_runtime.execution.lifetimes import layer_row, planned_lives, tensor_rows, title_of
 from wgpu_runtime.execution.machine import RunState

@@ -6,6 +6,9 @@ import onnx
 
 from wgpu_runtime.graph.layer import Layer
 from wgpu_runtime.graph.nodes import nested_nodes, rename_values
+from wgpu_runtime.limits import MAX_RANK
+
+_LOSSES = ("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
 
 
 def function_body(
@@ -27,7 +30,30 @@ def function_body(
         node.name = f"{layer.name}/{node.op_type}_{index}"
         rename_values(node, lambda name: names[name] if name in names else local_name(name))
         resolve_attributes(node, attributes)
-    return list(function.node), {entry.domain: entry.version for entry in function.opset_import}
+    guard = _label_guard(layer, function, local_name) if layer.op_type in _LOSSES else []
+    return [*guard, *function.node], {
+        entry.domain: entry.version for entry in function.opset_import
+    }
+
+
+def _label_guard(
+    layer: Layer, function: onnx.FunctionProto, local_name: Callable[[str], str]
+) -> list[onnx.NodeProto]:
+    """A reshape that fails unless each score has a label. The body would use those that have."""
+    scores, labels = layer.inputs[:2]
+    names = {x: local_name(f"labels {x}") for x in ("0", "1", "2", "end", "all", "N", "d", "shape")}
+    guarded, make = local_name("labels checked"), onnx.helper.make_node
+    for node in function.node:
+        node.input[:] = [guarded if name == labels else name for name in node.input]
+    bounds = {"0": 0, "1": 1, "2": 2, "end": MAX_RANK}
+    return [
+        *(make("Constant", [], [names[x]], value_ints=[value]) for x, value in bounds.items()),
+        make("Shape", [scores], [names["all"]]),
+        make("Slice", [names["all"], names["0"], names["1"]], [names["N"]]),
+        make("Slice", [names["all"], names["2"], names["end"]], [names["d"]]),
+        make("Concat", [names["N"], names["d"]], [names["shape"]], axis=0),
+        make("Reshape", [labels, names["shape"]], [guarded], f"{layer.name}/labels"),
+    ]
 
 
 def _function(

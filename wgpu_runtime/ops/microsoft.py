@@ -1,5 +1,7 @@
 """ONNX Runtime's own activations and normalisations, which models on the hubs often use."""
 
+import numpy as np
+
 from wgpu_runtime.dtypes import FLOATS, INT32
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.ops.context import Context
@@ -89,6 +91,13 @@ def skip_simplified_layer_normalization(
     return _normalize_sum(ctx, _sum(x, skip, bias), scale, None, epsilon, centered=False)
 
 
+def _embedded(ctx: Context, table: View, ids: View) -> View:
+    """A negative id is out of range here, where Gather would count it from the end."""
+    is_negative = "Less", ids, Scalar.of(0, ids.dtype)
+    beyond = Scalar.of(np.iinfo(ids.dtype).max, ids.dtype)
+    return gather(ctx, table, compute(ctx, ("Where", is_negative, beyond, ids)))
+
+
 @operator("EmbedLayerNormalization", domain=MICROSOFT, types=FLOATS_AND_INDICES)
 def embed_layer_normalization(
     ctx: Context,
@@ -109,13 +118,13 @@ def embed_layer_normalization(
         raise InputError("its ids and tables must be matrices, and segment ids need their table")
     batch, length = ids.shape
     if position_ids is not None:
-        positions = gather(ctx, positions, position_ids)
+        positions = _embedded(ctx, positions, position_ids)
     elif length <= positions.shape[0]:
         positions = positions.sliced(0, 0, length)
     else:
         raise InputError(f"it has embeddings for {positions.shape[0]} positions, not {length}")
-    segments = gather(ctx, segments, segment_ids) if segments and segment_ids else None
-    total = compute(ctx, _sum(gather(ctx, words, ids), positions, segments))
+    segments = _embedded(ctx, segments, segment_ids) if segments and segment_ids else None
+    total = compute(ctx, _sum(_embedded(ctx, words, ids), positions, segments))
     (out,) = normalize(ctx, total, scale, shift, -1, epsilon, centered=True)
     if mask is None:
         fill(ctx, lengths := ctx.empty((batch,), INT32), 0)

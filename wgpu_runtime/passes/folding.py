@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from wgpu_runtime.dtypes import Array
+from wgpu_runtime.dtypes import Array, stand_in
 from wgpu_runtime.errors import Error
 from wgpu_runtime.graph.constant import Constant
 from wgpu_runtime.graph.layer import Layer
@@ -80,7 +80,7 @@ class Folder:
         read = sum(parent.nbytes for parent in set(parents))
         limit = max(min(max(MAX_FOLDED_BYTES, read), self._room), _SMALL_BYTES)
         if reads_only_shape(layer):
-            arrays = [np.broadcast_to(np.zeros((), x.dtype), x.shape) for x in parents]
+            arrays = [stand_in(x.shape, x.dtype) for x in parents]
         else:
             arrays = [parent.array() for parent in parents]
         try:

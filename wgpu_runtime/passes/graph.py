@@ -6,10 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
-import numpy as np
 import onnx
 
-from wgpu_runtime.dtypes import COMPUTABLE, STORABLE, Array, DType
+from wgpu_runtime.dtypes import COMPUTABLE, STORABLE, Array, DType, stand_in
 from wgpu_runtime.graph.constant import Constant
 from wgpu_runtime.graph.layer import Layer, TensorInfo
 from wgpu_runtime.graph.model import Model
@@ -102,9 +101,7 @@ class Graph:
     def type_of(self, name: str) -> TensorInfo:
         """All that is known of a value, which may be nothing."""
         if constant := self.constants.get(name):
-            return TensorInfo._of(
-                name, np.broadcast_to(np.zeros((), constant.dtype), constant.shape)
-            )
+            return TensorInfo._of(name, stand_in(constant.shape, constant.dtype))
         return self.types.get(name) or TensorInfo._from_onnx(name, onnx.TypeProto())
 
     def scalar(self, name: str) -> Array | None:

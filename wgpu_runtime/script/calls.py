@@ -4,9 +4,8 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from wgpu_runtime.dtypes import FLOAT32, FLOAT64
+from wgpu_runtime.dtypes import FLOAT32, FLOAT64, stand_in
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.execution.frame import stand_in
 from wgpu_runtime.execution.inputs import check_input, check_together, declared_input
 from wgpu_runtime.execution.worker import Worker
 from wgpu_runtime.gpu.lock import LOCK

@@ -9,9 +9,8 @@ from typing import Any, TypeVar, overload
 
 import numpy as np
 
-from wgpu_runtime.dtypes import STORABLE
+from wgpu_runtime.dtypes import STORABLE, stand_in
 from wgpu_runtime.errors import Error, InputError, ModelError
-from wgpu_runtime.execution.frame import stand_in
 from wgpu_runtime.execution.program import Options, compile_program
 from wgpu_runtime.gpu.lock import LOCK
 from wgpu_runtime.graph.model import Model

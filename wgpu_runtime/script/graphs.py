@@ -6,8 +6,8 @@ from collections.abc import Hashable, Mapping, Sequence
 import numpy as np
 import onnx
 
+from wgpu_runtime.dtypes import stand_in
 from wgpu_runtime.errors import UnsupportedError
-from wgpu_runtime.execution.frame import stand_in
 from wgpu_runtime.execution.planning import known_layouts
 from wgpu_runtime.graph.constant import Constant
 from wgpu_runtime.graph.inference import infer_types

@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from wgpu_runtime.dtypes import Array, DType, Shape
+from wgpu_runtime.dtypes import Array, DType, Shape, stand_in
 from wgpu_runtime.errors import UnsupportedError
-from wgpu_runtime.execution.frame import stand_in
 from wgpu_runtime.execution.program import Program, Step
 from wgpu_runtime.gpu.launch import Launch
 from wgpu_runtime.memory.buffer_data import BufferTensorData

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from wgpu_runtime.dtypes import BOOL, INT64, INTEGERS, Shape
+from wgpu_runtime.dtypes import BOOL, INT64, INTEGERS, Shape, stand_in
 from wgpu_runtime.errors import BadIndexError
 from wgpu_runtime.memory.arrays import as_array, convert
 from wgpu_runtime.memory.foreign import from_other_library
@@ -131,7 +131,7 @@ def _probe(item: Any, found: tuple[Any, ...] | None) -> Any:
     if not isinstance(item, Tensor):
         return item
     if found is None:
-        return np.broadcast_to(np.zeros((), INT64), item.shape)
+        return stand_in(item.shape, INT64)
     probe = np.zeros(item.shape, BOOL)
     probe.reshape(-1)[: found[0].size] = True
     return probe
