@@ -5,6 +5,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 import onnx
+from onnx.reference import ReferenceEvaluator
 
 from fuzzing.agreement import difference, mismatches
 from fuzzing.mutations import is_real
@@ -277,3 +278,15 @@ def _(it):
     """The oracles take integers through float64, which holds them only up to 2**53."""
     is_whole = it.operands[0].dtype.kind in "iu" and it.has_same_shapes
     return is_whole and (np.abs(it.operands[0].astype(np.float64)) > 2**53).any()
+
+
+@rule("GridSample")
+def _(it):
+    """onnx.reference cuts the weights of a blend to the integer type of the pixels."""
+    if not (it.by_reference and it.has_same_shapes and it.operands[0].dtype.kind in "iu"):
+        return False
+    feeds = dict(zip(it.node.input, it.operands, strict=True))
+    feeds[it.node.input[0]] = it.operands[0].astype(np.float64)
+    (exact,) = ReferenceEvaluator(it.node, opsets={"": it.opset}).run(None, feeds)
+    limits = np.iinfo(it.operands[0].dtype)
+    return (np.abs(it.ours[0] - exact.clip(limits.min, limits.max)) <= 1).all()
