@@ -73,7 +73,10 @@ def main() -> None:
     arguments = parser.parse_args()
     names = arguments.names or list(MODELS)
     if arguments.first_run:
-        import onnxruntime  # noqa: F401 (neither side's import is timed)
+        # Neither side's import is timed, and ours happens at the first use of a name.
+        import onnxruntime  # noqa: F401
+
+        from wgpu_runtime import Worker  # noqa: F401
 
         path, inputs = MODELS[names[0]].path(), MODELS[names[0]].inputs()
         print(seconds(lambda: RUNTIMES[arguments.first_run](path, inputs)(inputs)))
