@@ -6,6 +6,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import wgpu_runtime as wr
+from wgpu_runtime.ops.eager import EagerContext
 from scripts import arrays, assert_equal, check, values
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore:Array functions run on")
@@ -126,6 +127,15 @@ def test_a_count_needs_no_copy_in_64_bits(fresh_device):
     flags = wr.ones(1 << 20, wr.bool, device=fresh_device)
     assert wr.count_nonzero(flags).item() == 1 << 20
     assert fresh_device.stats.peak_bytes < 6 << 20
+
+
+def test_work_on_a_taken_output_outlasts_its_worker(software_device, monkeypatch):
+    worker = wr.Worker(wr.compile(wr.negative, np.ones(2, "f4")), device=software_device)
+    worker.execute(np.ones(2, "f4"))
+    y, view_of = worker.take_output(), EagerContext.view_of
+    # As if another thread, or the garbage collector, did so in the middle of the function.
+    monkeypatch.setattr(EagerContext, "view_of", lambda *a: (worker.dispose(), view_of(*a))[1])
+    assert (y * 2).tolist() == [-2, -2]
 
 
 def test_a_mask_assigns_one_value_without_counting(software_device):

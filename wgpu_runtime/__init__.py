@@ -25,7 +25,8 @@ else:
 
     def _load_api() -> None:
         members = vars(_import_module("wgpu_runtime._api"))
-        public = {name: value for name, value in members.items() if not name.startswith("_")}
+        # pytest adds names such as "@py_builtins" to the modules of a package with a plugin.
+        public = {name: value for name, value in members.items() if name[0].isalpha()}
         globals().update(public, __all__=sorted(public))
 
     def __getattr__(name: str) -> object:

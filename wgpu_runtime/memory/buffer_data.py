@@ -101,7 +101,7 @@ class BufferTensorData(TensorData):
 
     @property
     def _pool(self) -> Pool:
-        """Where staging buffers and copies of this data come from."""
+        """Where staging buffers and copies of this data come from. It stays open under the lock."""
         return self._device._pool if self._home is None or self._home.closed else self._home
 
     @property
@@ -114,7 +114,7 @@ class BufferTensorData(TensorData):
         if self._is_shared:
             raise InputError(f"{self!r} is in a buffer of yours, which cannot grow. Make another.")
         nbytes = count * self._dtype.itemsize
-        self._move_to(self._pool.lease(nbytes, "activation", self._place.label))
+        self._move_to(self._new_lease(nbytes))
         self._scheduled = self._fault_word = None
 
     def _leave_plan(self) -> None:
@@ -124,10 +124,14 @@ class BufferTensorData(TensorData):
                 return  # A worker's disposal comes here, and must not raise.
         if not isinstance(self._place, Lease | SharedRange):
             nbytes = self._capacity * self._dtype.itemsize
-            lease = self._pool.lease(nbytes, "activation", self._place.label)
+            lease = self._new_lease(nbytes)
             self._copy_bytes_to(lease, self._capacity)
             self._move_to(lease)
         self._inherit_faults(self)
+
+    def _new_lease(self, nbytes: int) -> Lease:
+        with LOCK:
+            return self._pool.lease(nbytes, "activation", self._place.label)
 
     def _move_to(self, claim: Claim) -> None:
         old, self._claim = self._place, claim
@@ -160,7 +164,8 @@ class BufferTensorData(TensorData):
     def _copy(self, count: int, pool: Pool | None = None) -> "BufferTensorData":
         """The first `count` elements in a pooled buffer of their own, copied on the device."""
         self._flush_cache()
-        copy = BufferTensorData._leased(self._device, pool or self._pool, count, self._dtype)
+        with LOCK:
+            copy = BufferTensorData._leased(self._device, pool or self._pool, count, self._dtype)
         self._copy_bytes_to(copy._place, count)
         copy._inherit_faults(self)
         return copy
@@ -168,7 +173,8 @@ class BufferTensorData(TensorData):
     def _inherit_faults(self, source: "BufferTensorData") -> None:
         # A worker clears its own word at each run, so the copy takes a snapshot.
         word = source._fault_word
-        self._fault_word = word and word._copy(1, self._pool)
+        with LOCK:
+            self._fault_word = word and word._copy(1, self._pool)
 
     def _copy_bytes_to(self, target: Claim, count: int) -> None:
         """`target` is in another buffer, and may be overwritten up to the next word."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from wgpu_runtime.dtypes import UINT32, Array, DType, Shape
 from wgpu_runtime.gpu.launch import Launch
+from wgpu_runtime.gpu.lock import LOCK
 from wgpu_runtime.gpu.queue import Clear
 from wgpu_runtime.memory.buffer_data import BufferTensorData
 from wgpu_runtime.memory.device import Device
@@ -42,7 +43,9 @@ class EagerContext(Context):
         return cls(data._device, data._pool, title)
 
     def _allocate(self, shape: Shape, dtype: DType) -> BufferTensorData:
-        return BufferTensorData._leased(self._device, self._pool, math.prod(shape), dtype)
+        with LOCK:  # The pool's owner may be dropped, by any thread, at any other moment.
+            pool = self._device._pool if self._pool.closed else self._pool
+            return BufferTensorData._leased(self._device, pool, math.prod(shape), dtype)
 
     def _launch(self, launch: Launch) -> None:
         self._device._gpu.run(launch)

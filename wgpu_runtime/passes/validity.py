@@ -48,7 +48,7 @@ training_mode unidirectional upper
 """
 #: These are values, or bounds that get clamped. Any other integer attribute is a size or a count.
 _UNBOUNDED = """
-end ends ignore_index left_window_size local_window_size pool_int64s right_window_size seed start
+end ends ignore_index k left_window_size local_window_size pool_int64s right_window_size seed start
 starts
 """
 _FLAG_NAMES, _UNBOUNDED_NAMES = frozenset(_FLAGS.split()), frozenset(_UNBOUNDED.split())
