@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
+from array_checks import arrays, assert_equal, check, values
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import wgpu_runtime as wr
 from wgpu_runtime.ops.eager import EagerContext
-from scripts import arrays, assert_equal, check, values
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore:Array functions run on")
 

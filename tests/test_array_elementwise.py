@@ -4,12 +4,12 @@ import os
 import ml_dtypes
 import numpy as np
 import pytest
+from array_checks import TYPES, arrays, assert_equal, check, values
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 import wgpu_runtime as wr
-from scripts import TYPES, arrays, assert_equal, check, values
 from wgpu_runtime.script import elementwise, float_bits, primitives
 
 NAMES = sorted({*elementwise.__all__, *float_bits.__all__} - {"where", "clip"})

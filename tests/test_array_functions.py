@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
+from array_checks import INTEGERS, REALS, TYPES, arrays, check, shapes, values
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 import wgpu_runtime as wr
-from scripts import INTEGERS, REALS, TYPES, arrays, check, shapes, values
 from wgpu_runtime.script import creation, manipulation, products, searching, statistics
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore:Array functions run on")

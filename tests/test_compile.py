@@ -5,10 +5,10 @@ import threading
 import numpy as np
 import onnx
 import pytest
+from array_checks import assert_equal
 from graphs import build, check, floats, ints, node, noise, oracle
 
 import wgpu_runtime as wr
-from scripts import assert_equal
 
 
 def classifier(opset=21):
