@@ -17,7 +17,6 @@ from wgpu_runtime.memory.arrays import as_array, as_shape, convert, with_default
 from wgpu_runtime.memory.buffer_data import BufferTensorData
 from wgpu_runtime.memory.data import TensorData
 from wgpu_runtime.memory.device import Device, device_or_default
-from wgpu_runtime.memory.foreign import from_other_library
 from wgpu_runtime.memory.operators import ArrayOperators, script
 from wgpu_runtime.memory.stats import LiveTensor, user_line
 
@@ -437,5 +436,5 @@ def tensor(array: Any, device: Device | None = None, *, dtype: Any = None) -> Te
         return script("asarray")(array, dtype, device=device, copy=True)
     if isinstance(device, type | np.dtype):
         raise InputError("tensor() takes a device second. Name the type: tensor(data, dtype=...).")
-    values = with_default_type(from_other_library(array))
+    values = with_default_type(array)
     return Tensor(uploaded(values, device), values.shape)

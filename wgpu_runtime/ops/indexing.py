@@ -10,7 +10,6 @@ from wgpu_runtime.errors import BadIndexError, InputError
 from wgpu_runtime.memory.array_data import ArrayTensorData
 from wgpu_runtime.memory.arrays import as_array, convert
 from wgpu_runtime.memory.buffer_data import BufferTensorData
-from wgpu_runtime.memory.foreign import from_other_library
 from wgpu_runtime.memory.tensor import Tensor
 from wgpu_runtime.ops.eager import EagerContext
 from wgpu_runtime.ops.mapping import copy, copy_into
@@ -33,7 +32,7 @@ def write_part(tensor: Tensor, index: Any, value: Any) -> None:
     data._check_writable()
     device = tensor.device
     if not (isinstance(value, Tensor) and device and value.device):
-        value = convert(as_array(from_other_library(value), "The value"), tensor.dtype, "The value")
+        value = convert(as_array(value, "The value"), tensor.dtype, "The value")
     elif value.device is not device:
         raise InputError("The value is on another device. Move it with value.to_device(device).")
     shape = check_fill(value.shape, part := check_index(tensor, items))

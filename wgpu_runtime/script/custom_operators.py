@@ -12,6 +12,7 @@ import numpy as np
 from wgpu_runtime.dtypes import STORABLE, stand_in
 from wgpu_runtime.errors import Error, InputError, ModelError
 from wgpu_runtime.execution.program import Options, compile_program
+from wgpu_runtime.execution.signatures import content_of
 from wgpu_runtime.gpu.lock import LOCK
 from wgpu_runtime.graph.model import Model
 from wgpu_runtime.memory.tensor import Tensor
@@ -192,6 +193,5 @@ def _key(value: Any) -> Hashable:
     if isinstance(value, View):
         return value.dtype, value.shape
     if isinstance(value, np.ndarray):
-        content = tuple(value.flat) if value.dtype.kind == "O" else value.tobytes()
-        return value.dtype, value.shape, content
+        return content_of(value)
     return repr(value)

@@ -87,9 +87,6 @@ class Term:
     def __neg__(self) -> "Term":
         return self.op("Neg")
 
-    def __abs__(self) -> "Term":
-        return self.op("Abs")
-
 
 def compute(
     function: Callable[..., Term],

@@ -15,7 +15,6 @@ from wgpu_runtime.graph.nodes import to_layers
 from wgpu_runtime.memory.arrays import with_default_type
 from wgpu_runtime.memory.buffer_data import BufferTensorData
 from wgpu_runtime.memory.device import Device, device_or_default
-from wgpu_runtime.memory.foreign import from_other_library
 from wgpu_runtime.memory.tensor import Tensor, active_trace
 from wgpu_runtime.ops.eager import EagerContext
 from wgpu_runtime.ops.host import HostOperator
@@ -45,7 +44,7 @@ def current_builder() -> Builder | None:
 def as_operand(value: Any) -> Operand:
     if isinstance(value, Tensor):
         return value
-    array = with_default_type(from_other_library(value))
+    array = with_default_type(value)
     storable(array.dtype)
     return array
 

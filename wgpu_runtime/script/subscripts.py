@@ -11,7 +11,6 @@ import numpy as np
 from wgpu_runtime.dtypes import BOOL, INT64, INTEGERS, Shape, stand_in
 from wgpu_runtime.errors import BadIndexError
 from wgpu_runtime.memory.arrays import as_array, convert
-from wgpu_runtime.memory.foreign import from_other_library
 from wgpu_runtime.memory.tensor import Tensor
 from wgpu_runtime.ops.indexing import check_fill, check_index
 from wgpu_runtime.ops.view import broadcast_shapes
@@ -75,7 +74,7 @@ def _items(index: Any) -> list[Any]:
         if isinstance(item, int | np.integer) and not isinstance(item, bool):
             item = int(item)
         elif not (item is None or item is ... or isinstance(item, slice | Tensor)):
-            item = as_array(from_other_library(item), "The index")
+            item = as_array(item, "The index")
             item = item.astype(INT64) if not item.size and item.dtype.kind == "f" else item
         if hasattr(item, "dtype") and item.dtype not in INTEGERS and item.dtype != BOOL:
             raise BadIndexError(f"An index holds {item.dtype}. Use integers, slices or bools.")
@@ -160,7 +159,7 @@ def getitem(tensor: Tensor, index: Any) -> Tensor:
 @array_function
 def setitem(tensor: Tensor, index: Any, value: Any) -> None:
     if not isinstance(value, Tensor):
-        value = convert(as_array(from_other_library(value), "The value"), tensor.dtype, "The value")
+        value = convert(as_array(value, "The value"), tensor.dtype, "The value")
     value = astype(place(value, device_of([tensor])), tensor.dtype, copy=False)
     items = _items(index)
     if (mask := _leading_mask(tensor, items)) is not None:
