@@ -1,7 +1,6 @@
 import copy
 import io
 import pickle
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -9,13 +8,13 @@ import onnx
 import pytest
 from graphs import assert_same, build, floats, node, noise
 from onnx import numpy_helper
-from processes import script
+from processes import ROOT, script
 from samples import WIDTH, mlp, mlp_output, mlp_proto
 
 import wgpu_runtime as wr
 from wgpu_runtime import errors
 
-STORED = Path(__file__).with_name("model_v1.pickle")
+STORED = ROOT / "tests/released/odd_types.pickle"
 X = noise(3, WIDTH)
 
 pytestmark = pytest.mark.usefixtures("no_tensor_leaks")
@@ -30,7 +29,7 @@ def check(model):
 
 
 def stored_proto():
-    """What model_v1.pickle was made from. Never write that file again: users have such files."""
+    """What the stored pickle was made from. Never write that file again: users have such files."""
     nodes = [
         node("Constant", "", "two", value=numpy_helper.from_array(floats(2))),
         node("DequantizeLinear", "codes half", "offset"),
