@@ -24,7 +24,7 @@ from peers import onnxruntime_cpu, onnxruntime_webgpu
 from timing import check_output, figure, medians, print_table, seconds, turn_about
 
 import wgpu_runtime as wr
-from wgpu_runtime.execution.tuner import planned_launches, seconds_of
+from wgpu_runtime.profiling.tuner import planned_launches, seconds_of
 
 Shape = tuple[int, ...]
 node = helper.make_node

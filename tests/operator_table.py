@@ -5,10 +5,10 @@ from pathlib import Path
 
 import onnx
 
+from wgpu_runtime.compiler.decompositions import COMPOSITIONS
 from wgpu_runtime.dtypes import BOOL, COMPUTABLE, FLOAT64, FLOATS, INTEGERS, STORABLE
+from wgpu_runtime.ops.control.runner import CONTROLS
 from wgpu_runtime.ops.registry import FUSED, OLDEST_OPSET, OPERATORS
-from wgpu_runtime.ops.runner import CONTROLS
-from wgpu_runtime.passes.compositions import COMPOSITIONS
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 GROUPS = {

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from wgpu_runtime.execution.frame import Frame, Value
-from wgpu_runtime.execution.machine import Machine, RunState
-from wgpu_runtime.execution.weights import Borrowed
 from wgpu_runtime.memory.allocator import TensorAllocator
 from wgpu_runtime.memory.buffer_data import BufferTensorData
+from wgpu_runtime.runtime.frame import Frame, Value
+from wgpu_runtime.runtime.machine import Machine, RunState
+from wgpu_runtime.runtime.weights import Borrowed
 
 
 class State(RunState):

@@ -7,8 +7,8 @@ import onnx
 from conftest import open_device
 from graphs import assert_same, floats, noise
 from processes import ROOT
+from profiling.test_tuning import cache  # noqa: F401
 from samples import WIDTH, mlp_output, mlp_proto
-from test_tuning import cache  # noqa: F401
 from typer.testing import CliRunner
 
 import wgpu_runtime as wr

@@ -7,11 +7,11 @@ other projects' tests nothing.
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from wgpu_runtime._checkout import find_sibling_packages as _find_sibling_packages
+from wgpu_runtime import _finder
 
 __version__ = "0.1.0"
 
-_find_sibling_packages()
+_finder.install()
 
 
 def load_ipython_extension(shell: object) -> None:

@@ -1,5 +1,10 @@
 """Every public name of the package, and nothing else."""
 
+from wgpu_runtime.arrays.images import *
+from wgpu_runtime.arrays.namespace import *
+from wgpu_runtime.compiler.quantization.quantize import quantize
+from wgpu_runtime.custom.kernels import *
+from wgpu_runtime.custom.operators import *
 from wgpu_runtime.errors import (
     DeviceError,
     Error,
@@ -9,27 +14,22 @@ from wgpu_runtime.errors import (
     TensorDisposedError,
     UnsupportedError,
 )
-from wgpu_runtime.execution.comparison import compare
-from wgpu_runtime.execution.planning import plan
-from wgpu_runtime.execution.storage import ModelStorage
-from wgpu_runtime.execution.trace import Trace
-from wgpu_runtime.execution.tracing import record
-from wgpu_runtime.execution.worker import Worker
 from wgpu_runtime.graph.layer import Layer
 from wgpu_runtime.graph.loader import load
 from wgpu_runtime.graph.model import Model
-from wgpu_runtime.inference_session import *
-from wgpu_runtime.interop import *
+from wgpu_runtime.jit.compiling import CompiledFunction, compile
 from wgpu_runtime.memory.allocator import AllocScope, DeviceType, TensorAllocator
 from wgpu_runtime.memory.array_data import ArrayTensorData
 from wgpu_runtime.memory.buffer_data import BufferTensorData
 from wgpu_runtime.memory.data import TensorData
 from wgpu_runtime.memory.device import Device, default_device
+from wgpu_runtime.memory.interop import *
 from wgpu_runtime.memory.tensor import Tensor, tensor
 from wgpu_runtime.memory.typed import TensorFloat, TensorInt
-from wgpu_runtime.quantization import quantize
-from wgpu_runtime.script.compiling import CompiledFunction, compile
-from wgpu_runtime.script.custom_operators import *
-from wgpu_runtime.script.images import *
-from wgpu_runtime.script.kernels import *
-from wgpu_runtime.script.namespace import *
+from wgpu_runtime.ort.session import *
+from wgpu_runtime.profiling.comparison import compare
+from wgpu_runtime.profiling.planning import plan
+from wgpu_runtime.profiling.trace import Trace
+from wgpu_runtime.profiling.tracing import record
+from wgpu_runtime.runtime.storage import ModelStorage
+from wgpu_runtime.runtime.worker import Worker

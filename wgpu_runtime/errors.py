@@ -1,5 +1,8 @@
 """The errors that the runtime raises. Each says what was wrong, where, and what to do."""
 
+import difflib
+from collections.abc import Iterable
+
 
 class Error(Exception):
     """Base of every error of the runtime."""
@@ -38,3 +41,9 @@ class BadIndexError(InputError, IndexError):
 
 class NotPicklableError(UnsupportedError, TypeError):
     """Also a TypeError, as callers of `pickle` and `copy` expect."""
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """A sentence that offers the closest known name, or "" if none is close."""
+    close = difflib.get_close_matches(str(name), [str(other) for other in known], n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""

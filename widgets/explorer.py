@@ -6,11 +6,10 @@ from typing import Any
 import anywidget
 import traitlets
 
-from wgpu_runtime.errors import InputError
-from wgpu_runtime.execution import trace_json
-from wgpu_runtime.execution.program import suggest
-from wgpu_runtime.execution.trace import Trace
-from wgpu_runtime.execution.values import digest
+from wgpu_runtime.errors import InputError, suggest
+from wgpu_runtime.profiling import trace_json
+from wgpu_runtime.profiling.digests import digest
+from wgpu_runtime.profiling.trace import Trace
 
 from .assets import PALETTE, asset, bundle
 from .picture import picture

@@ -3,8 +3,8 @@
 import keyword
 from typing import Any
 
+from wgpu_runtime.custom.kernels import kernel
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.script.kernels import kernel
 
 
 def register(shell: Any) -> None:

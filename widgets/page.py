@@ -5,8 +5,8 @@ import hashlib
 import json
 from string import Template
 
-from wgpu_runtime.execution import trace_json
-from wgpu_runtime.execution.trace import Trace
+from wgpu_runtime.profiling import trace_json
+from wgpu_runtime.profiling.trace import Trace
 
 from .assets import PALETTE, asset, bundle
 from .markup import text

@@ -4,8 +4,8 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
-from wgpu_runtime.execution.comparison import Comparison
-from wgpu_runtime.execution.trace import Trace, TracedTensor
+from wgpu_runtime.profiling.comparison import Comparison
+from wgpu_runtime.profiling.trace import Trace, TracedTensor
 from wgpu_runtime.sizes import format_bytes
 
 from .assets import PALETTE

@@ -6,12 +6,12 @@ from collections import Counter
 import numpy as np
 
 from wgpu_runtime.errors import Error
-from wgpu_runtime.execution.comparison import Comparison, Difference
-from wgpu_runtime.execution.lifetimes import title_of
 from wgpu_runtime.graph.model import Model
 from wgpu_runtime.memory.device import Device
 from wgpu_runtime.memory.stats import MemoryStats
 from wgpu_runtime.memory.tensor import Tensor
+from wgpu_runtime.profiling.comparison import Comparison, Difference
+from wgpu_runtime.profiling.lifetimes import title_of
 from wgpu_runtime.sizes import format_bytes
 
 from .assets import PALETTE

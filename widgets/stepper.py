@@ -7,11 +7,10 @@ from typing import Any
 import ipywidgets
 import numpy as np
 
-from wgpu_runtime.errors import Error, InputError
-from wgpu_runtime.execution.program import suggest
-from wgpu_runtime.execution.values import is_numeric, statistics
-from wgpu_runtime.execution.worker import Worker
+from wgpu_runtime.errors import Error, InputError, suggest
 from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.profiling.digests import is_numeric, statistics
+from wgpu_runtime.runtime.worker import Worker
 from wgpu_runtime.sizes import format_bytes
 
 from .markup import card, note, number, table, tag

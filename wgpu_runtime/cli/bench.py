@@ -9,11 +9,11 @@ import typer
 
 from wgpu_runtime.cli import arguments
 from wgpu_runtime.cli.output import print_table
-from wgpu_runtime.execution.tuner import planned_launches, seconds_of
-from wgpu_runtime.execution.worker import Worker
 from wgpu_runtime.graph.loader import load
 from wgpu_runtime.memory.device import device_or_default
 from wgpu_runtime.memory.stats import MemoryStats
+from wgpu_runtime.profiling.tuner import planned_launches, seconds_of
+from wgpu_runtime.runtime.worker import Worker
 from wgpu_runtime.sizes import format_bytes
 
 _LISTED_LAYERS = 10

@@ -12,9 +12,9 @@ from wgpu_runtime.cli.bench import memory_summary, milliseconds
 from wgpu_runtime.cli.output import print_table
 from wgpu_runtime.cli.trace import trace_with_values
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.execution.planning import plan
-from wgpu_runtime.execution.worker import Worker
 from wgpu_runtime.graph.loader import load
+from wgpu_runtime.profiling.planning import plan
+from wgpu_runtime.runtime.worker import Worker
 
 #: Both are made by scripts/train_demo_model.py.
 MODEL = Path(__file__).with_name("digits.onnx")

@@ -9,12 +9,12 @@ import typer
 
 from wgpu_runtime.cli import arguments
 from wgpu_runtime.cli.output import print_table, printable
+from wgpu_runtime.compiler.support import operator_support
 from wgpu_runtime.errors import OutOfMemoryError, UnsupportedError
-from wgpu_runtime.execution.planning import plan
-from wgpu_runtime.execution.support import operator_support
 from wgpu_runtime.graph.layer import TensorInfo
 from wgpu_runtime.graph.loader import load
 from wgpu_runtime.graph.model import Model
+from wgpu_runtime.profiling.planning import plan
 from wgpu_runtime.sizes import format_bytes
 
 _JSON_VERSION = 1

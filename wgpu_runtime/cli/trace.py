@@ -9,10 +9,10 @@ import typer
 from wgpu_runtime.cli import arguments
 from wgpu_runtime.cli.output import print_table
 from wgpu_runtime.dtypes import Array
-from wgpu_runtime.execution.trace import Trace
-from wgpu_runtime.execution.tracing import draws_random_numbers
-from wgpu_runtime.execution.worker import Worker
 from wgpu_runtime.graph.loader import load
+from wgpu_runtime.profiling.trace import Trace
+from wgpu_runtime.profiling.tracing import draws_random_numbers
+from wgpu_runtime.runtime.worker import Worker
 from wgpu_runtime.sizes import format_bytes
 
 _MOST_SNAPSHOTS = 16

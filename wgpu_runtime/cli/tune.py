@@ -2,9 +2,9 @@
 
 from wgpu_runtime.cli import arguments
 from wgpu_runtime.cli.output import print_table
-from wgpu_runtime.execution import tuner
 from wgpu_runtime.graph.loader import load
 from wgpu_runtime.memory.device import device_or_default
+from wgpu_runtime.profiling import tuner
 
 
 def tune(

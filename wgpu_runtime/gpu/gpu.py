@@ -309,4 +309,4 @@ def fill_launch(place: Place, start: int, nbytes: int, word: int, mask: int = -1
     operand = Operand("y", UINT32, lanes=1, written=True, constant=False)
     params = {"count": count, "word": word, "mask": mask}
     operands = [(operand, Span(place, start, start))]
-    return make_launch("copy/fill", ceil_div(count, 64), operands, params, {})
+    return make_launch("common/fill", ceil_div(count, 64), operands, params, {})

@@ -4,7 +4,7 @@ from typing import Any
 
 from wgpu_runtime.gpu.lock import LOCK
 
-#: Each has a method for every event. See execution/journal.py.
+#: Each has a method for every event. See profiling/journal.py.
 observers: list[Any] = []
 
 

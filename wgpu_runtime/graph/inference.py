@@ -19,12 +19,12 @@ from wgpu_runtime.graph.bodies import (
     check_signature,
     without_shape,
 )
+from wgpu_runtime.graph.contrib_inference import for_inference
 from wgpu_runtime.graph.layer import Layer, TensorInfo
 from wgpu_runtime.graph.literals import constant_value, is_constant
 from wgpu_runtime.graph.nodes import ONNX_ERRORS, sort_layers, to_layers
-from wgpu_runtime.graph.screening import check_type_nesting
 from wgpu_runtime.graph.source import Source
-from wgpu_runtime.graph.stand_ins import for_inference
+from wgpu_runtime.graph.validation import check_type_nesting
 from wgpu_runtime.graph.weights import Weight, open_tensor, values_of
 from wgpu_runtime.limits import check_rank
 

@@ -19,7 +19,7 @@ from wgpu_runtime.graph.nodes import (
     rename_values,
     subgraphs,
 )
-from wgpu_runtime.graph.screening import check_nesting, check_node_count
+from wgpu_runtime.graph.validation import check_nesting, check_node_count
 from wgpu_runtime.limits import MAX_CALL_DEPTH, MAX_PROTO_BYTES
 
 _Key = tuple[str, str, str]

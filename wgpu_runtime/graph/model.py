@@ -10,6 +10,7 @@ from typing import Any, SupportsIndex
 
 import onnx
 
+from wgpu_runtime.errors import InputError
 from wgpu_runtime.graph.constant import Constant
 from wgpu_runtime.graph.layer import Layer, TensorInfo
 from wgpu_runtime.graph.weights import HostWeights
@@ -75,7 +76,7 @@ class Model:
 
         Gives a Tensor, or a tuple of them in the order of `outputs`.
         """
-        return import_module("wgpu_runtime.script.calls").call_model(self, inputs, named)
+        return import_module("wgpu_runtime.jit.calls").call_model(self, inputs, named)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         """A pickle holds the graph and every weight, so it opens without the model's files."""
@@ -121,3 +122,10 @@ class Model:
 
     def _repr_html_(self) -> str:
         return import_module("wgpu_runtime.widgets.reprs").model_html(self)
+
+
+def check_model(model: Model) -> None:
+    if not isinstance(model, Model):
+        raise InputError(
+            f"A Model is needed, not {type(model).__name__}. Call wgpu_runtime.load() first."
+        )

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from wgpu_runtime.errors import ModelError, UnsupportedError
 from wgpu_runtime.files import open_regular, reason
 from wgpu_runtime.graph.data_file import DataFile, FileVersion
-from wgpu_runtime.graph.screening import screened
+from wgpu_runtime.graph.validation import screened
 from wgpu_runtime.limits import MAX_NESTING, MAX_PROTO_BYTES
 
 ModelSource: TypeAlias = (

@@ -57,7 +57,7 @@ class Device:
         #: For weights, and for tensors that no allocator owns.
         self._pool = self._new_pool(None)
         self._tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        #: Uploaded weights, shared by all workers. See execution/weights.py.
+        #: Uploaded weights, shared by all workers. See runtime/weights.py.
         self._weights: dict[Hashable, Any] = {}
         with LOCK:
             open_devices.add(self)

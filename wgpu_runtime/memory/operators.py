@@ -24,7 +24,7 @@ _OPERATOR_UFUNCS = {getattr(np, name): name for name in _OPERATOR_NAMES.split()}
 @functools.cache
 def script(name: str) -> Any:
     """Array functions are built on tensors, so they are imported when they are first used."""
-    return getattr(import_module("wgpu_runtime.script.namespace"), name)
+    return getattr(import_module("wgpu_runtime.arrays.namespace"), name)
 
 
 def _is_operand(value: object) -> bool:

@@ -1,14 +1,9 @@
 """Snapshots of memory use, and the rows of the leak report."""
 
-import os
-import sys
 from dataclasses import dataclass
-from types import FrameType
 
 from wgpu_runtime.dtypes import DType, Shape
 from wgpu_runtime.sizes import format_bytes
-
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 @dataclass(frozen=True)
@@ -41,11 +36,3 @@ class LiveTensor:
         name = f"{self.name!r} " if self.name else ""
         size = format_bytes(self.nbytes)
         return f"{name}{self.dtype}{list(self.shape)}, {size}, made at {self.filename}:{self.line}"
-
-
-def user_line() -> tuple[str, int]:
-    """The innermost caller outside this package."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame = frame.f_back
-    return (frame.f_code.co_filename, frame.f_lineno) if frame else ("<unknown>", 0)

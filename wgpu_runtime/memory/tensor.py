@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 
+from wgpu_runtime.callers import user_line
 from wgpu_runtime.dtypes import Array, DType, Shape, storable
 from wgpu_runtime.errors import BadIndexError, InputError, NotPicklableError, TensorDisposedError
 from wgpu_runtime.gpu.lock import LOCK
@@ -18,12 +19,12 @@ from wgpu_runtime.memory.buffer_data import BufferTensorData
 from wgpu_runtime.memory.data import TensorData
 from wgpu_runtime.memory.device import Device, device_or_default
 from wgpu_runtime.memory.operators import ArrayOperators, script
-from wgpu_runtime.memory.stats import LiveTensor, user_line
+from wgpu_runtime.memory.stats import LiveTensor
 
 if TYPE_CHECKING:
     from wgpu_runtime.memory.allocator import TensorAllocator
 
-#: The graph that array functions add to while `compile` traces a function. See script/traced.py.
+#: The graph that array functions add to while `compile` traces a function. See arrays/traced.py.
 active_trace: ContextVar[Any] = ContextVar("active_trace", default=None)
 
 
@@ -237,7 +238,7 @@ class Tensor(ArrayOperators):
         offset = self._offset_of(index)
         if offset is not None:
             return self.data._cached(self._size)[offset]
-        from wgpu_runtime.ops.indexing import read_part
+        from wgpu_runtime.arrays.indexing import read_part
 
         return read_part(self, index)
 
@@ -252,7 +253,7 @@ class Tensor(ArrayOperators):
         if offset is not None:
             self._write_element(offset, value)
             return
-        from wgpu_runtime.ops.indexing import write_part
+        from wgpu_runtime.arrays.indexing import write_part
 
         write_part(self, index, value)
 

@@ -1,11 +1,11 @@
-"""Operators, a module for each family. Importing a module registers its operators."""
+"""Operators, a folder for each family. Importing a module registers its operators."""
 
 import importlib
 import pkgutil
 
 #: It imports all of onnx.reference, which waits until a layer needs the host.
-_LAZY = {"host_corrections"}
+_LAZY = {f"{__name__}.host.corrections"}
 
-for _module in pkgutil.iter_modules(__path__):
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
     if _module.name not in _LAZY:
-        importlib.import_module(f"{__name__}.{_module.name}")
+        importlib.import_module(_module.name)

@@ -1,3 +1,0 @@
-{# The right factor. Its reader defines `column_at(base, vector) -> Column`, and `right(column, quad)`,
-   which gives four rows of a vector of four columns, with zeros past the end of K. #}
-# include "gemm/columns_of_codes.wgsl" if coding else "gemm/columns_of_matrix.wgsl"

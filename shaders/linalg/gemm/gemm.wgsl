@@ -1,0 +1,121 @@
+{# y = formula(A B, x1, x2, ...), laid out by `tile` (see ops/linalg/tiles.py). K goes by in quads.
+
+   The file `left` reads A. It defines `row_at(base, m) -> Row` and `depth_at(quad) -> Depth`,
+   which do the index arithmetic once, and `left(row, depth) -> vec4f`. #}
+# from "common/macros.wgsl" import unravel, offset with context
+# import "elementwise/formula.wgsl" as formulas with context
+# set threads = tile.across * tile.down * tile.slices
+# set span = tile.width // 4
+# set results = (modes | map("first") | list) + ["y"]
+# if formula.lines
+{{ formulas.library() }}
+# endif
+{{ formulas.define("formula", formula) }}
+# include "linalg/gemm/" ~ left ~ ".wgsl"
+# include "linalg/gemm/columns.wgsl"
+
+struct Bases {
+# for name in results
+    {{ name }}: u32,
+# endfor
+}
+
+fn finish(bases: Bases, m: u32, vector: u32, sum: vec4f) {
+    let n = 4u * vector;
+    if m >= p.m || n >= p.n { return; }
+# for name, mode in modes
+{{ formulas.load_lanes(name, mode, "bases.%s + m * p.%s_row + n * p.%s_step" % (name, name, name), 4) }}
+# endfor
+    let result = {{ formulas.apply(modes, 4, "sum") }};
+    let at = bases.y + m * p.y_row + n * p.y_step;
+# if operands.y.lanes == 4
+    store_y(at / 4u, result);
+# else
+  # for lane in range(4)
+    if n + {{ lane }}u < p.n { store_y(at + {{ lane }}u * p.y_step, result[{{ lane }}]); }
+  # endfor
+# endif
+}
+
+# include "common/accumulate.wgsl"
+
+{# Adds one quad to every accumulator. The caller gives row i's four values of A. #}
+# macro multiply()
+  # for i in range(tile.rows)
+        let a{{ i }} = {{ caller(i) | trim }};
+    # for j in range(tile.vectors)
+        sum{{ i }}_{{ j }} = accumulate(sum{{ i }}_{{ j }}, a{{ i }}, b{{ j }});
+    # endfor
+  # endfor
+# endmacro
+
+{# A's tile has a spare vector in each row, which spreads a column over the memory banks. #}
+# set a_size = tile.height * (tile.depth + 1) if tile.sharing == "workgroup" else 0
+# set b_size = 4 * tile.depth * span if tile.sharing == "workgroup" else 0
+# set sums_size = tile.slices * tile.height * span if tile.slices > 1 else 0
+# if a_size or sums_size
+var<workgroup> scratch: array<vec4f, {{ [a_size + b_size, sums_size] | max }}>;
+# endif
+
+@compute @workgroup_size({{ threads }})
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
+    let index = group_index(group);
+    if index >= p.groups { return; }
+    // Neighbouring workgroups share their columns of B, which so stay in the cache.
+    let first_row = index % p.tiles_1 * {{ tile.height }}u;
+    let first_vector = index / p.tiles_1 % p.tiles_0 * {{ span }}u;
+# if "batch" in params
+{{ unravel("index / (p.tiles_0 * p.tiles_1)", "batch") }}
+    let a_base = {{ offset("batch", "a_batch") }};
+    let b_base = {{ offset("batch", "b_batch") }};
+    let bases = Bases({% for name in results %}{{ offset("batch", name ~ "_batch") }}, {% endfor %});
+# else
+    let a_base = 0u;
+    let b_base = 0u;
+    let bases = Bases();
+# endif
+    // As constants, these tell a software adapter that all threads read the same rows.
+    let x = thread % {{ tile.across }}u;
+    let y = {{ "thread / %du %% %du" % (tile.across, tile.down) if tile.down > 1 else "0u" }};
+    let slice = {{ "thread / %du" % (tile.across * tile.down) if tile.slices > 1 else "0u" }};
+    let quads = (p.k + 3u) / 4u;
+# for i in range(tile.rows)
+    {% for j in range(tile.vectors) %}var sum{{ i }}_{{ j }} = vec4f(); {% endfor +%}
+# endfor
+
+# if tile.sharing == "workgroup"
+  # include "linalg/gemm/through_workgroup.wgsl"
+# else
+  # include "linalg/gemm/through_registers.wgsl"
+# endif
+
+# if tile.slices > 1
+  # for i in range(tile.rows)
+    # for j in range(tile.vectors)
+    scratch[(slice * {{ tile.height }}u + y + {{ i * tile.down }}u) * {{ span }}u + x + {{ j * tile.across }}u] = sum{{ i }}_{{ j }};
+    # endfor
+  # endfor
+    workgroupBarrier();
+    for (var item = thread; item < {{ tile.height * span }}u; item += {{ threads }}u) {
+        var total = scratch[item];
+        for (var other = 1u; other < {{ tile.slices }}u; other++) {
+            total += scratch[item + other * {{ tile.height * span }}u];
+        }
+        finish(bases, first_row + item / {{ span }}u, first_vector + item % {{ span }}u, total);
+    }
+# elif tile.down == 1 and tile.rows > 4
+    // A loop that shifts the sums along compiles the epilogue once, not once a row.
+    for (var i = 0u; i < {{ tile.rows }}u; i++) {
+  # for j in range(tile.vectors)
+        finish(bases, first_row + i, first_vector + x + {{ j * tile.across }}u, sum0_{{ j }});
+        {% for i in range(1, tile.rows) %}sum{{ i - 1 }}_{{ j }} = sum{{ i }}_{{ j }}; {% endfor +%}
+  # endfor
+    }
+# else
+  # for i in range(tile.rows)
+    # for j in range(tile.vectors)
+    finish(bases, first_row + y + {{ i * tile.down }}u, first_vector + x + {{ j * tile.across }}u, sum{{ i }}_{{ j }});
+    # endfor
+  # endfor
+# endif
+}

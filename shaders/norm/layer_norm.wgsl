@@ -1,0 +1,31 @@
+{# Layer normalisation if `centered`, else RMS normalisation. y may be x. #}
+# from "common/team.wgsl" import for_each_row with context
+# include "norm/rows.wgsl"
+
+# call for_each_row()
+    let start = row * p.items;
+    let end = select(0u, p.items, is_real);
+    let count = f32(p.items * {{ operands.x.lanes }}u);
+  # if centered
+    // Summing distances from one of the values keeps a large common offset from costing digits.
+    let pivot = first_of(load_x(start));
+    var sums = Item();
+    for (var i = member; i < end; i += {{ team.size }}u) { sums += load_x(start + i) - pivot; }
+    let mean = pivot + team_sum(sum_of(sums), thread) / count;
+  # else
+    let mean = 0.0;
+  # endif
+    var squares = Item();
+    for (var i = member; i < end; i += {{ team.size }}u) {
+        let deviation = load_x(start + i) - mean;
+        squares += deviation * deviation;
+    }
+    let inverse_deviation = 1.0 / sqrt(team_sum(sum_of(squares), thread) / count + p.epsilon);
+    for (var i = member; i < end; i += {{ team.size }}u) {
+        let normal = (load_x(start + i) - mean) * inverse_deviation;
+        store_y(start + i, normal{{ " * load_scale(i)" if "scale" in operands }}{{ " + load_bias(i)" if "bias" in operands }});
+    }
+  # for name in ("mean", "inverse_deviation") if name in operands
+    if is_real && member == 0u { store_{{ name }}(row, {{ name }}); }
+  # endfor
+# endcall

@@ -1,0 +1,66 @@
+{# gemm.wgsl for a few rows and a quantised weight, as in decoding text. The weight is read once, so
+   a thread takes `run` codes at a time, uses all of each word, and scales only their sum. #}
+# import "elementwise/formula.wgsl" as formulas with context
+# set threads = tile.across * tile.slices
+# if formula.lines
+{{ formulas.library() }}
+# endif
+{{ formulas.define("formula", formula) }}
+# include "linalg/gemm/columns_of_codes.wgsl"
+# set words = run * coding.bits // 32
+# if tile.slices > 1
+var<workgroup> partial: array<array<vec4f, {{ threads }}>, {{ tile.rows }}>;
+# endif
+
+@compute @workgroup_size({{ threads }})
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
+    let index = group_index(group);
+    if index >= p.groups { return; }
+    let vector = index * {{ tile.across }}u + thread % {{ tile.across }}u;
+    let slice = {{ "thread / %du" % tile.across if tile.slices > 1 else "0u" }};
+    let column = column_at(0u, vector);
+    var sums: array<vec4f, {{ tile.rows }}>;
+    for (var run = slice; run < p.k / {{ run }}u; run += {{ tile.slices }}u) {
+        let block = {{ "block_at(column.at, run / %du)" % (coding.block // run) if coding.block else "column.whole" }};
+# for word in range(words)
+        let words{{ word }} = load_b(column.at + (run * {{ words }}u + {{ word }}u) * p.b_width);
+# endfor
+# for quad in range(run // 4)
+  # set bit = 4 * quad * coding.bits
+        let b{{ quad }} = centered(words{{ bit // 32 }} >> vec4u({{ bit % 32 }}u), block.zero);
+# endfor
+# for m in range(tile.rows)
+        let at{{ m }} = bitcast<u32>(bitcast<i32>(min({{ m }}u, p.m - 1u) * p.a_row) >> 2u) + run * {{ run // 4 }}u;
+        sums[{{ m }}] += block.scale * (vec4f(){% for quad in range(run // 4) %} + b{{ quad }} * load_a(at{{ m }} + {{ quad }}u){% endfor %});
+# endfor
+    }
+# if tile.slices > 1
+  # for m in range(tile.rows)
+    partial[{{ m }}][thread] = sums[{{ m }}];
+  # endfor
+    workgroupBarrier();
+# endif
+
+    let n = 4u * vector;
+    for (var m = slice; m < p.m && n < p.n; m += {{ tile.slices }}u) {
+# if tile.slices > 1
+        var sum = vec4f();
+        for (var other = thread % {{ tile.across }}u; other < {{ threads }}u; other += {{ tile.across }}u) {
+            sum += partial[m][other];
+        }
+# else
+        let sum = sums[m];
+# endif
+# for name, mode in modes
+{{ formulas.load_lanes(name, mode, "m * p.%s_row + n * p.%s_step" % (name, name), 4) }}
+# endfor
+        let result = {{ formulas.apply(modes, 4, "sum") }};
+# if operands.y.lanes == 4
+        store_y((m * p.y_row + n) / 4u, result);
+# else
+        for (var lane = 0u; lane < min(4u, p.n - n); lane++) {
+            store_y(m * p.y_row + (n + lane) * p.y_step, result[lane]);
+        }
+# endif
+    }
+}

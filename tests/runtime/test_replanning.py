@@ -1,0 +1,407 @@
+"""Plans that are made from earlier plans, and steps that share their recording."""
+
+import dataclasses
+import itertools
+import random
+from collections import defaultdict
+
+import node_cases
+import numpy as np
+import onnx
+import onnx.compose
+import pytest
+from graphs import assert_same, build, floats, ints, node, noise, oracle
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from onnx.numpy_helper import to_array
+from ops.control.test_control_flow import branch
+from plain_recording import State, description, plain_description
+from samples import MINILM, mlp, mlp_output, mlp_proto
+
+import wgpu_runtime as wr
+from wgpu_runtime.compiler.program import Options, compile_program
+from wgpu_runtime.dtypes import stand_in
+from wgpu_runtime.gpu.target import Target
+from wgpu_runtime.ops import registry
+from wgpu_runtime.ops.elementwise.kernel import apply
+from wgpu_runtime.runtime.recording import Recorder, known_imports
+from wgpu_runtime.runtime.weights import Weights
+
+FLOAT = np.float32
+LENGTHS = {
+    "growing": range(24),
+    "shrinking": range(24, -1, -1),
+    "shuffled": random.Random(0).choices([0, 1, 2, 3, 4, 5, 8, 31, 32, 33, 39], k=24),
+}
+
+
+class Replanner:
+    """Plans a model of one segment without a device, and checks each plan against the oracle."""
+
+    def __init__(self, model, optimize=True, software=False, float64=False):
+        self.model = model if isinstance(model, wr.Model) else wr.load(model)
+        options = Options(True, False, optimize, "float32", float64)
+        self.program = compile_program(self.model, list(self.model.outputs), options)
+        (self.segment,) = self.program.segments
+        self.setting, self.state = (Target(software=software, float64=float64), Weights()), State()
+        self.recorder = Recorder(self.program, self.segment, *self.setting)
+
+    def plan(self, inputs, check=True):
+        segment = self.segment
+        imports = {
+            name: x if name in segment.by_value else stand_in(x.shape, x.dtype)
+            for name, x in ((name, inputs[name]) for name in segment.imports)
+        }
+        plan = self.recorder.record(known_imports(segment, imports), self.state)
+        if check:
+            expected = plain_description(self.program, segment, imports, *self.setting, self.state)
+            assert description(plan) == expected
+            assert_apart(plan)
+        return plan
+
+
+def assert_apart(plan):
+    for slot in plan.slots:
+        assert slot.offset + slot.nbytes <= plan.buffer_sizes[slot.placement.buffer]
+    for a, b in itertools.combinations(plan.slots, 2):
+        if a.first <= b.last and b.first <= a.last and a.placement.buffer == b.placement.buffer:
+            assert a.offset + a.nbytes <= b.offset or b.offset + b.nbytes <= a.offset
+
+
+def decoder(blocks=3, spelled_out=False):
+    """`spelled_out` has the cache's Concat and the shape arithmetic of a plain export."""
+    nodes = [
+        node("Shape", "key0", "past_shape"),
+        node("Gather", "past_shape two", "start"),
+        node("Shape", "x0", "x_shape"),
+        node("Gather", "x_shape one", "count"),
+        node("Add", "start count", "stop"),
+        node("Range", "start stop one", "range"),
+        node("Unsqueeze", "range first", "positions"),
+    ]
+    weights = {"one": np.int64(1), "two": np.int64(2), "first": ints(0), "heads": ints(1, -1, 2, 8)}
+    weights |= {"cos": noise(300, 4), "sin": noise(300, 4, seed=1), "flat": ints(1, -1, 16)}
+    inputs, outputs = {"x0": (FLOAT, (1, "n", 16))}, [f"x{blocks}"]
+    for i in range(blocks):
+        nodes += [
+            node("MatMul", f"x{i} w{i}", f"p{i}"),
+            node("Reshape", f"p{i} heads", f"h{i}"),
+            node("Transpose", f"h{i}", f"v{i}", perm=[0, 2, 1, 3]),
+            node("RotaryEmbedding", f"v{i} cos sin positions", f"k{i}", name=f"rotary{i}"),
+        ]
+        if spelled_out:
+            nodes += [
+                node("Concat", f"key{i} k{i}", f"new_key{i}", axis=2),
+                node("Concat", f"value{i} v{i}", f"new_value{i}", axis=2),
+                node("Shape", f"new_value{i}", f"shape{i}"),
+                node("Expand", f"new_key{i} shape{i}", f"all{i}"),
+                node("Attention", f"k{i} all{i} new_value{i}", f"a{i}"),
+            ]
+        else:
+            results = f"a{i} new_key{i} new_value{i}"
+            nodes += [node("Attention", f"k{i} k{i} v{i} _ key{i} value{i}", results)]
+        nodes += [
+            node("Transpose", f"a{i}", f"t{i}", perm=[0, 2, 1, 3]),
+            node("Reshape", f"t{i} flat", f"m{i}"),
+            node("Add", f"m{i} x{i}", f"x{i + 1}"),
+        ]
+        weights[f"w{i}"] = noise(16, 16, seed=i) / 4
+        inputs |= dict.fromkeys((f"key{i}", f"value{i}"), (FLOAT, (1, 2, "past", 8)))
+        outputs += [f"new_key{i}", f"new_value{i}"]
+    return build(nodes, inputs, " ".join(outputs), weights, 23)
+
+
+def decoder_inputs(past, blocks=3, tokens=1):
+    names = [f"{kind}{i}" for i in range(blocks) for kind in ("key", "value")]
+    cache = {name: noise(1, 2, past, 8, seed=seed) for seed, name in enumerate(names)}
+    return {"x0": noise(1, tokens, 16), **cache}
+
+
+def forks():
+    """Its branch, what is overwritten and whether a slice is a view all depend on the length."""
+    nodes = [
+        node("Shape", "x", "rows", end=1),
+        node("Mod", "rows two", "odd"),
+        node("Cast", "odd", "is_odd", to=9),
+        node("Exp", "x", "e"),
+        branch("is_odd", node("Identity", "e", "same"), node("Neg", "e", "negated"), "picked"),
+        node("Softmax", "picked", "soft"),
+        node("Slice", "e zero two", "head"),
+        node("Concat", "soft head", "y", axis=0),
+        node("Mul", "rows two", "twice"),
+    ]
+    return build(nodes, {"x": (FLOAT, ("n", 6))}, "y twice", {"two": ints(2), "zero": ints(0)})
+
+
+def shaped_by_value():
+    nodes = [node("Tile", "x times", "tiled"), node("Relu", "tiled", "y")]
+    return build(nodes, {"x": (FLOAT, (2, 3)), "times": (np.int64, (2,))})
+
+
+MODELS = {
+    "decoder": (decoder, decoder_inputs),
+    "plain decoder": (lambda: decoder(spelled_out=True), decoder_inputs),
+    "prompts": (decoder, lambda n: decoder_inputs(n // 2, tokens=n % 5 + 1)),
+    "mlp": (mlp_proto, lambda n: {"x": noise(n, 32)}),
+    "forks": (forks, lambda n: {"x": noise(n, 6)}),
+    "by value": (shaped_by_value, lambda n: {"x": noise(2, 3), "times": ints(n, 1 + n % 2)}),
+}
+
+
+@pytest.mark.parametrize("lengths", LENGTHS)
+@pytest.mark.parametrize("name", MODELS)
+def test_each_plan_is_that_of_a_plain_recording(name, lengths):
+    make, inputs_for = MODELS[name]
+    for is_tuned in (False, True):
+        replanner = Replanner(make(), optimize=is_tuned, software=is_tuned)
+        for length in LENGTHS[lengths]:
+            replanner.plan(inputs_for(length))
+
+
+@pytest.mark.parametrize("name", ["decoder", "plain decoder", "forks", "by value"])
+def test_revised_plans_give_the_right_values(device, name):
+    make, inputs_for = MODELS[name]
+    proto = make()
+    with wr.Worker(wr.load(proto), device=device, host_fallback=False) as worker:
+        for length in (5, 6, 7, 8, 9, 10, 6, 4, 0, 1, 33, 34, 35, 3):
+            inputs = inputs_for(length)
+            for pair in zip(worker.run(inputs).values(), oracle(proto, inputs), strict=True):
+                assert_same(*pair)
+
+
+def test_bound_steps_are_inherited_without_poison_too(fresh_device, monkeypatch):
+    proto, gpu, bound = decoder(), fresh_device._gpu, []
+    with wr.Worker(wr.load(proto), device=fresh_device) as worker:
+        for length in (20, 21, 22):
+            worker.run(decoder_inputs(length))
+        bind, inputs = gpu.bind, decoder_inputs(23)
+        monkeypatch.setattr(gpu, "bind", lambda launch: bound.append(launch) or bind(launch))
+        for pair in zip(worker.run(inputs).values(), oracle(proto, inputs), strict=True):
+            assert_same(*pair)
+    assert bound and not any("matmul" in launch.kernel.template for launch in bound)
+
+
+def test_moved_dispatches_are_those_that_binding_gives(device):
+    gpu = device._gpu
+    with wr.Worker(wr.load(decoder(4)), device=device) as worker:
+        for past in (20, 21, 22, 23):
+            worker.run(decoder_inputs(past, 4))
+            plan = next(reversed(worker.storage._session.engine._plans.values()))
+            expected = [list(map(gpu.bind, launches)) for launches in plan.launches.values()]
+            assert list(filter(None, plan.bound_steps.steps)) == expected
+
+
+@pytest.mark.parametrize("op_type", ["Softmax", "Neg", "Transpose", "CumSum"])
+def test_a_long_chain_of_one_operator_is_recorded_a_few_times(op_type):
+    extra = " zero" * (op_type == "CumSum")
+    nodes = [node(op_type, f"x{i}{extra}", f"x{i + 1}") for i in range(1200)]
+    proto = build(nodes, {"x0": (FLOAT, (2, 4))}, "x1200", {"zero": np.int64(0)})
+    replanner = Replanner(proto, optimize=False)
+    replanner.plan({"x0": noise(2, 4)}, check=False)
+    assert replanner.recorder.recorded <= 5
+
+
+def test_minilm_records_one_block_for_all_six():
+    replanner = Replanner(wr.load(MINILM))
+    for shape in ((1, 16), (1, 17), (3, 7), (1, 1), (1, 18)):
+        replanner.plan(dict.fromkeys(replanner.model.inputs, np.zeros(shape, np.int64)))
+        assert replanner.recorder.recorded < len(replanner.program.steps) / 3
+
+
+@pytest.mark.parametrize("spelled_out", [False, True])
+def test_a_token_records_no_more_steps_for_more_blocks(spelled_out):
+    counts = []
+    for blocks in (3, 9):
+        replanner = Replanner(decoder(blocks, spelled_out))
+        for past in (10, 11):
+            replanner.plan(decoder_inputs(past, blocks))
+        counts.append(replanner.recorder.recorded)
+        # Six steps of shape arithmetic; in each block the rotation and what touches the cache.
+        assert replanner.recorder.visited <= 6 + blocks * (6 if spelled_out else 2)
+    assert counts[0] == counts[1] <= 14
+
+
+def test_a_growing_cache_is_seldom_laid_out_anew_and_a_first_plan_is_tight():
+    replanner = Replanner(decoder())
+    plans = [replanner.plan(decoder_inputs(past), check=False) for past in range(40, 280)]
+    assert len({id(plan.rooms) for plan in plans}) <= 7
+    for past in (40, 41, 100, 279):
+        tight = sum(Replanner(decoder()).plan(decoder_inputs(past)).buffer_sizes)
+        assert sum(plans[past - 40].buffer_sizes) <= tight * (1 if past == 40 else 1.7)
+    short = decoder_inputs(9)
+    assert replanner.plan(short).buffer_sizes == Replanner(decoder()).plan(short).buffer_sizes
+
+
+def test_sizes_below_the_largest_so_far_need_no_more_memory():
+    replanner = Replanner(mlp_proto())
+    largest = sum(replanner.plan({"x": noise(100, 32)}).buffer_sizes)
+    for rows in (10, 80, 90, 95, 30, 99):
+        assert sum(replanner.plan({"x": noise(rows, 32)}).buffer_sizes) <= largest
+
+
+def test_headroom_gives_way_to_a_budget(fresh_device):
+    with wr.Worker(mlp(), device=fresh_device) as worker:
+        worker.execute(noise(4100, 32))
+        needed = worker.stats.total_bytes - fresh_device._gpu.uniforms.nbytes
+    allocator = wr.TensorAllocator(fresh_device, budget_bytes=needed)
+    with wr.Worker(mlp(), allocator=allocator) as worker:
+        for rows in (4000, 4050, 4100):
+            worker.execute(noise(rows, 32))
+        result = worker.peek_output()
+        allocator._pool.budget_bytes = None
+        assert_same(result.numpy(), mlp_output(noise(4100, 32)))
+
+
+def test_a_trace_of_a_revised_plan_has_the_present_shapes(device):
+    model, inputs = wr.load(decoder()), decoder_inputs(13)
+    with wr.Worker(model, device=device) as warm, wr.Worker(model, device=device) as cold:
+        for past in (10, 11, 12):
+            warm.run(decoder_inputs(past))
+        traces = warm.trace(inputs), cold.trace(inputs)
+    rows = [[(x.name, x.shape, x.nbytes, x.first, x.last) for x in t.tensors] for t in traces]
+    assert rows[0] == rows[1]
+    assert [x.dispatches for x in traces[0].layers] == [x.dispatches for x in traces[1].layers]
+
+
+@pytest.mark.parametrize(
+    "first, second",
+    [
+        (node("LeakyRelu", "x", "a", alpha=0.0), node("LeakyRelu", "x", "b", alpha=-0.0)),
+        (node("Softmax", "x", "a", axis=0), node("Softmax", "x", "b", axis=1)),
+        (node("Sub", "x x", "a"), node("Sub", "x z", "b")),
+        (node("Sum", "x w w", "a"), node("Sum", "x w v", "b")),
+        (node("Sub", "x w", "a"), node("Sub", "w x", "b")),
+        (node("Clip", "x low", "a"), node("Clip", "x _ low", "b")),
+        (node("CumSum", "x zero", "a"), node("CumSum", "x one", "b")),
+        (node("RandomUniformLike", "x", "a", name="a"), node("RandomUniformLike", "x", "b")),
+        (node("Gather", "x i", "a", name="a"), node("Gather", "x i", "b", name="b")),
+    ],
+    ids=lambda each: each.op_type,
+)
+@pytest.mark.parametrize("optimize", [False, True])
+def test_steps_that_differ_in_one_detail_are_told_apart(first, second, optimize):
+    inputs = {"x": (FLOAT, ("n", 4)), "z": (FLOAT, ("n", 4)), "i": (np.int64, (2,))}
+    weights = {"w": noise(4), "v": noise(4, seed=1), "low": FLOAT(0.5)}
+    weights |= {"zero": np.int64(0), "one": np.int64(1)}
+    keep = node("Concat", "x z", "kept", axis=0)
+    proto = build(
+        [node("Concat", "z x", "up", axis=0), first, second, keep], inputs, "a b up kept", weights
+    )
+    replanner = Replanner(proto, optimize)
+    for rows in (4, 5):
+        replanner.plan({"x": noise(rows, 4), "z": noise(rows, 4), "i": ints(0, 1)})
+
+
+def plannable_node_cases():
+    """The cases of one node that run on the GPU, with their inputs, by operator and opset."""
+    groups, listed = defaultdict(list), node_cases.read_list()
+    for name, case in node_cases.all_cases().items():
+        graph, arrays = case.model.graph, case.data_sets[0][0]
+        arrays = [to_array(x) if isinstance(x, onnx.TensorProto) else x for x in arrays]
+        is_plain = all(isinstance(x, np.ndarray | np.generic) for x in arrays)
+        if is_plain and len(graph.node) == 1 and name not in listed:
+            operator = registry.OPERATORS.get((graph.node[0].domain, graph.node[0].op_type))
+            if operator and not operator.reads_back:
+                opsets = tuple((each.domain, each.version) for each in case.model.opset_import)
+                groups[graph.node[0].op_type, opsets].append((graph, arrays))
+    return groups
+
+
+def test_an_operators_node_cases_in_one_graph_share_only_what_is_the_same():
+    checked = 0
+    for (_, opsets), cases in plannable_node_cases().items():
+        whole, inputs = onnx.GraphProto(name="all"), {}
+        for number, (graph, arrays) in enumerate(cases * 2):
+            graph = onnx.compose.add_prefix_graph(graph, f"{number}/")
+            whole.MergeFrom(graph)
+            inputs |= {
+                x.name: np.asarray(array) for x, array in zip(graph.input, arrays, strict=True)
+            }
+        imports = [onnx.helper.make_opsetid(*opset) for opset in opsets]
+        proto = onnx.helper.make_model(whole, opset_imports=imports)
+        Replanner(proto, optimize=False, float64=True).plan(inputs)
+        checked += len(cases)
+    assert checked > 1000
+
+
+def test_a_fault_names_its_own_layer_among_alike_ones(device):
+    nodes = [node("Gather", f"table i{n}", f"y{n}", name=f"lookup{n}") for n in range(3)]
+    inputs = {f"i{n}": (np.int64, (None,)) for n in range(3)}
+    proto = build(nodes, inputs, "y0 y1 y2", {"table": floats(1, 2, 3)})
+    with wr.Worker(wr.load(proto), device=device) as worker:
+        for length, bad in ((2, 2), (3, 1), (4, 0)):
+            given = {f"i{n}": np.full(length, 7 if n == bad else 0) for n in range(3)}
+            with pytest.raises(wr.InputError, match=f"lookup{bad}"):
+                worker.run(given)
+
+
+class _Opaque:
+    def __init__(self, launch):
+        self.bind = lambda gpu: gpu.bind(launch)
+
+
+def test_foreign_operators_share_nothing_and_their_launches_find_their_places(device, monkeypatch):
+    calls = []
+
+    def negate(ctx, x):
+        calls.append(x.shape)
+        launch = ctx._launch
+        ctx._launch = lambda made: launch(_Opaque(made))
+        return apply(ctx, "Neg", x)
+
+    monkeypatch.setattr(registry, "_REGISTERED", {})
+    entry = dataclasses.replace(registry.OPERATORS["", "Neg"], run=negate, check=None)
+    registry.register_custom("test", "Negate", entry)
+    nodes = [node("Negate", f"x{i}", f"x{i + 1}", domain="test") for i in range(3)]
+    nodes.append(node("Concat", "x3 z", "y", axis=0))
+    proto = build(nodes, {"x0": (FLOAT, ("n",)), "z": (FLOAT, ("m",))})
+    with wr.Worker(wr.load(proto), device=device, host_fallback=False) as worker:
+        for n, m in ((3, 1), (3, 900), (200, 900), (3, 1)):
+            result = worker.run({"x0": noise(n), "z": noise(m)})["y"]
+            assert_same(result, np.concatenate([-noise(n), noise(m)]))
+    assert calls == [(3,)] * 3 + [(200,)] * 3
+
+
+STEPS = {
+    "Neg": lambda a, b, y: [node("Neg", a, y)],
+    "Add": lambda a, b, y: [node("Add", f"{a} {b}", y)],
+    "Softmax": lambda a, b, y: [node("Softmax", a, y)],
+    "Identity": lambda a, b, y: [node("Identity", a, y)],
+    "MatMul": lambda a, b, y: [node("MatMul", f"{a} w", y)],
+    "Reverse": lambda a, b, y: [node("Slice", f"{a} last far zero last", y)],
+    "Scatter": lambda a, b, y: [node("ScatterElements", f"{a} at {b}", y, axis=1)],
+    "Transposed": lambda a, b, y: [
+        node("Transpose", a, f"{y}t"),
+        node("Exp", f"{y}t", f"{y}e"),
+        node("Transpose", f"{y}e", y),
+    ],
+    "Reshaped": lambda a, b, y: [node("Shape", b, f"{y}s"), node("Reshape", f"{a} {y}s", y)],
+    "Spread": lambda a, b, y: [node("Shape", a, f"{y}s"), node("Expand", f"row {y}s", y)],
+    "Half": lambda a, b, y: [
+        node("Concat", f"{a} {b}", f"{y}c", axis=0),
+        node("Split", f"{y}c", f"{y}u {y}", num_outputs=2),
+    ],
+    "Other": lambda a, b, y: [
+        node("ReduceSum", "z zero", f"{y}r"),
+        node("Mul", f"{a} {y}r", y),
+    ],
+}
+
+
+@settings(max_examples=settings().max_examples * 4)
+@given(st.data(), st.booleans())
+def test_random_graphs_at_random_shapes_get_the_plans_of_a_plain_recording(data, optimize):
+    names, nodes = ["x"], []
+    kinds = data.draw(st.lists(st.sampled_from(list(STEPS)), min_size=1, max_size=4))
+    for index in range(data.draw(st.integers(2, 12))):
+        a, b = (data.draw(st.sampled_from(names[-3:])) for _ in "ab")
+        nodes += STEPS[data.draw(st.sampled_from(kinds))](a, b, f"y{index}")
+        names.append(f"y{index}")
+    outputs = {names[-1], *data.draw(st.lists(st.sampled_from(names[1:]), max_size=2))}
+    inputs = {"x": (FLOAT, ("n", 4)), "z": (FLOAT, ("m", 4)), "at": (np.int64, ("n", 4))}
+    weights = {"w": noise(4, 4), "row": noise(4), "last": ints(-1), "far": ints(-999)}
+    proto = build(nodes, inputs, " ".join(sorted(outputs)), {**weights, "zero": ints(0)})
+    replanner = Replanner(proto, optimize)
+    lengths = st.tuples(st.sampled_from([0, 1, 2, 4, 5, 70]), st.sampled_from([1, 3, 600]))
+    for n, m in data.draw(st.lists(lengths, min_size=3, max_size=6)):
+        replanner.plan({"x": noise(n, 4), "z": noise(m, 4), "at": np.zeros((n, 4), np.int64)})

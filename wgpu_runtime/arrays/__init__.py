@@ -1,0 +1,1 @@
+"""The array functions, and pictures as tensors."""

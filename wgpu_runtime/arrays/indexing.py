@@ -1,0 +1,93 @@
+"""`tensor[index]` and its assignment: slices on the device, and any index on the host."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from wgpu_runtime.dtypes import Shape
+from wgpu_runtime.errors import BadIndexError, InputError
+from wgpu_runtime.memory.array_data import ArrayTensorData
+from wgpu_runtime.memory.arrays import as_array, convert
+from wgpu_runtime.memory.buffer_data import BufferTensorData
+from wgpu_runtime.memory.tensor import Tensor
+from wgpu_runtime.ops.elementwise.kernel import copy, copy_into
+from wgpu_runtime.ops.view import View, dense_strides
+from wgpu_runtime.runtime.eager import EagerContext
+
+
+def read_part(tensor: Tensor, index: Any) -> Tensor:
+    data, items = tensor.data, _items(index)
+    check_index(tensor, items)
+    if not isinstance(data, BufferTensorData):
+        part = np.array(data._cached(tensor.size).reshape(tensor.shape)[items], order="C")
+        return Tensor(ArrayTensorData(part), part.shape)
+    ctx = EagerContext.beside(data, "indexing")
+    return ctx.result(_basic_view(ctx.view_of(tensor), items))
+
+
+def write_part(tensor: Tensor, index: Any, value: Any) -> None:
+    """A tensor on a device must have the type of the target."""
+    data, items = tensor.data, _items(index)
+    data._check_writable()
+    device = tensor.device
+    if not (isinstance(value, Tensor) and device and value.device):
+        value = convert(as_array(value, "The value"), tensor.dtype, "The value")
+    elif value.device is not device:
+        raise InputError("The value is on another device. Move it with value.to_device(device).")
+    shape = check_fill(value.shape, part := check_index(tensor, items))
+    if not isinstance(data, BufferTensorData):
+        data._cached(tensor.size).reshape(tensor.shape)[items] = value.reshape(shape)
+        return
+    ctx = EagerContext.beside(data, "indexing")
+    source = ctx.view_of(value) if isinstance(value, Tensor) else ctx.upload(value)
+    source = source.restrided(shape, dense_strides(shape))
+    if math.prod(part) == data.capacity:
+        data._fault_word = None  # Nothing is left of the values that it was about.
+    target = _basic_view(ctx.view_of(tensor), items)
+    copy_into(ctx, copy(ctx, source) if data._overlaps(source.data) else source, target)
+    ctx.wrote(tensor)
+
+
+def _items(index: Any) -> tuple[Any, ...]:
+    items = index if isinstance(index, tuple) else (index,)
+    return tuple(item.numpy() if isinstance(item, Tensor) else item for item in items)
+
+
+def check_index(tensor: Tensor, items: tuple[Any, ...]) -> Shape:
+    """The shape of what they select. NumPy works it out, on elements that take no memory."""
+    try:
+        return np.broadcast_to(np.empty((), []), tensor.shape)[items].shape
+    except (IndexError, TypeError, ValueError, OverflowError) as error:
+        cause = str(error).rstrip(". ")
+        raise BadIndexError(f"{tensor!r} cannot take this index: {cause}.") from None
+
+
+def check_fill(shape: Shape, part: Shape) -> Shape:
+    """`shape` without leading ones that the part lacks, if it broadcasts to the part."""
+    extra = max(len(shape) - len(part), 0)
+    pairs = zip(shape[::-1], part[::-1], strict=False)
+    if any(dim != 1 for dim in shape[:extra]) or any(dim not in (1, to) for dim, to in pairs):
+        raise InputError(
+            f"A value of shape {shape} cannot fill a part of shape {part}. Pass one that "
+            "broadcasts to it."
+        )
+    return shape[extra:]
+
+
+def _basic_view(view: View, items: tuple[Any, ...]) -> View:
+    skipped = view.ndim - sum(item is not None and item is not ... for item in items)
+    axis = 0
+    for item in items:
+        if item is ...:
+            axis += skipped
+        elif item is None:
+            view, axis = view.unsqueezed(axis), axis + 1
+        elif isinstance(item, slice):
+            positions = range(view.shape[axis])[item]
+            step = positions.step if len(positions) > 1 else 1
+            view, axis = view.sliced(axis, positions.start, len(positions), step), axis + 1
+        else:
+            view = view.sliced(axis, int(item) % view.shape[axis], 1)
+            view = view.permuted([other for other in range(view.ndim) if other != axis])
+    return view

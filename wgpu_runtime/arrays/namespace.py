@@ -1,0 +1,16 @@
+"""The public array functions. `Tensor` calls the private names here too."""
+# ruff: noqa: F401, F403
+
+from wgpu_runtime.arrays.arguments import result_type
+from wgpu_runtime.arrays.creation import *
+from wgpu_runtime.arrays.data_types import *
+from wgpu_runtime.arrays.elementwise import *
+from wgpu_runtime.arrays.float_bits import *
+from wgpu_runtime.arrays.manipulation import *
+from wgpu_runtime.arrays.operations import op
+from wgpu_runtime.arrays.operations import update as _update
+from wgpu_runtime.arrays.products import *
+from wgpu_runtime.arrays.searching import *
+from wgpu_runtime.arrays.statistics import *
+from wgpu_runtime.arrays.subscripts import getitem as _getitem
+from wgpu_runtime.arrays.subscripts import setitem as _setitem

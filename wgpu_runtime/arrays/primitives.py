@@ -1,0 +1,200 @@
+"""What all array functions are made of: ONNX operators, run at once or added to a trace."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ParamSpec, TypeAlias, TypeVar
+
+import numpy as np
+
+from wgpu_runtime.arrays.indexing import write_part
+from wgpu_runtime.arrays.shape_inference import result_layouts
+from wgpu_runtime.arrays.traced import OPSET, Builder, Traced, make_node, opset_of
+from wgpu_runtime.callers import warn
+from wgpu_runtime.dtypes import Array, storable
+from wgpu_runtime.errors import Error, InputError, OutOfMemoryError, UnsupportedError
+from wgpu_runtime.graph.inference import infer_types
+from wgpu_runtime.graph.layer import Layer, TensorInfo
+from wgpu_runtime.graph.nodes import to_layers
+from wgpu_runtime.memory.arrays import with_default_type
+from wgpu_runtime.memory.buffer_data import BufferTensorData
+from wgpu_runtime.memory.device import Device, device_or_default
+from wgpu_runtime.memory.tensor import Tensor, active_trace
+from wgpu_runtime.ops.host.evaluator import HostOperator
+from wgpu_runtime.ops.reals import NO_FLOAT64
+from wgpu_runtime.ops.refusals import refusal
+from wgpu_runtime.ops.registry import find_operator
+from wgpu_runtime.ops.view import View
+from wgpu_runtime.runtime.eager import EagerContext
+
+#: A NumPy array is a constant, which goes to the device of the tensors beside it.
+Operand: TypeAlias = Tensor | Array
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def is_tracing() -> bool:
+    return active_trace.get() is not None
+
+
+def current_builder() -> Builder | None:
+    return active_trace.get()
+
+
+def as_operand(value: Any) -> Operand:
+    if isinstance(value, Tensor):
+        return value
+    array = with_default_type(value)
+    storable(array.dtype)
+    return array
+
+
+def has_shape(value: object) -> bool:
+    return not isinstance(value, Traced) or value._known_shape is not None
+
+
+def array_function(function: Callable[P, R]) -> Callable[P, R]:
+    """Operators and checks raise a bare clause. This adds the function and its arguments."""
+
+    @functools.wraps(function)
+    def named(*arguments: P.args, **options: P.kwargs) -> R:
+        try:
+            return function(*arguments, **options)
+        except (InputError, UnsupportedError, OutOfMemoryError) as error:
+            raise in_function(error, function.__name__, arguments) from error.__cause__
+
+    return named
+
+
+def in_function(error: Error, name: str, arguments: Iterable[object]) -> Error:
+    clause = str(error)
+    if clause.endswith(".") or "\n" in clause:
+        return error
+    flat = (x for each in arguments for x in (each if isinstance(each, list) else [each]))
+    known = filter(has_shape, flat)
+    described = ", ".join(
+        f"{x.dtype}{list(x.shape)}" for x in known if isinstance(x, Tensor | np.ndarray)
+    )
+    return type(error)(f"In {name}({described}): {clause}.")
+
+
+def device_of(operands: Iterable[object]) -> Device | None:
+    """That of the tensors among them, if any is on a device."""
+    devices = {x.device for x in operands if isinstance(x, Tensor)} - {None}
+    if len(devices) > 1:
+        raise InputError(
+            "These tensors are on different devices. Move them to one with t.to_device(device)."
+        )
+    return next(iter(devices), None)
+
+
+def eager_context(title: str, operands: Sequence[object], device: Device | None) -> EagerContext:
+    """Results come from the pool of the first tensor, so they count against its budget."""
+    stores = [x.data for x in operands if isinstance(x, Tensor)]
+    device = device_or_default(device_of(operands) or device)
+    first = next((data for data in stores if isinstance(data, BufferTensorData)), None)
+    return EagerContext(device, first._pool if first else device._pool, title)
+
+
+def view_of(ctx: EagerContext, operand: Operand) -> View:
+    if isinstance(operand, Tensor) and operand.data.on_gpu:
+        return ctx.view_of(operand)
+    return ctx.upload(np.asarray(operand))
+
+
+def place(operand: Operand, device: Device | None = None) -> Tensor:
+    """The operand as a tensor on a device, or in the trace. Only host values are copied."""
+    if builder := current_builder():
+        builder.device = builder.device or (device and device_or_default(device))
+        return builder.traced(operand)
+    if isinstance(operand, Tensor) and operand.data.on_gpu:
+        return operand
+    ctx = eager_context("an upload", (), device)
+    return ctx.result(view_of(ctx, operand))
+
+
+def apply(op_type: str, /, *inputs: Operand | None, **attributes: Any) -> Tensor:
+    return apply_many(op_type, inputs, **attributes)[0]
+
+
+def apply_many(
+    op_type: str,
+    inputs: Sequence[Operand | None],
+    /,
+    *,
+    outputs: int = 1,
+    domain: str = "",
+    device: Device | None = None,
+    **attributes: Any,
+) -> list[Tensor]:
+    """One ONNX operator. `device` serves where no input is on one."""
+    if builder := current_builder():
+        builder.device = builder.device or (device and device_or_default(device))
+        return _add_to_trace(builder, op_type, inputs, outputs, domain, attributes)
+    names = tuple("" if x is None else f"x{index}" for index, x in enumerate(inputs))
+    results = tuple(f"y{index}" for index in range(outputs))
+    layer = Layer(op_type, op_type, names, results, domain, attributes, opset_of(op_type, domain))
+    ctx = eager_context(op_type, inputs, device)
+    ctx.opset, ctx.output_count = layer.opset, outputs
+    operator, types = find_operator(layer), [None if x is None else x.dtype for x in inputs]
+    if (reason := refusal(layer, types, ctx.target.float64)) or operator is None:
+        return _on_host(ctx, layer, inputs, reason)
+    arguments = [
+        None if x is None else np.asarray(x) if index in operator.host_inputs else view_of(ctx, x)
+        for index, x in enumerate(inputs)
+    ]
+    views = operator.run(ctx, *arguments, **attributes)
+    return [ctx.result(view) for view in ([views] if isinstance(views, View) else views[:outputs])]
+
+
+def _add_to_trace(
+    builder: Builder,
+    op_type: str,
+    inputs: Sequence[Operand | None],
+    outputs: int,
+    domain: str,
+    attributes: dict[str, Any],
+) -> list[Tensor]:
+    traced = [None if x is None else builder.traced(x) for x in inputs]
+    given = ["" if x is None else builder.name_of(x) for x in traced]
+    names = builder.add_node(op_type, given, outputs, domain, attributes)
+    (layer,) = to_layers(builder.nodes[-1:], builder.opsets)
+    layouts = result_layouts(builder, layer, traced)
+    return [builder.value(name, *layout) for name, layout in zip(names, layouts, strict=False)]
+
+
+def _on_host(
+    ctx: EagerContext, layer: Layer, inputs: Sequence[Operand | None], reason: str | None
+) -> list[Tensor]:
+    node = make_node(layer.op_type, layer.inputs, layer.outputs, layer.domain, layer.attributes)
+    opsets = {"": OPSET, layer.domain: layer.opset}
+    (layer,) = to_layers([node], opsets)
+    given = {f"x{index}": np.asarray(x) for index, x in enumerate(inputs) if x is not None}
+    types = infer_types([TensorInfo._of(*pair) for pair in given.items()], [layer], {}, opsets)
+    results = HostOperator(layer, opsets, types)(*given.values())
+    _warn_of_host(
+        "Array functions run on the host, which is slow, for float64 that the device lacks. "
+        "Convert with astype(float32) first."
+        if reason == NO_FLOAT64
+        else f"Array functions run on the host, which is slow, for {layer.op_type}: {reason}."
+    )
+    arrays = [as_operand(result) for result in results]
+    return [ctx.result(view_of(ctx, array)) for array in arrays]
+
+
+_warn_of_host = functools.cache(warn)
+
+
+def assign(target: Tensor, value: Operand) -> None:
+    """Make `target` hold the elements of `value`, which has its shape and type."""
+    builder = current_builder()
+    if builder is None:
+        write_part(target, ..., value)
+        return
+    cell = builder.traced(target)._cell if isinstance(target, Traced) else None
+    if cell is None or cell.is_captured:
+        raise InputError(
+            "A compiled function cannot write to a tensor from outside it. Pass the tensor as an "
+            "argument."
+        )
+    cell.name, cell.shape = builder.name_of(value), builder.traced(value)._known_shape

@@ -1,0 +1,232 @@
+"""The array functions that reduce or accumulate along axes."""
+
+import builtins
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from wgpu_runtime.arrays.arguments import (
+    as_axes,
+    as_axis,
+    as_integer,
+    computable,
+    ints,
+    is_number,
+    is_real,
+)
+from wgpu_runtime.arrays.creation import DTypeLike, astype, full
+from wgpu_runtime.arrays.elementwise import not_equal, sqrt, square, subtract
+from wgpu_runtime.arrays.manipulation import broadcast_to, concat, reshape, sliced, together
+from wgpu_runtime.arrays.primitives import (
+    Operand,
+    apply,
+    array_function,
+    as_operand,
+    has_shape,
+    place,
+)
+from wgpu_runtime.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    INT32,
+    INT64,
+    UINT8,
+    UINT64,
+    UNSIGNED,
+    DType,
+    storable,
+)
+from wgpu_runtime.errors import InputError
+from wgpu_runtime.memory.tensor import Tensor
+
+__all__ = [
+    "all", "any", "argmax", "argmin", "count_nonzero", "cumulative_prod", "cumulative_sum",
+    "diff", "max", "mean", "min", "prod", "std", "sum", "var",
+]  # fmt: skip
+
+Axes = int | Sequence[int] | None
+
+
+def summable(x: Operand) -> Tensor:
+    """In a type that ONNX sums and multiplies: it has nothing for integers below 32 bits."""
+    is_narrow = not is_real(computable(x.dtype)) and x.dtype.itemsize < 4
+    return astype(x, INT32 if is_narrow else x.dtype, copy=False)
+
+
+def _reduce(op_type: str, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    options = {"keepdims": int(bool(keepdims))}
+    if axis is None:
+        return apply(op_type, x, **options)
+    axes = as_axes(axis, x.ndim)
+    return apply(op_type, x, ints(axes), **options) if axes else x.deep_copy()
+
+
+def _total_type(x: Operand, dtype: DTypeLike) -> DType:
+    if dtype is not None:
+        return storable(dtype)
+    return x.dtype if is_real(x.dtype) else UINT64 if x.dtype in UNSIGNED else INT64
+
+
+def _total(op_type: str, x: Any, axis: Axes, dtype: DTypeLike, keepdims: bool) -> Tensor:
+    x = as_operand(x)
+    wanted = _total_type(x, dtype)
+    is_small = op_type == "ReduceSum" and wanted.kind in "iu" and _sums_in_32_bits(x, axis)
+    terms = summable(x if is_small else astype(x, wanted, copy=False))
+    return astype(_reduce(op_type, terms, axis, keepdims), wanted, copy=False)
+
+
+def _sums_in_32_bits(x: Operand, axis: Axes) -> bool:
+    """Then it need not be copied in 64, at eight times its size."""
+    if x.dtype.kind not in "biu" or x.dtype.itemsize > 1 or not has_shape(x):
+        return False
+    count = math.prod(x.shape[each] for each in as_axes(axis, x.ndim))
+    return count * (1 if x.dtype == BOOL else 255) < 1 << 31
+
+
+@array_function
+def sum(x: Any, /, axis: Axes = None, *, dtype: DTypeLike = None, keepdims: bool = False) -> Tensor:
+    """Integers and bools are summed in 64 bits, unless `dtype` says otherwise."""
+    return _total("ReduceSum", x, axis, dtype, keepdims)
+
+
+@array_function
+def prod(
+    x: Any, /, axis: Axes = None, *, dtype: DTypeLike = None, keepdims: bool = False
+) -> Tensor:
+    return _total("ReduceProd", x, axis, dtype, keepdims)
+
+
+def _as_real(x: Any) -> Tensor:
+    x = as_operand(x)
+    return astype(x, x.dtype if is_real(computable(x.dtype)) else FLOAT64, copy=False)
+
+
+@array_function
+def mean(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    return _reduce("ReduceMean", _as_real(x), axis, keepdims)
+
+
+def _variance(x: Tensor, axis: Axes, correction: float, keepdims: bool) -> Tensor:
+    if not is_number(correction) and not isinstance(correction, np.number):
+        raise InputError(f"correction is {correction!r}, but it must be a number")
+    x = astype(x, FLOAT32 if x.dtype in FLOATS else x.dtype, copy=False)
+    count = math.prod(x.shape[each] for each in as_axes(axis, x.ndim))
+    squares = sum(square(x - mean(x, axis, keepdims=True)), axis, keepdims=keepdims)
+    return squares / builtins.max(count - float(correction), 0.0)
+
+
+@array_function
+def var(x: Any, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
+    """The squared deviations are divided by their count less `correction`."""
+    x = _as_real(x)
+    return astype(_variance(x, axis, correction, keepdims), x.dtype, copy=False)
+
+
+@array_function
+def std(x: Any, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
+    x = _as_real(x)
+    return astype(sqrt(_variance(x, axis, correction, keepdims)), x.dtype, copy=False)
+
+
+def _extreme(op_type: str, x: Any, axis: Axes, keepdims: bool) -> Tensor:
+    x = as_operand(x)
+    if not builtins.all(x.shape[each] for each in as_axes(axis, x.ndim)):
+        raise InputError("an empty axis has no largest or smallest value")
+    return astype(_reduce(op_type, summable(x), axis, keepdims), x.dtype, copy=False)
+
+
+@array_function
+def max(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    return _extreme("ReduceMax", x, axis, keepdims)
+
+
+@array_function
+def min(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    return _extreme("ReduceMin", x, axis, keepdims)
+
+
+def _position(op_type: str, x: Any, axis: int | None, keepdims: bool) -> Tensor:
+    x = as_operand(x)
+    x = astype(x, UINT8 if x.dtype == BOOL else computable(x.dtype), copy=False)
+    if axis is not None:
+        return apply(op_type, x, axis=as_axis(axis, x.ndim), keepdims=int(bool(keepdims)))
+    return reshape(apply(op_type, reshape(x, x.size), axis=0), (1,) * x.ndim if keepdims else ())
+
+
+@array_function
+def argmax(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """The first position of the largest value: along the axis, or in the flattened tensor."""
+    return _position("ArgMax", x, axis, keepdims)
+
+
+@array_function
+def argmin(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    return _position("ArgMin", x, axis, keepdims)
+
+
+@array_function
+def all(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    return _reduce("ReduceMin", astype(x, BOOL, copy=False), axis, keepdims)
+
+
+@array_function
+def any(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    return _reduce("ReduceMax", astype(x, BOOL, copy=False), axis, keepdims)
+
+
+@array_function
+def count_nonzero(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    return sum(astype(x, BOOL, copy=False), axis, keepdims=keepdims)
+
+
+def _running(
+    op_type: str, initial: int | None, x: Any, axis: int | None, dtype: DTypeLike
+) -> Tensor:
+    x = as_operand(x)
+    if axis is None and x.ndim > 1:
+        raise InputError("a tensor of several axes needs an axis")
+    x = astype(x if x.ndim else reshape(x, 1), _total_type(x, dtype), copy=False)
+    along = as_axis(0 if axis is None else axis, x.ndim)
+    totals = astype(apply(op_type, summable(x), np.array(along, INT64)), x.dtype, copy=False)
+    if initial is None:
+        return totals
+    edge = (*x.shape[:along], 1, *x.shape[along + 1 :])
+    return concat([full(edge, initial, x.dtype, device=x.device), totals], along)
+
+
+@array_function
+def cumulative_sum(
+    x: Any, /, axis: int | None = None, *, dtype: DTypeLike = None, include_initial: bool = False
+) -> Tensor:
+    return _running("CumSum", 0 if include_initial else None, x, axis, dtype)
+
+
+@array_function
+def cumulative_prod(
+    x: Any, /, axis: int | None = None, *, dtype: DTypeLike = None, include_initial: bool = False
+) -> Tensor:
+    return _running("CumProd", 1 if include_initial else None, x, axis, dtype)
+
+
+@array_function
+def diff(x: Any, /, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
+    """The differences between neighbours, taken `n` times."""
+    x = place(as_operand(x))
+    along, times = as_axis(axis, x.ndim), as_integer(n, "n")
+    if times <= 0:
+        if times:
+            raise InputError(f"n is {n}, but it must be 0 or more")
+        return x.deep_copy()
+    edge = (*x.shape[:along], 1, *x.shape[along + 1 :])
+    parts = together(each for each in (prepend, x, append) if each is not None)
+    if len(parts) > 1:
+        x = concat([each if each.ndim else broadcast_to(each, edge) for each in parts], along)
+    for _ in range(builtins.min(times, x.shape[along] + 1)):
+        positions = range(x.shape[along])
+        later, earlier = (sliced(x, {along: part}) for part in (positions[1:], positions[:-1]))
+        x = (not_equal if x.dtype == BOOL else subtract)(later, earlier)
+    return x

@@ -1,0 +1,134 @@
+"""Gives an elementwise function the types that NumPy's function of that name computes in."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from wgpu_runtime.arrays.arguments import as_numpy_would, as_operands, computable, is_number
+from wgpu_runtime.arrays.expressions import Term, compute
+from wgpu_runtime.arrays.primitives import array_function, as_operand
+from wgpu_runtime.dtypes import BOOL, FLOAT32, FLOATS, UINT8, UINT64, DType
+from wgpu_runtime.errors import InputError
+from wgpu_runtime.memory.tensor import Tensor
+from wgpu_runtime.ops.view import broadcast_shapes
+
+Rule = Callable[..., Term]
+
+
+class Unary(Protocol):
+    def __call__(self, x: Any, /) -> Tensor: ...
+
+
+class Binary(Protocol):
+    def __call__(self, x1: Any, x2: Any, /) -> Tensor: ...
+
+
+#: By name, for the in-place operators.
+BINARY_RULES: dict[str, Rule] = {}
+
+
+def operands_and_numbers(*values: Any) -> list[Any]:
+    """Python numbers stay as they are, unless there is nothing else."""
+    if all(map(is_number, values)):
+        return as_operands(values)
+    if not any(isinstance(x, list | tuple) for x in values):
+        return [x if is_number(x) else as_operand(x) for x in values]
+    operands = iter(as_operands(x for x in values if not is_number(x)))
+    return [x if is_number(x) else next(operands) for x in values]
+
+
+@functools.cache
+def _loop(name: str, kinds: tuple[Any, ...]) -> tuple[DType, ...]:
+    """The types of the inputs and of the result. `int` and `float` stand for Python numbers."""
+    there, back = as_numpy_would(computable(x) for x in kinds if isinstance(x, np.dtype))
+    try:
+        found = getattr(np, name).resolve_dtypes((*(there.get(x, x) for x in kinds), None))
+    except TypeError:
+        raise InputError("it is not defined for these types; convert them with astype") from None
+    return tuple(back.get(dtype, dtype) for dtype in found)
+
+
+def _kind(value: Any) -> Any:
+    if not is_number(value):
+        return value.dtype
+    return BOOL if isinstance(value, bool) else float if isinstance(value, float) else int
+
+
+def loop_types(name: str, values: Sequence[Any]) -> tuple[DType, ...]:
+    return _loop(name, tuple(map(_kind, values)))
+
+
+def run(name: str, rule: Rule, values: Sequence[Any], out: Tensor | None = None) -> Tensor:
+    values = operands_and_numbers(*values)
+    *dtypes, result = loop_types(name, values)
+    if out is not None:
+        check_update(out, result, broadcast_shapes(*(getattr(x, "shape", ()) for x in values)))
+
+    def function(*terms: Term) -> Term:
+        value = rule(*(x.to(FLOAT32) if x.dtype in FLOATS else x for x in terms)).to(result)
+        return value if out is None else value.to(out.dtype)
+
+    return compute(function, values, dtypes, out)
+
+
+def check_update(target: Tensor, dtype: DType, shape: tuple[int, ...]) -> None:
+    there, _ = as_numpy_would((dtype, target.dtype))
+    fits = np.can_cast(there.get(dtype, dtype), there.get(target.dtype, target.dtype), "same_kind")
+    if not fits or shape != target.shape:
+        raise InputError(
+            f"the result is {dtype}{list(shape)}, which cannot be stored in place; write "
+            "x = x + y in place of x += y"
+        )
+
+
+def _named(function: Callable[..., Tensor], name: str) -> Any:
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"Like `numpy.{name}`, on the device."
+    return array_function(function)
+
+
+def unary(name: str, rule: Rule) -> Unary:
+    def function(x: Any, /) -> Tensor:
+        return run(name, rule, [x])
+
+    return _named(function, name)
+
+
+def binary(name: str, rule: Rule) -> Binary:
+    def function(x1: Any, x2: Any, /) -> Tensor:
+        return run(name, rule, [x1, x2])
+
+    BINARY_RULES[name] = rule
+    return _named(function, name)
+
+
+def comparison(name: str, op_type: str, negated: bool = False) -> Binary:
+    """Integers compare exactly, whatever their types."""
+
+    def rule(a: Term, b: Term) -> Term:
+        if a.dtype == b.dtype:
+            a, b = (x.to(UINT8) if x.dtype == BOOL else x for x in (a, b))
+            return ~a.op(op_type, b) if negated else a.op(op_type, b)
+        # One is int64 and the other uint64.
+        is_negative = (b if a.dtype == UINT64 else a) < 0
+        then = getattr(np, name)(*((0, -1) if a.dtype == UINT64 else (-1, 0)))
+        unsigned = rule(a.to(UINT64), b.to(UINT64))
+        return is_negative | unsigned if then else ~is_negative & unsigned
+
+    def function(x1: Any, x2: Any, /) -> Tensor:
+        values = operands_and_numbers(x1, x2)
+        for number, other in (values, values[::-1]):
+            if isinstance(number, int) and other.dtype.kind in "biu":
+                limits = np.iinfo(np.int64 if other.dtype == BOOL else other.dtype)
+                if not limits.min <= number <= limits.max:
+                    pair = [np.int8(0) if x is other else x for x in values]
+                    return always(other, bool(getattr(np, name)(*pair)))
+        return run(name, rule, values)
+
+    return _named(function, name)
+
+
+def always(like: Any, truth: bool) -> Tensor:
+    return compute(lambda x: x | True if truth else x & False, [like], [BOOL])

@@ -1,0 +1,21 @@
+"""Finds the line of user code that called into the package, for warnings and the leak report."""
+
+import os
+import sys
+import warnings
+from types import FrameType
+
+PACKAGE = os.path.dirname(__file__) + os.sep
+
+
+def user_line() -> tuple[str, int]:
+    """The file and line of the innermost caller outside this package."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith(PACKAGE):
+        frame = frame.f_back
+    return (frame.f_code.co_filename, frame.f_lineno) if frame else ("<unknown>", 0)
+
+
+def warn(message: str) -> None:
+    """A warning that points at the user's line, however deep it arises."""
+    warnings.warn_explicit(message, UserWarning, *user_line(), module="wgpu_runtime")

@@ -1,0 +1,1 @@
+"""Turns a `Model` into a `Program`: folding, fusion, placement and ordering."""

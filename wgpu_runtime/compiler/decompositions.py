@@ -1,0 +1,374 @@
+"""Operators from outside the standard that are a few others in a row.
+
+ONNX Runtime's tools write them into many published files. Spelled out, they get the same packing
+and fusion as any other layers.
+"""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from wgpu_runtime.compiler.fragments import add_nodes
+from wgpu_runtime.compiler.graph import Graph
+from wgpu_runtime.dtypes import FLOAT32, INT64, Array
+from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.graph.source import Source
+from wgpu_runtime.ops.norm.contrib import MICROSOFT
+
+_OPSETS = {"": 21, MICROSOFT: 1}
+
+
+class Body:
+    """Collects nodes. An input is a value's name, "" if left out, or a constant."""
+
+    def __init__(self, graph: Graph, layer: Layer) -> None:
+        self.graph = graph
+        self.nodes: list[onnx.NodeProto] = []
+        self._layer = layer
+
+    def many(self, count: int, op_type: str, *inputs: str | Array, **attributes: Any) -> list[str]:
+        names = [
+            x if isinstance(x, str) else self("Constant", value=numpy_helper.from_array(x))
+            for x in inputs
+        ]
+        while names and not names[-1]:
+            names.pop()
+        domain, _, op_type = op_type.rpartition(".")
+        name = f"{self._layer.name}/{op_type}_{len(self.nodes)}"
+        outputs = [self.graph.fresh_name(f"{name}:{index}") for index in range(count)]
+        node = helper.make_node(op_type, names, outputs, name, domain=domain)
+        node.attribute.extend(helper.make_attribute(*pair) for pair in attributes.items())
+        self.nodes.append(node)
+        return outputs
+
+    def __call__(self, op_type: str, *inputs: str | Array, **attributes: Any) -> str:
+        return self.many(1, op_type, *inputs, **attributes)[0]
+
+    def layers(self) -> list[Layer]:
+        scope, layer = copy.copy(self.graph), self._layer
+        scope.opsets = _OPSETS
+        return add_nodes(scope, self.nodes, layer._reads, Source(layer.name), layer.sources)
+
+    def like(self, x: str, values: Any) -> str | Array:
+        """A constant of the type of `x`."""
+        dtype = self.graph.dtype(self._layer.inputs[0])
+        constant = np.array(values, FLOAT32)
+        return self("CastLike", constant, x) if dtype is None else constant.astype(dtype)
+
+    def plus(self, x: str, term: str) -> str:
+        return self("Add", x, term) if term else x
+
+    def arranged(self, x: str, source: str, target: str) -> str:
+        """A transpose in Einsum's notation, which needs no rank."""
+        return x if source == target else self("Einsum", x, equation=f"{source}->{target}")
+
+
+#: `function(body, *inputs, **attributes)` gives the results, or None for a form that it lacks.
+Composition = Callable[..., str | Sequence[str] | None]
+COMPOSITIONS: dict[tuple[str, str], Composition] = {}
+_Function = TypeVar("_Function", bound=Composition)
+
+
+def composed(graph: Graph, layer: Layer) -> tuple[list[onnx.NodeProto], dict[str, int]] | None:
+    """As `function_body`, for the operators of this module."""
+    function = COMPOSITIONS.get((layer.domain, layer.op_type))
+    if function is None:
+        return None
+    body = Body(graph, layer)
+    try:
+        results = function(body, *layer.inputs, **layer.attributes)
+    except (TypeError, ValueError):
+        return None  # It has inputs or attributes other than those that are known.
+    if results is None:
+        return None
+    names = dict(zip([results] if isinstance(results, str) else results, layer.outputs))  # noqa: B905
+    for node in body.nodes:
+        for values in (node.input, node.output):
+            values[:] = [names.get(name) or name for name in values]
+    return body.nodes, _OPSETS
+
+
+def _composition(*op_types: str, domain: str = MICROSOFT) -> Callable[[_Function], _Function]:
+    def register(function: _Function) -> _Function:
+        COMPOSITIONS.update({(domain, op_type): function for op_type in op_types})
+        return function
+
+    return register
+
+
+def _integers(*values: int) -> Array:
+    return np.array(values, INT64)
+
+
+#: Of the activations that a product may name: the parameters, in the order that FusedConv has.
+_ACTIVATIONS = {
+    **dict.fromkeys(("Relu", "Tanh", "Sigmoid", "HardSwish", "Softplus", "Softsign"), ()),
+    **dict.fromkeys(("LeakyRelu", "Elu", "ThresholdedRelu"), ("alpha",)),
+    "HardSigmoid": ("alpha", "beta"),
+    "Selu": ("alpha", "gamma"),
+}
+
+
+@_composition("FusedConv")
+def _fused_conv(
+    body: Body,
+    x: str,
+    w: str,
+    bias: str = "",
+    addend: str = "",
+    *,
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+    **window: Any,
+) -> str | None:
+    y = body.plus(body("Conv", x, w, bias, **window), addend)
+    if activation == "Clip":
+        low, high = activation_params
+        return body("Clip", y, body.like(y, low), body.like(y, high))
+    if activation in _ACTIVATIONS:
+        parameters = zip(_ACTIVATIONS[activation], activation_params, strict=False)
+        return body(activation, y, **dict(parameters))
+    return None if activation else y
+
+
+@_composition("FusedGemm")
+def _fused_gemm(body: Body, *inputs: str, activation: str = "", **attributes: Any) -> str | None:
+    given = {
+        name: attributes.pop(f"activation_{name}", None) for name in ("alpha", "beta", "gamma")
+    }
+    y = body("Gemm", *inputs, **attributes)
+    if activation in _ACTIVATIONS:
+        names = (name for name in _ACTIVATIONS[activation] if given[name] is not None)
+        return body(activation, y, **{name: given[name] for name in names})
+    return None if activation else y
+
+
+@_composition("FusedMatMul", "TransposeMatMul")
+def _fused_matmul(
+    body: Body,
+    a: str,
+    b: str,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> str:
+    def factor(x: str, is_transposed: int, has_rows_first: int) -> str:
+        if body.graph.rank(x) == 1:
+            return x
+        source = "i...j" if has_rows_first else "...ij"
+        return body.arranged(x, source, "...ji" if is_transposed else "...ij")
+
+    y = body("MatMul", factor(a, transA, transBatchA), factor(b, transB, transBatchB))
+    return y if alpha == 1 else body("Mul", y, body.like(y, alpha))
+
+
+@_composition("Gelu", "BiasGelu")
+def _gelu(body: Body, x: str, bias: str = "") -> str:
+    return body("Gelu", body.plus(x, bias))
+
+
+@_composition("FastGelu")
+def _fast_gelu(body: Body, x: str, bias: str = "") -> str:
+    return body("Gelu", body.plus(x, bias), approximate="tanh")
+
+
+@_composition("QuickGelu")
+def _quick_gelu(body: Body, x: str, *, alpha: float = 1.702) -> str:
+    return body("Mul", x, body("Sigmoid", body("Mul", x, body.like(x, alpha))))
+
+
+@_composition("GemmFastGelu")
+def _gemm_fast_gelu(body: Body, x: str, w: str, bias: str = "") -> str:
+    return _fast_gelu(body, body("MatMul", x, w), bias)
+
+
+@_composition("BiasAdd")
+def _bias_add(body: Body, x: str, bias: str, skip: str) -> str:
+    return body("Add", body("Add", x, bias), skip)
+
+
+@_composition("BiasSplitGelu")
+def _bias_split_gelu(body: Body, x: str, bias: str) -> str:
+    halves, biases = (body.many(2, "Split", each, axis=-1, num_outputs=2) for each in (x, bias))
+    left, right = (body("Add", *pair) for pair in zip(halves, biases, strict=True))
+    return body("Mul", left, body("Gelu", right))
+
+
+@_composition("NhwcConv")
+def _nhwc_conv(body: Body, x: str, w: str, bias: str = "", **window: Any) -> str:
+    x, w = (body.arranged(each, "n...c", "nc...") for each in (x, w))
+    return body.arranged(body("Conv", x, w, bias, **window), "nc...", "n...c")
+
+
+@_composition("GroupNorm")
+def _group_norm(
+    body: Body,
+    x: str,
+    scale: str,
+    shift: str,
+    *,
+    groups: int,
+    activation: int,
+    epsilon: float = 1e-5,
+    channels_last: int = 1,
+) -> str:
+    layout = "n...c" if channels_last else "nc..."
+    # The factors may be float32 beside float16 images.
+    factors = (body("CastLike", each, x) for each in (scale, shift))
+    images = body.arranged(x, layout, "nc...")
+    y = body("GroupNormalization", images, *factors, num_groups=groups, epsilon=epsilon)
+    return body.arranged(body("Mul", y, body("Sigmoid", y)) if activation else y, "nc...", layout)
+
+
+@_composition("SkipGroupNorm")
+def _skip_group_norm(
+    body: Body, x: str, scale: str, shift: str, skip: str, bias: str = "", **attributes: Any
+) -> list[str] | None:
+    if not attributes.get("channels_last", 1):
+        return None
+    # The skip is an image, or [batch, channels].
+    shape = body("Concat", body("Shape", skip, end=-1), _integers(1, 1), axis=0)
+    shape = body("Slice", shape, _integers(0), _integers(3))
+    skip = body("Reshape", skip, body("Concat", shape, body("Shape", skip, start=-1), axis=0))
+    total = body.plus(body("Add", x, skip), bias)
+    return [_group_norm(body, total, scale, shift, **attributes), total]
+
+
+@_composition("GridSample")
+def _grid_sample(body: Body, x: str, grid: str, *, mode: str = "bilinear", **others: Any) -> str:
+    return body("GridSample", x, grid, mode=mode.removeprefix("bi"), **others)
+
+
+@_composition("Trilu")
+def _trilu(body: Body, *inputs: str, upper: int = 1) -> str:
+    return body("Trilu", *inputs, upper=upper)
+
+
+@_composition("Affine", domain="")
+def _affine(body: Body, x: str, *, alpha: float = 1.0, beta: float = 0.0) -> str:
+    return body("Add", body("Mul", x, body.like(x, alpha)), body.like(x, beta))
+
+
+@_composition("ImageScaler", domain="")
+def _image_scaler(body: Body, x: str, *, scale: float = 1.0, bias: Sequence[float] = (0,)) -> str:
+    shifts = body.like(x, np.reshape(bias, (-1, 1, 1)))
+    return body("Add", body("Mul", x, body.like(x, scale)), shifts)
+
+
+@_composition("QAttention")
+def _quantized_attention(
+    body: Body,
+    x: str,
+    w: str,
+    bias: str,
+    x_scale: str,
+    w_scale: str,
+    mask: str = "",
+    x_zero: str = "",
+    w_zero: str = "",
+    past: str = "",
+    *,
+    do_rotary: int = 0,
+    past_present_share_buffer: int = 0,
+    **attributes: Any,
+) -> list[str] | None:
+    if do_rotary or past_present_share_buffer:
+        return None
+    inputs = x, w, x_scale, w_scale, x_zero, w_zero, bias
+    projected = body(f"{MICROSOFT}.MatMulIntegerToFloat", *inputs)
+    q, k, v = body.many(3, "Split", projected, axis=-1, num_outputs=3)
+    pasts = [body("Gather", past, np.array(index, INT64)) for index in range(2)] if past else []
+    y, *present = body.many(
+        3, f"{MICROSOFT}.MultiHeadAttention", q, k, v, "", mask, "", *pasts, **attributes
+    )
+    return [y, body("Concat", *(body("Unsqueeze", each, _integers(0)) for each in present), axis=0)]
+
+
+@_composition("QEmbedLayerNormalization")
+def _quantized_embedding(
+    body: Body, ids: str, segment_ids: str, *inputs: str, epsilon: float = 1e-12, **unused: Any
+) -> list[str]:
+    """The inputs are three tables, two factors, a mask, and the five's scales and zero points."""
+    words, positions, segments, scale, shift = zip(
+        inputs[:5], inputs[6:11], inputs[11:], strict=True
+    )
+
+    def rows(table: Sequence[str], indices: str) -> str:
+        return body("DequantizeLinear", body("Gather", table[0], indices), *table[1:])
+
+    length = body("Squeeze", body("Shape", ids, start=1))
+    counting = body("Range", np.array(0, INT64), length, np.array(1, INT64))
+    total = body("Add", rows(words, ids), rows(positions, counting))
+    total = body.plus(total, segment_ids and rows(segments, segment_ids))
+    factors = (_as_floats(body, *factor) for factor in (scale, shift))
+    y = body("LayerNormalization", total, *factors, epsilon=epsilon)
+    mask = inputs[5] or body("Sub", ids, ids)
+    tokens = body("Cast", body("Equal", mask, np.array(1, np.int32)), to=TensorProto.INT32)
+    return [y, body("ReduceSum", tokens, _integers(1), keepdims=0)]
+
+
+def _as_floats(body: Body, codes: str, scale: str, zero: str) -> str:
+    """Unlike DequantizeLinear, these layers fold."""
+    codes, zero = (body("Cast", each, to=TensorProto.FLOAT) for each in (codes, zero))
+    return body("Mul", body("Sub", codes, zero), scale)
+
+
+@_composition("DynamicQuantizeLSTM")
+def _quantized_lstm(body: Body, x: str, *inputs: str, **attributes: Any) -> list[str]:
+    """Only the weights are taken as quantised: the states keep their precision."""
+    w, r, *optional, w_scale, w_zero, r_scale, r_zero = inputs
+
+    def weight(codes: str, *parameters: str) -> str:
+        # There is a value for each direction, or for each of its columns.
+        columns = (body("Reshape", each, _integers(0, -1, 1)) for each in parameters)
+        return _as_floats(body, body("Transpose", codes, perm=(0, 2, 1)), *columns)
+
+    weights = weight(w, w_scale, w_zero), weight(r, r_scale, r_zero)
+    return body.many(3, "LSTM", x, *weights, *optional, **attributes)
+
+
+_FP4 = np.array([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / 12
+#: By `quant_type`, what the codes of bitsandbytes stand for: FP4, and NF4 (arXiv 2305.14314).
+_BNB4_VALUES = {
+    0: [*_FP4, *-_FP4],
+    1: [
+        -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
+        -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0,
+        0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
+        0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
+    ],
+}  # fmt: skip
+
+
+@_composition("MatMulBnb4")
+def _matmul_bnb4(
+    body: Body,
+    a: str,
+    codes: str,
+    scales: str,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    transB: int = 1,
+    training_mode: int = 0,
+) -> str | None:
+    if quant_type not in _BNB4_VALUES or not transB:
+        return None
+    values = _BNB4_VALUES[quant_type]
+    pairs = body.like(a, [(high, low) for high in values for low in values])
+    parts = (
+        body("Gather", pairs, body("Cast", codes, to=TensorProto.INT32)),
+        body("Expand", body("Reshape", scales, _integers(-1, 1)), _integers(1, block_size)),
+    )
+    flat = (body("Reshape", part, _integers(-1)) for part in parts)
+    weight = body("Mul", *(body("Slice", x, _integers(0), _integers(N * K)) for x in flat))
+    return body("MatMul", a, body("Transpose", body("Reshape", weight, _integers(N, K))))

@@ -1,0 +1,127 @@
+"""Removes the work that no run needs to do."""
+
+import enum
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from wgpu_runtime.compiler.graph import Graph
+from wgpu_runtime.compiler.host_sizes import bytes_beyond
+from wgpu_runtime.compiler.placement import reads_only_shape
+from wgpu_runtime.dtypes import Array, stand_in
+from wgpu_runtime.errors import Error
+from wgpu_runtime.graph.constant import Constant
+from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.graph.nodes import subgraphs
+from wgpu_runtime.limits import MAX_FOLDED_BYTES, MAX_TOTAL_FOLDED_BYTES
+from wgpu_runtime.ops.host.evaluator import HostOperator
+
+#: Results up to this size are always folded, and are kept as they are.
+_SMALL_BYTES = 4096
+#: A larger one is computed again when it is needed, through at most this many layers.
+_LONGEST_RECIPE = 32
+#: Of those, this much waits on the host for its upload. The rest is computed again then.
+_MAX_WAITING_BYTES = 256 << 20
+#: Each weight may be folded this often, say cast, transposed and scaled, on top of the total limit.
+_FOLDS_PER_WEIGHT = 4
+
+_NEVER_PRECOMPUTED = frozenset(
+    {
+        "Bernoulli",
+        "Dropout",
+        "Multinomial",
+        "RandomNormal",
+        "RandomNormalLike",
+        "RandomUniform",
+        "RandomUniformLike",
+        # Dequantised weights would take several times the memory.
+        "DequantizeLinear",
+    }
+)
+
+
+def can_precompute(layer: Layer) -> bool:
+    """Whether the host may compute it once, given inputs that never change."""
+    has_subgraphs = layer._node is not None and any(subgraphs(layer._node))
+    return layer.op_type not in _NEVER_PRECOMPUTED and not has_subgraphs
+
+
+def drop_dead_layers(graph: Graph) -> None:
+    needed = set(graph.outputs)
+    kept = []
+    for layer in reversed(graph.layers):
+        if not needed.isdisjoint(layer.outputs):
+            needed.update(layer._reads)
+            kept.append(layer)
+    graph.layers = kept[::-1]
+
+
+class Fold(enum.Enum):
+    DONE = enum.auto()
+    IMPOSSIBLE = enum.auto()
+    TOO_LARGE = enum.auto()
+
+
+class Folder:
+    """Folds the layers of one model, within the limits."""
+
+    def __init__(self, graph: Graph) -> None:
+        weights = sum(constant.nbytes for constant in graph.constants.values())
+        self._room = MAX_TOTAL_FOLDED_BYTES + _FOLDS_PER_WEIGHT * weights
+        self._waiting_bytes = 0
+        self._recipe_lengths: dict[Constant, int] = {}
+
+    def fold(self, graph: Graph, layer: Layer) -> Fold:
+        """Make its outputs constants, if it reads nothing else."""
+        if not all(name in graph.constants for name in layer._reads) or not can_precompute(layer):
+            return Fold.IMPOSSIBLE
+        parents = [graph.constants[name] for name in layer._reads]
+        read = sum(parent.nbytes for parent in set(parents))
+        limit = max(min(max(MAX_FOLDED_BYTES, read), self._room), _SMALL_BYTES)
+        if reads_only_shape(layer):
+            arrays = [stand_in(x.shape, x.dtype) for x in parents]
+        else:
+            arrays = [parent.array() for parent in parents]
+        try:
+            if bytes_beyond(limit, layer, graph.opsets, arrays):
+                return Fold.TOO_LARGE
+            operator = graph.host_operator(layer)
+            results = operator(*arrays)
+        except Error:
+            return Fold.IMPOSSIBLE  # It is reported later, with whatever else is wrong.
+        if not all(isinstance(result, np.ndarray) for result in results):
+            return Fold.IMPOSSIBLE
+        # Those that cannot grow may still copy, or have met the total limit.
+        if (nbytes := sum(result.nbytes for result in results)) > limit:
+            return Fold.TOO_LARGE
+        self._room -= nbytes
+        self._store(graph, layer, operator, parents, results)
+        return Fold.DONE
+
+    def _store(
+        self,
+        graph: Graph,
+        layer: Layer,
+        operator: HostOperator,
+        parents: Sequence[Constant],
+        results: Sequence[Array],
+    ) -> None:
+        length = 1 + max((self._recipe_lengths.get(parent, 0) for parent in parents), default=0)
+        for index, (name, result) in enumerate(zip(layer.outputs, results, strict=True)):
+            identity = (graph.identity, name), result.shape, result.dtype
+            if result.nbytes <= _SMALL_BYTES or length > _LONGEST_RECIPE:
+                # A copy, since a view would keep all of its input alive.
+                kept = result.copy()
+                graph.constants[name] = Constant(*identity, functools.partial(np.asarray, kept))
+            else:
+                compute = functools.partial(_one_result, operator, index)
+                self._waiting_bytes += result.nbytes
+                waiting = result if self._waiting_bytes <= _MAX_WAITING_BYTES else None
+                graph.constants[name] = Constant(*identity, compute, parents, waiting)
+                self._recipe_lengths[graph.constants[name]] = length
+        graph.constants.pop("", None)
+
+
+def _one_result(operator: HostOperator, index: int, *arrays: Array) -> Array:
+    return operator(*arrays)[index]

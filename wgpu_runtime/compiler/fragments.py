@@ -1,0 +1,50 @@
+"""Brings nodes from outside the main graph into a `Graph`: a function's body, or a subgraph."""
+
+import dataclasses
+import hashlib
+from collections.abc import Mapping, Sequence
+
+import onnx
+
+from wgpu_runtime.compiler.graph import Graph
+from wgpu_runtime.dtypes import Array, as_bytes
+from wgpu_runtime.graph.constant import Constant
+from wgpu_runtime.graph.inference import SMALL_ELEMENTS, infer_types
+from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.graph.literals import constant_value, is_constant
+from wgpu_runtime.graph.nodes import sort_layers, to_layers
+from wgpu_runtime.graph.source import Source
+
+
+def literal(array: Array) -> Constant:
+    """Keyed by its content, so that equal ones share an upload."""
+    is_text = array.dtype.kind == "O"
+    content = tuple(array.flat) if is_text else hashlib.sha256(as_bytes(array).data).digest()
+    return Constant((array.shape, array.dtype, content), array.shape, array.dtype, lambda: array)
+
+
+def add_nodes(
+    graph: Graph,
+    nodes: Sequence[onnx.NodeProto],
+    given: Sequence[str],
+    origin: Source,
+    sources: tuple[str, ...],
+) -> list[Layer]:
+    """The nodes as layers that read `given`. Their constants and types go into the graph."""
+    literals = dict(constant_value(node, origin) for node in nodes if is_constant(node))
+    graph.constants.update((name, literal(array)) for name, array in literals.items())
+    known = dict.fromkeys([*given, *literals])
+    others = [node for node in nodes if not is_constant(node)]
+    layers = sort_layers(to_layers(others, graph.opsets), known)
+    small = _small_values(graph, known)
+    inputs = [graph.type_of(name) for name in known if name not in small]
+    for name, info in infer_types(inputs, layers, small, graph.opsets).items():
+        if not graph.type_of(name)._type.WhichOneof("value"):
+            graph.types[name] = info
+    graph.types.update((name, graph.type_of(name)) for name in literals)
+    return [dataclasses.replace(layer, sources=sources) for layer in layers]
+
+
+def _small_values(graph: Graph, names: Mapping[str, None]) -> dict[str, Array]:
+    constants = {name: graph.constants[name] for name in names if name in graph.constants}
+    return {name: x.array() for name, x in constants.items() if x.size <= SMALL_ELEMENTS}

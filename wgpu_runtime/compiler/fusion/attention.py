@@ -1,0 +1,87 @@
+"""Finds attention as exporters spell it out, and makes it one layer."""
+
+import math
+
+from wgpu_runtime.compiler.graph import Graph, Links, fused_layer, other_input
+from wgpu_runtime.dtypes import FLOATS
+from wgpu_runtime.graph.layer import Layer
+
+
+def fuse_attention(graph: Graph) -> None:
+    """MatMul, scaling on either side of it, an added mask, Softmax, a guard for NaN, and MatMul."""
+    links = Links(graph)
+    replacements: dict[Layer, list[Layer]] = {}
+    for layer in graph.layers:
+        if links.is_gpu(layer, "Softmax") and (found := _attention_at(graph, links, layer)):
+            replacements[found[0]] = [found[1]]
+    graph.replace(replacements)
+
+
+def _attention_at(graph: Graph, links: Links, softmax: Layer) -> tuple[Layer, Layer] | None:
+    scores, rank = softmax.inputs[0], graph.rank(softmax.inputs[0])
+    axis = softmax.attributes.get("axis", 1 if softmax.opset < 13 else -1)
+    guard = _nan_guard(graph, links, softmax.outputs[0])
+    weights = guard[-1].outputs[0] if guard else softmax.outputs[0]
+    last = links.read_by(weights, "MatMul")
+    # Where the rank is unknown, the operator finds out whether the axis is the last.
+    is_last = axis in (-1, rank - 1) if rank else axis >= -1
+    if not is_last or not last or last.inputs[1] == weights:
+        return None
+    add = links.made_by(scores, "Add")
+    for scaled in add.inputs if add else (scores,):
+        products, scale, scalings = _unscaled(graph, links, scaled)
+        first = links.made_by(products, "MatMul")
+        # Against a weight, the prepacked product is faster.
+        if first is None or not graph.constants.keys().isdisjoint(
+            (first.inputs[1], last.inputs[1])
+        ):
+            continue
+        factors = [_unscaled(graph, links, name) for name in first.inputs]
+        inputs = [factor[0] for factor in factors] + [last.inputs[1]]
+        inputs += [other_input(add, scaled)] if add else []
+        scale *= math.prod(factor[1] for factor in factors)
+        parts = [
+            *factors[0][2],
+            *factors[1][2],
+            first,
+            *scalings,
+            *([add] if add else []),
+            softmax,
+            *guard,
+            last,
+        ]
+        if (add and add.inputs[0] == add.inputs[1]) or graph.dtype(scores) not in FLOATS:
+            return None
+        attributes = {"scale": scale, "axis": axis, "guarded": bool(guard)}
+        return last, fused_layer("Attention", parts, inputs, **attributes)
+    return None
+
+
+def _unscaled(graph: Graph, links: Links, name: str) -> tuple[str, float, list[Layer]]:
+    """The value before any products with constants, their total, and their layers."""
+    scale = 1.0
+    layers: list[Layer] = []
+    while layer := links.made_by(name, "Mul", "Div"):
+        candidates = layer.inputs[::-1] if layer.op_type == "Mul" else layer.inputs[1:]
+        factor = next((x for x in candidates if graph.scalar(x) is not None), None)
+        if factor is None or len(graph.constants[factor].shape) > 1:
+            break
+        value = float(graph.constants[factor].array().item())
+        if not 1e-6 < abs(value) < 1e6:
+            break
+        scale *= value if layer.op_type == "Mul" else 1 / value
+        name = other_input(layer, factor)
+        layers.insert(0, layer)
+    return name, scale, layers
+
+
+def _nan_guard(graph: Graph, links: Links, name: str) -> list[Layer]:
+    """Where(IsNaN(x), 0, x), if nothing else reads x."""
+    readers = links.readers[name]
+    if len(readers) != 2 or links.is_output(name) or not links.is_gpu(readers[0], "IsNaN"):
+        return []
+    test, where = readers
+    if links.read_by(test.outputs[0], "Where") is not where or where.inputs[2] != name:
+        return []
+    zero = graph.scalar(where.inputs[1])
+    return readers if zero is not None and zero.ndim <= 1 and zero.item() == 0 else []

@@ -1,0 +1,125 @@
+"""Joins elementwise layers into formulas, and hands those to the layer that feeds them."""
+
+import dataclasses
+from collections.abc import Sequence
+from types import MappingProxyType
+
+from wgpu_runtime.compiler.graph import Graph, Links, Site, fused_layer, sources_of
+from wgpu_runtime.dtypes import FLOATS
+from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.ops.elementwise.epilogue import MAX_EPILOGUE_OPERANDS
+from wgpu_runtime.ops.elementwise.formula import Argument, Formula, Input, Result, Scalar, Step
+from wgpu_runtime.ops.elementwise.kernel import MAX_FORMULA_INPUTS
+from wgpu_runtime.ops.elementwise.operators import FUSIBLE
+from wgpu_runtime.ops.registry import find_operator
+
+#: Longer formulas would take long to compile, and overflow a dispatch's uniforms.
+_MAX_STEPS = 24
+
+
+class _Group:
+    """Layers of which only the last one's result is seen outside. It grows backwards."""
+
+    def __init__(self) -> None:
+        self.layers: list[Layer] = []
+        self.inputs: list[str] = []
+
+    def inputs_with(self, graph: Graph, layer: Layer) -> list[str]:
+        own = [name for name in layer._reads if graph.scalar(name) is None]
+        return [name for name in dict.fromkeys(own + self.inputs) if name != layer.outputs[0]]
+
+    def add(self, graph: Graph, layer: Layer) -> None:
+        self.inputs = self.inputs_with(graph, layer)
+        self.layers.insert(0, layer)
+
+    def as_layer(self, graph: Graph) -> Layer:
+        formula = _formula(graph, self.layers, self.inputs)
+        return fused_layer("Elementwise", self.layers, self.inputs, formula=formula)
+
+
+def fuse_elementwise(graph: Graph) -> None:
+    links = Links(graph)
+    positions = {layer: index for index, layer in enumerate(graph.layers)}
+    replacements: dict[Layer, list[Layer]] = {}
+    for group in _find_groups(graph, links):
+        producers = [p for name in group.inputs if (p := _host_for(graph, links, group, name))]
+        if producers:
+            producer = max(producers, key=positions.__getitem__)
+            replacements[group.layers[-1]] = [_with_epilogue(graph, producer, group)]
+        elif len(group.layers) > 1 or len(group.inputs) < len(group.layers[0]._reads):
+            replacements[group.layers[-1]] = [group.as_layer(graph)]
+    graph.replace(replacements)
+
+
+def as_formula(graph: Graph, layer: Layer) -> Layer | None:
+    """One elementwise layer as a fused one, to which steps can be added."""
+    group = _Group()
+    group.add(graph, layer)
+    return group.as_layer(graph) if len(group.inputs) <= MAX_FORMULA_INPUTS else None
+
+
+def _find_groups(graph: Graph, links: Links) -> list[_Group]:
+    groups: dict[Layer, _Group] = {}
+    for layer in reversed(graph.layers):
+        if not links.is_gpu(layer, layer.op_type) or layer.op_type not in FUSIBLE:
+            continue
+        if len(layer._reads) > MAX_FORMULA_INPUTS or None in map(graph.dtype, layer._reads):
+            continue
+        result = layer.outputs[0]
+        group, *others = {groups.get(reader) for reader in links.readers[result]} or {None}
+        if (
+            group is None
+            or others
+            or links.is_output(result)
+            or len(group.layers) >= _MAX_STEPS
+            or len(group.inputs_with(graph, layer)) > MAX_FORMULA_INPUTS
+        ):
+            group = _Group()
+        group.add(graph, layer)
+        groups[layer] = group
+    return list(dict.fromkeys(groups.values()))
+
+
+def _host_for(graph: Graph, links: Links, group: _Group, name: str) -> Layer | None:
+    """The layer that makes `name`, if it can run the group as its epilogue."""
+    layer = links.producers.get(name)
+    if layer is None or graph.site(layer) is not Site.GPU or links.is_output(name):
+        return None
+    operator = find_operator(layer)
+    fits = (
+        operator is not None
+        and operator.takes_epilogue
+        and len(group.inputs) - 1 <= MAX_EPILOGUE_OPERANDS
+        and all(reader in group.layers for reader in links.readers[name])
+        and graph.dtype(group.layers[-1].outputs[0]) in FLOATS
+    )
+    return layer if fits else None
+
+
+def _with_epilogue(graph: Graph, producer: Layer, group: _Group) -> Layer:
+    operator = find_operator(producer)
+    assert operator is not None
+    extras = [name for name in group.inputs if name != producer.outputs[0]]
+    formula = _formula(graph, group.layers, [producer.outputs[0], *extras])
+    return dataclasses.replace(
+        producer,
+        inputs=(*producer.inputs, *[""] * (operator.arity - len(producer.inputs)), *extras),
+        outputs=group.layers[-1].outputs,
+        attributes=MappingProxyType({**producer.attributes, "epilogue": formula}),
+        sources=sources_of([producer, *group.layers]),
+    )
+
+
+def _formula(graph: Graph, layers: Sequence[Layer], inputs: Sequence[str]) -> Formula:
+    known: dict[str, Argument] = {"": None, **{name: Input(i) for i, name in enumerate(inputs)}}
+    steps, rank = [], 0
+    for index, layer in enumerate(layers):
+        for name in layer.inputs:
+            if name not in known:
+                scalar = graph.constants[name].array()
+                known[name] = Scalar(scalar.tobytes(), scalar.dtype)
+                rank = max(rank, 0 if layer.op_type == "Clip" else scalar.ndim)
+        arguments = tuple(known[name] for name in layer.inputs)
+        steps.append(Step(layer.op_type, arguments, tuple(layer.attributes.items())))
+        known[layer.outputs[0]] = Result(index)
+    return Formula(len(inputs), tuple(steps), rank)

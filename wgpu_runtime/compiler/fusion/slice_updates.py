@@ -1,0 +1,43 @@
+"""Finds assignments to slices, so that they copy only the part that changes."""
+
+import numpy as np
+
+from wgpu_runtime.compiler.graph import Graph, Links, fused_layer
+from wgpu_runtime.dtypes import BOOL
+from wgpu_runtime.graph.layer import Layer
+
+
+def fuse_pasting(graph: Graph) -> None:
+    links = Links(graph)
+    found = (_paste(graph, links, layer) for layer in graph.layers if links.is_gpu(layer, "Pad"))
+    graph.replace(dict(filter(None, found)))
+
+
+def _paste(graph: Graph, links: Links, padding: Layer) -> tuple[Layer, list[Layer]] | None:
+    """Where the Wheres after a Pad put another tensor in place of exactly its padding."""
+    if len(padding.inputs) != 2 or padding.attributes or padding.inputs[1] not in graph.constants:
+        return None
+    pads = graph.constants[padding.inputs[1]].array()
+    if pads.ndim != 1 or pads.size % 2 or (pads < 0).any():
+        return None
+    # A mask's rank tells its axis, since it broadcasts from the end.
+    ends = pads.reshape(2, -1).T[::-1].tolist()
+    pending = {rank: pair for rank, pair in enumerate(ends, 1) if any(pair)}
+    chain = [padding]
+    while pending:
+        choice = links.read_by(chain[-1].outputs[0], "Where")
+        mask = choice and graph.constants.get(choice.inputs[0])
+        if not (choice and mask) or mask.dtype != BOOL or len(mask.shape) not in pending:
+            return None
+        before, after = pending.pop(len(mask.shape))
+        positions = np.arange(mask.size).reshape(-1, *[1] * (len(mask.shape) - 1))
+        inside = (positions >= before) & (positions < mask.size - after)
+        other = (chain[1] if len(chain) > 1 else choice).inputs[2]
+        is_chosen = choice.inputs[1:] == (chain[-1].outputs[0], other) and other != choice.inputs[1]
+        if not (is_chosen and np.array_equal(mask.array(), inside)):
+            return None
+        chain.append(choice)
+    if len(chain) == 1:
+        return None
+    inputs = [chain[1].inputs[2], *padding.inputs, *(choice.inputs[0] for choice in chain[1:])]
+    return chain[-1], [fused_layer("Paste", chain, inputs)]

@@ -1,0 +1,174 @@
+"""The working copy of a model that passes change."""
+
+import enum
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+import onnx
+
+from wgpu_runtime.compiler.host_sizes import BoundedHostOperator
+from wgpu_runtime.dtypes import COMPUTABLE, STORABLE, Array, DType, stand_in
+from wgpu_runtime.graph.constant import Constant
+from wgpu_runtime.graph.layer import Layer, TensorInfo
+from wgpu_runtime.graph.model import Model
+from wgpu_runtime.graph.streaming import streamed_constants
+from wgpu_runtime.ops.control.runner import CONTROLS, Control
+from wgpu_runtime.ops.host.evaluator import HostOperator
+from wgpu_runtime.ops.registry import FUSED
+
+#: Constants up to this size may be shapes or conditions, and are cheap to upload again.
+_HOST_BYTES = 4096
+
+
+class Site(enum.Enum):
+    GPU = enum.auto()
+    #: On the host, because it derives from shapes and constants alone.
+    STATIC = enum.auto()
+    #: On the host, though it computes with a tensor's data.
+    HOST = enum.auto()
+
+
+class Graph:
+    """A subgraph is a shallow copy: it has its own layers and ends, and shares the tables."""
+
+    def __init__(self, model: Model, outputs: Sequence[str], float64: bool) -> None:
+        #: Whether the device computes with float64.
+        self.float64 = float64
+        self.inputs: tuple[str, ...] = tuple(info.name for info in model.inputs)
+        self.outputs = tuple(outputs)
+        #: Of a subgraph: the types of its outputs, under the names that the file gives them.
+        self.declared_outputs: tuple[TensorInfo, ...] = ()
+        self.constants = streamed_constants(model)
+        self.layers = [
+            layer for layer in model.layers if (layer.domain, layer.op_type) != ("", "Constant")
+        ]
+        self.types = dict(model._types)
+        self.opsets: Mapping[str, int] = model._opsets
+        self.identity = model._identity
+        #: Layers that are not here run on the GPU.
+        self.sites: dict[Layer, Site] = {}
+        self.host_reasons: dict[Layer, str] = {}
+        #: By attribute name.
+        self.subgraphs: dict[Layer, Mapping[str, Graph]] = {}
+        #: The results of layers that derive from shapes and constants alone.
+        self.static: set[str] = set()
+        self._host_operators: dict[Layer, HostOperator] = {}
+
+    def with_subgraphs(self) -> Iterator["Graph"]:
+        yield self
+        for layer in self.layers:
+            for body in self.subgraphs.get(layer, {}).values():
+                yield from body.with_subgraphs()
+
+    def control(self, layer: Layer) -> Control | None:
+        """Its operator, if it is control flow or works on sequences or optionals."""
+        if layer.domain or (layer.op_type == "Identity" and self.is_tensor(layer.inputs[0])):
+            return None
+        return CONTROLS.get(layer.op_type)
+
+    def is_tensor(self, name: str) -> bool:
+        return name not in self.types or self.types[name]._is_tensor
+
+    def is_static(self, name: str) -> bool:
+        return name in self.static or name in self.constants
+
+    def is_weight(self, name: str) -> bool:
+        """Whether it is a constant that control flow should hand on from the device."""
+        constant = self.constants.get(name)
+        return constant is not None and constant.dtype in STORABLE and constant.nbytes > _HOST_BYTES
+
+    def site(self, layer: Layer) -> Site:
+        return self.sites.get(layer, Site.GPU)
+
+    def host_operator(self, layer: Layer) -> HostOperator:
+        if layer not in self._host_operators:
+            self._host_operators[layer] = BoundedHostOperator(layer, self.opsets, self.types)
+        return self._host_operators[layer]
+
+    def dtype(self, name: str) -> DType | None:
+        if name in self.constants:
+            return self.constants[name].dtype
+        return self.types[name].dtype if name in self.types else None
+
+    def rank(self, name: str) -> int | None:
+        if name in self.constants:
+            return len(self.constants[name].shape)
+        shape = self.types[name].shape if name in self.types else None
+        return None if shape is None else len(shape)
+
+    def type_of(self, name: str) -> TensorInfo:
+        """All that is known of a value, which may be nothing."""
+        if constant := self.constants.get(name):
+            return TensorInfo._of(name, stand_in(constant.shape, constant.dtype))
+        return self.types.get(name) or TensorInfo._from_onnx(name, onnx.TypeProto())
+
+    def scalar(self, name: str) -> Array | None:
+        """The value, if it is a constant with one element."""
+        constant = self.constants.get(name)
+        is_scalar = constant is not None and constant.size == 1 and constant.dtype in COMPUTABLE
+        return constant.array() if constant is not None and is_scalar else None
+
+    def add_constant(self, hint: str, constant: Constant) -> str:
+        name = self.fresh_name(hint)
+        self.constants[name] = constant
+        return name
+
+    def fresh_name(self, hint: str) -> str:
+        while hint in self.constants or hint in self.types:
+            hint += "'"
+        return hint
+
+    def replace(self, replacements: Mapping[Layer, Sequence[Layer]]) -> None:
+        self.layers = [new for old in self.layers for new in replacements.get(old, (old,))]
+
+
+class Links:
+    """Who makes and who reads each value, as of when this was made."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._outputs = frozenset(graph.outputs)
+        self.producers = {name: layer for layer in graph.layers for name in layer.outputs if name}
+        self.readers: defaultdict[str, list[Layer]] = defaultdict(list)
+        for layer in graph.layers:
+            for name in dict.fromkeys(layer._reads):
+                self.readers[name].append(layer)
+
+    def is_output(self, name: str) -> bool:
+        return name in self._outputs
+
+    def is_gpu(self, layer: Layer, *op_types: str) -> bool:
+        is_match = layer.domain == "" and layer.op_type in op_types
+        return is_match and self._graph.site(layer) is Site.GPU
+
+    def made_by(self, name: str, *op_types: str, readers: int = 1) -> Layer | None:
+        """The GPU layer that makes `name`, if it is of such a type and fusion may hide `name`."""
+        layer = self.producers.get(name)
+        is_private = len(self.readers[name]) == readers and not self.is_output(name)
+        return layer if layer and is_private and self.is_gpu(layer, *op_types) else None
+
+    def read_by(self, name: str, *op_types: str) -> Layer | None:
+        """The only reader of `name`, on the same terms."""
+        readers = self.readers[name]
+        is_private = len(readers) == 1 and not self.is_output(name)
+        return readers[0] if is_private and self.is_gpu(readers[0], *op_types) else None
+
+
+def sources_of(layers: Sequence[Layer]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(source for layer in layers for source in layer.sources))
+
+
+def fused_layer(
+    op_type: str, parts: Sequence[Layer], inputs: Sequence[str], **attributes: Any
+) -> Layer:
+    """One layer in place of `parts`, with the name and outputs of the last."""
+    last = parts[-1]
+    details = FUSED, MappingProxyType(attributes), last.opset, sources_of(parts)
+    return Layer(last.name, op_type, tuple(inputs), last.outputs, *details)
+
+
+def other_input(layer: Layer, name: str) -> str:
+    """Of a layer with two inputs."""
+    return layer.inputs[layer.inputs[0] == name]

@@ -1,0 +1,104 @@
+"""Decides where each layer runs, and refuses the model if some cannot run at all."""
+
+from collections import defaultdict
+
+from wgpu_runtime.compiler.graph import Graph, Site
+from wgpu_runtime.dtypes import FLOATS
+from wgpu_runtime.errors import UnsupportedError
+from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.ops.refusals import refusal
+from wgpu_runtime.ops.registry import find_operator
+
+#: The control operators that copy data, where the others only hand values on.
+_CUTS_OR_JOINS = ("Loop", "Scan", "SplitToSequence", "ConcatFromSequence")
+
+
+def reads_only_shape(layer: Layer) -> bool:
+    return layer.domain == "" and layer.op_type in ("Shape", "Size")
+
+
+def host_reads(graph: Graph, layer: Layer) -> tuple[str, ...]:
+    """The inputs and captures whose values the layer needs on the host."""
+    operator = graph.control(layer) or (graph.site(layer) is Site.GPU and find_operator(layer))
+    if not operator:
+        return () if reads_only_shape(layer) else layer._reads
+    own = [name for i, name in enumerate(layer.inputs) if name and i in operator.host_inputs]
+    bodies = graph.subgraphs.get(layer, {}).values()
+    inner = {name for body in bodies for each in body.layers for name in host_reads(body, each)}
+    return (*own, *(name for name in layer._captures if name in inner))
+
+
+def choose_sites(graph: Graph, *, on_gpu: bool, host_fallback: bool) -> None:
+    refused = _choose(graph, set(), on_gpu, host_fallback)
+    if refused:
+        error = UnsupportedError(_list_refusals(graph, refused))
+        error._nodes = {node: why for layer, why in refused.items() for node in layer.sources}
+        raise error
+
+
+def _choose(
+    graph: Graph, wanted_on_host: set[str], on_gpu: bool, host_fallback: bool
+) -> dict[Layer, str]:
+    """Returns the layers that cannot run, from the last to the first."""
+    refused: dict[Layer, str] = {}
+    for layer in reversed(graph.layers):
+        for body in reversed(list(graph.subgraphs.get(layer, {}).values())):
+            pairs = zip(body.outputs, layer.outputs, strict=False)
+            promised = {inner for inner, outer in pairs if outer in graph.static}
+            refused.update(_choose(body, promised, on_gpu, host_fallback))
+        reason = why_no_shader(graph, layer) if on_gpu else "the backend is the CPU"
+        is_control = graph.control(layer) is not None
+        is_static = not is_control and not graph.static.isdisjoint(layer.outputs)
+        # Index arithmetic and masks are cheaper on the host. Floats would be uploaded at each run.
+        if is_static and (
+            reason
+            or not wanted_on_host.isdisjoint(layer.outputs)
+            or graph.dtype(layer.outputs[0]) not in FLOATS
+        ):
+            graph.sites[layer] = Site.STATIC
+        elif reason:
+            graph.sites[layer] = Site.HOST
+            graph.host_reasons[layer] = reason
+            if on_gpu and not host_fallback:
+                refused[layer] = reason
+        if layer in graph.sites and not is_control:
+            try:
+                graph.host_operator(layer)
+            except UnsupportedError as error:
+                refused[layer] = str(error)
+                graph.host_reasons.pop(layer, None)
+        wanted_on_host.update(host_reads(graph, layer))
+    return refused
+
+
+def why_no_shader(graph: Graph, layer: Layer) -> str | None:
+    if graph.control(layer):
+        ends = (*layer.inputs, *layer.outputs) if layer.op_type in _CUTS_OR_JOINS else ()
+        has_text = any((dtype := graph.dtype(x)) is not None and dtype.kind == "O" for x in ends)
+        return "no shader takes string here" if has_text else None
+    if find_operator(layer) and not all(map(graph.is_tensor, layer.inputs)):
+        return "no shader takes a sequence or an optional here"
+    types = [graph.dtype(name) for name in (*layer.inputs, *layer.outputs)]
+    return refusal(layer, types, graph.float64)
+
+
+def summarize(reasons: dict[Layer, str]) -> str:
+    """One line for each operator and reason, with the first layers that it concerns."""
+    groups = defaultdict(list)
+    for layer, reason in reasons.items():
+        groups[layer._operator_name, reason].append(repr(layer.name))
+    return "".join(
+        f"\n  {operator} ({', '.join(names[:3])}"
+        f"{f' and {len(names) - 3} more' if len(names) > 3 else ''}): {reason}"
+        for (operator, reason), names in groups.items()
+    )
+
+
+def _list_refusals(graph: Graph, refused: dict[Layer, str]) -> str:
+    remedy = "Export the model with standard ONNX operators in their place."
+    if all(layer in graph.host_reasons for layer in refused):
+        remedy = "Pass host_fallback=True to run them on the host."
+    elif any(layer in graph.host_reasons for layer in refused):
+        remedy += " With host_fallback=True, those that only lack a shader run on the host."
+    listing = summarize(dict(reversed(refused.items())))
+    return f"The model has unsupported operators:{listing}\n{remedy}"

@@ -1,0 +1,120 @@
+"""Stores weights and activations as float16. Kernels still compute and accumulate in float32."""
+
+import dataclasses
+from types import MappingProxyType
+
+import numpy as np
+
+from wgpu_runtime.compiler.fusion.elementwise import as_formula
+from wgpu_runtime.compiler.graph import Graph, Links, Site, fused_layer
+from wgpu_runtime.compiler.placement import reads_only_shape
+from wgpu_runtime.dtypes import FLOAT16, FLOAT32, Array
+from wgpu_runtime.graph.constant import Constant
+from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.ops.elementwise.casts import cast_formula
+from wgpu_runtime.ops.elementwise.formula import IDENTITY
+from wgpu_runtime.ops.elementwise.operators import FUSIBLE
+from wgpu_runtime.ops.registry import FUSED
+
+_ELEMENTWISE = f"{FUSED}.Elementwise"
+_PRODUCTS = frozenset({"MatMul", "Gemm", "Conv"})
+#: These take floats of any widths, and give the type of their first input.
+_FOLLOWERS = frozenset(
+    {
+        *(f"{FUSED}.Attention", f"{FUSED}.Normalization", "LayerNormalization", "Softmax"),
+        *("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool", "ReduceMean"),
+        *("Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze"),
+        *("Transpose", "Unsqueeze"),
+    }
+)
+#: Smaller weights save nothing worth their rounding.
+_SMALLEST_WEIGHT = 1024
+
+
+def store_as_float16(graph: Graph) -> None:
+    """Narrowness starts at products and lookups, and spreads through the layers that can take it.
+
+    So masks, positions and whatever else is computed on the side keep their range. A narrow value
+    gets a new name, and a cast gives the old one to any layer or user that needs float32.
+    """
+    narrow: dict[str, str] = {}
+    replacements: dict[Layer, list[Layer]] = {}
+    wide = _kept_wide(graph)
+    for layer in graph.layers:
+        if reads_only_shape(layer) and layer.inputs[0] in narrow:
+            replacement = dataclasses.replace(layer, inputs=(narrow[layer.inputs[0]],))
+            graph.sites[replacement] = graph.site(layer)
+            replacements[layer] = [replacement]
+        elif graph.site(layer) is Site.GPU and graph.dtype(layer.outputs[0]) == FLOAT32:
+            replacements[layer] = _narrowed(graph, layer, narrow, wide)
+    graph.replace(replacements)
+
+
+def _kept_wide(graph: Graph) -> set[str]:
+    """Outputs, scores that a mask may have put out of range, and what would only be cast back."""
+    wide, readers = set(graph.outputs), Links(graph).readers
+    takers = _PRODUCTS | _FOLLOWERS | {_ELEMENTWISE, *FUSIBLE}
+    for layer in reversed(graph.layers):
+        name, kind = layer.outputs[0], layer._operator_name
+        if kind in ("Softmax", "LogSoftmax"):
+            wide.add(layer.inputs[0])
+        if not any(reader._operator_name in takers for reader in readers[name]):
+            wide.add(name)
+    return wide
+
+
+def _narrowed(graph: Graph, layer: Layer, narrow: dict[str, str], wide: set[str]) -> list[Layer]:
+    kind = layer._operator_name
+    takes_narrow = any(name in narrow and name not in graph.constants for name in layer.inputs)
+    if takes_narrow and kind in FUSIBLE and (fused := as_formula(graph, layer)):
+        layer, kind = fused, _ELEMENTWISE
+    attributes = dict(layer.attributes)
+    inputs = [name if name in graph.constants else narrow.get(name, name) for name in layer.inputs]
+    if kind in _PRODUCTS or kind == "Gather":
+        index = int(kind != "Gather")
+        inputs[index] = _narrow_weight(graph, inputs[index], narrow)
+    if kind in _PRODUCTS or (kind == _ELEMENTWISE and takes_narrow):
+        is_narrow = layer.outputs[0] not in wide
+        key, cast = (
+            "epilogue" if kind in _PRODUCTS else "formula",
+            FLOAT16 if is_narrow else FLOAT32,
+        )
+        attributes[key] = attributes.get(key, IDENTITY).then(cast_formula(cast))
+    elif kind in _FOLLOWERS:
+        is_narrow = inputs[0] != layer.inputs[0]
+    else:
+        return [layer]
+    # The statistics of LayerNormalization are float32 in any case.
+    results = layer.outputs[: None if kind == "Split" else 1] if is_narrow else ()
+    casts = []
+    for name in filter(None, results):
+        narrow[name] = graph.fresh_name(f"{name}/float16")
+        cast_back = fused_layer(
+            "Elementwise", [layer], [narrow[name]], formula=cast_formula(FLOAT32)
+        )
+        casts.append(dataclasses.replace(cast_back, name=f"{name}/float32", outputs=(name,)))
+    outputs = tuple(narrow.get(name, name) for name in layer.outputs)
+    frozen = MappingProxyType(attributes)
+    return [
+        dataclasses.replace(layer, inputs=tuple(inputs), outputs=outputs, attributes=frozen),
+        *casts,
+    ]
+
+
+def _narrow_weight(graph: Graph, name: str, narrow: dict[str, str]) -> str:
+    weight = graph.constants.get(name)
+    if weight is None or weight.dtype != FLOAT32 or weight.size < _SMALLEST_WEIGHT:
+        return name
+    if name not in narrow and _fits_float16(weight.array()):
+        rounded = Constant.derive("float16", weight.shape, FLOAT16, _to_float16, (weight,))
+        narrow[name] = graph.add_constant(f"{name}/float16", rounded)
+    return narrow.get(name, name)
+
+
+def _fits_float16(array: Array) -> bool:
+    limits = np.finfo(FLOAT16)
+    return bool(limits.smallest_normal <= max(array.max(), -array.min()) <= limits.max)
+
+
+def _to_float16(array: Array) -> Array:
+    return array.astype(FLOAT16)

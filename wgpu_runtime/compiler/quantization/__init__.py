@@ -1,0 +1,1 @@
+"""`quantize`, and the passes that keep quantised weights narrow on the device."""

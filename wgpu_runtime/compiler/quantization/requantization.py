@@ -1,0 +1,81 @@
+"""Joins the QuantizeLinear and DequantizeLinear of activations to the layer before them."""
+
+import dataclasses
+from types import MappingProxyType
+
+from wgpu_runtime.compiler.graph import Graph, Links, Site, fused_layer, sources_of
+from wgpu_runtime.dtypes import FLOAT32, UINT8
+from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.ops.elementwise.formula import IDENTITY, Formula, Input, Scalar
+from wgpu_runtime.ops.elementwise.operators import FUSIBLE
+from wgpu_runtime.ops.quantization.linear import named_type
+from wgpu_runtime.ops.registry import FUSED, find_operator
+
+#: A longer formula would overflow a dispatch's uniforms.
+_MAX_STEPS = 28
+
+
+def fuse_requantization(graph: Graph) -> None:
+    links = Links(graph)
+    replacements: dict[Layer, list[Layer]] = {}
+    for layer in graph.layers:
+        if not (formula := _as_formula(graph, links, layer)):
+            continue
+        name = layer.inputs[0]
+        source = links.producers.get(name)
+        joined = None
+        if source and len(links.readers[name]) == 1 and not links.is_output(name):
+            is_on_gpu = graph.site(source) is Site.GPU
+            joined = (
+                _joined(replacements.get(source, [source])[0], formula, layer)
+                if is_on_gpu
+                else None
+            )
+        replacements[layer] = [
+            joined or fused_layer("Elementwise", [layer], [name], formula=formula)
+        ]
+    graph.replace(replacements)
+
+
+def _as_formula(graph: Graph, links: Links, layer: Layer) -> Formula | None:
+    """If it has one constant float32 scale and one zero point, which can travel as uniforms."""
+    if not links.is_gpu(layer, "QuantizeLinear", "DequantizeLinear"):
+        return None
+    values = [value for name in layer.inputs[1:] if (value := graph.scalar(name)) is not None]
+    if len(values) < len(layer.inputs) - 1 or values[0].dtype != FLOAT32:
+        return None
+    if layer.attributes.get("precision") or not layer.attributes.get("saturate", 1):
+        return None
+    op_type = layer.op_type.removesuffix("Linear")
+    usual = FLOAT32 if op_type == "Dequantize" else values[1].dtype if values[1:] else UINT8
+    if named_type(layer.attributes.get("output_dtype", 0), usual) != usual:
+        return None
+    scalars = (Scalar(value.tobytes(), value.dtype) for value in values)
+    return Formula.of(op_type, Input(0), *scalars, to=usual)
+
+
+def _joined(source: Layer, formula: Formula, layer: Layer) -> Layer | None:
+    operator = find_operator(source)
+    if (
+        source.domain == ""
+        and source.op_type in FUSIBLE
+        and len(source._reads) == len(source.inputs) <= 2
+    ):
+        own = Formula.of(
+            source.op_type, *map(Input, range(len(source.inputs))), **source.attributes
+        )
+        return fused_layer("Elementwise", [source, layer], source.inputs, formula=own.then(formula))
+    if (source.domain, source.op_type) == (FUSED, "Elementwise"):
+        key = "formula"
+    elif operator and operator.takes_epilogue and len(source.outputs) == 1:
+        key = "epilogue"
+    else:
+        return None
+    whole = source.attributes.get(key, IDENTITY).then(formula)
+    if len(whole.steps) > _MAX_STEPS:
+        return None
+    attributes = MappingProxyType({**source.attributes, key: whole})
+    sources = sources_of([source, layer])
+    return dataclasses.replace(
+        source, outputs=layer.outputs, attributes=attributes, sources=sources
+    )

@@ -1,0 +1,187 @@
+"""Recognises a quantised weight among a graph's constants, and packs it for the device."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from wgpu_runtime.compiler.graph import Graph
+from wgpu_runtime.dtypes import FLOAT32, FLOATS, INT8, UINT8, UINT32, Array, DType, Shape
+from wgpu_runtime.graph.constant import Constant
+from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.ops.linalg.gemm import panel_shape, to_panels
+from wgpu_runtime.ops.quantization.encoding import Coding
+from wgpu_runtime.ops.quantization.linear import named_type
+from wgpu_runtime.ops.quantization.rules import CODE_BITS, code_range
+from wgpu_runtime.sizes import ceil_div
+
+
+class Quantized(NamedTuple):
+    """The inputs and attributes of a DequantizeLinear, all constant."""
+
+    codes: Constant
+    scales: Constant
+    zeros: Constant | None
+    axis: int
+    block: int
+    dtype: DType
+
+    @property
+    def parts(self) -> list[Constant]:
+        return [part for part in (self.codes, self.scales, self.zeros) if part is not None]
+
+    @property
+    def grid(self) -> Shape | None:
+        """The shape of the scales at the rank of the codes, or None if they do not suit those."""
+        shape, given = self.codes.shape, {part.shape for part in self.parts[1:] if part.size != 1}
+        if not given:
+            return (1,) * len(shape)
+        if not 0 <= self.axis < len(shape) or self.block < 0:
+            return None
+        if not self.block:
+            grid = tuple(dim if axis == self.axis else 1 for axis, dim in enumerate(shape))
+            return grid if given == {(shape[self.axis],)} else None
+        grid = tuple(ceil_div(n, self.block) if i == self.axis else n for i, n in enumerate(shape))
+        return grid if given == {grid} else None
+
+
+def as_quantized(graph: Graph, layer: Layer) -> Quantized | None:
+    """What a DequantizeLinear makes, if that is a weight."""
+    if not all(name in graph.constants for name in layer.inputs):
+        return None
+    codes, scales, *zeros = (graph.constants[name] for name in layer.inputs)
+    axis = layer.attributes.get("axis", 1)
+    weight = Quantized(
+        codes,
+        scales,
+        zeros[0] if zeros else None,
+        axis + len(codes.shape) * (axis < 0),
+        layer.attributes.get("block_size", 0),
+        named_type(layer.attributes.get("output_dtype", 0), scales.dtype),
+    )
+    return weight if weight.grid is not None and weight.dtype in FLOATS else None
+
+
+def from_n_bits(graph: Graph, layer: Layer) -> Quantized | None:
+    """The [N, K] weight of a MatMulNBits, if it is constant and in the usual form."""
+    names = (*layer.inputs[1:], "", "")[:4]
+    packed, scales, zeros = (graph.constants.get(name) for name in names[:3])
+    n, k, block = (layer.attributes.get(name, 0) for name in ("N", "K", "block_size"))
+    if not packed or not scales or (names[2] and not zeros) or names[3] or min(n, k, block) < 1:
+        return None
+    bits, blocks = layer.attributes.get("bits", 4), ceil_div(k, block)
+    dtype = next(d for d, size in CODE_BITS.items() if size == bits and not code_range(d)[0])
+
+    def unpacked(source: Constant, stored: int, length: int) -> Constant | None:
+        if source.dtype != UINT8 or source.size != n * ceil_div(stored * bits, 8):
+            return None
+        compute = functools.partial(_unpack, (n, length), dtype)
+        return Constant.derive(
+            ("unpacked", n, length, dtype), (n, length), dtype, compute, [source]
+        )
+
+    middle = functools.partial(np.array, 1 << (bits - 1), dtype)
+    zeros = (
+        unpacked(zeros, blocks, blocks) if zeros else Constant(("middle", dtype), (), dtype, middle)
+    )
+    codes = unpacked(packed, blocks * block, k)
+    if not codes or not zeros or scales.size != n * blocks or scales.dtype not in FLOATS:
+        return None
+    grid = Constant.derive(
+        ("grid", n), (n, blocks), scales.dtype, lambda x: x.reshape(n, -1), [scales]
+    )
+    return Quantized(codes, grid, zeros, 1, block, scales.dtype)
+
+
+def _unpack(shape: Shape, dtype: DType, packed: Array) -> Array:
+    bits, rows = CODE_BITS[dtype], packed.reshape(shape[0], -1)
+    codes = np.stack([(rows >> shift) & ((1 << bits) - 1) for shift in range(0, 8, bits)], -1)
+    return codes.reshape(shape[0], -1)[:, : shape[1]].view(dtype)
+
+
+def as_integers(codes: Constant, zeros: Constant | None, n_axis: int) -> Quantized:
+    """The factor of an integer product: its scale is 1."""
+    one = Constant("one", (), FLOAT32, functools.partial(np.ones, (), FLOAT32))
+    return Quantized(codes, one, zeros, n_axis, 0, FLOAT32)
+
+
+def reach(weight: Quantized) -> int:
+    """Of such a factor, the largest sum of a column's magnitudes."""
+    values = weight.codes.array().astype(np.int16)
+    if weight.zeros:
+        values -= _on_grid(weight.zeros.array(), weight.grid or ())
+    others = tuple(axis for axis in range(values.ndim) if axis != weight.axis)
+    return int(np.abs(values, out=values).sum(others, np.int64).max())
+
+
+def dequantized(weight: Quantized) -> Constant:
+    """Of a weight that is not in blocks."""
+    recipe = "dequantized", weight.grid, weight.dtype
+    compute = functools.partial(_dequantize, weight.grid or (), weight.dtype)
+    return Constant.derive(recipe, weight.codes.shape, weight.dtype, compute, weight.parts)
+
+
+def _dequantize(grid: Shape, dtype: DType, codes: Array, *parameters: Array) -> Array:
+    scales, *zeros = (_on_grid(part, grid).astype(FLOAT32) for part in parameters)
+    return np.asarray((codes.astype(FLOAT32) - sum(zeros)) * scales).astype(dtype)
+
+
+def _on_grid(parameter: Array, grid: Shape) -> Array:
+    return np.broadcast_to(parameter.reshape(grid if parameter.size > 1 else ()), grid)
+
+
+def coded(weight: Quantized, n_axis: int, groups: int = 0) -> tuple[Coding, Constant] | None:
+    """Its panels, with columns along `n_axis`, if they can hold it. Filters have `groups`."""
+    shape, grid, dtype = weight.codes.shape, weight.grid, weight.codes.dtype
+    bits = CODE_BITS.get(dtype, 32)
+    if grid is None or bits > 8 or 0 in shape or (weight.zeros and weight.zeros.dtype != dtype):
+        return None
+    n, k, k_axis = shape[n_axis], math.prod(shape) // shape[n_axis], 1 - n_axis
+    block = 0
+    if math.prod(grid) > grid[n_axis] or grid[n_axis] not in (1, n):
+        block = min(weight.block, shape[k_axis])
+        # K runs over a filter's taps, then its channels. Each tap must start a block.
+        is_aligned = block and block % 4 == 0 and (k == shape[k_axis] or shape[k_axis] % block == 0)
+        if weight.axis != k_axis or not is_aligned:
+            return None
+    bits, lowest = max(bits, 4), code_range(dtype)[0]
+    zeros = weight.zeros.array().astype(np.int16) if weight.zeros else 0
+    coding = Coding(bits, block, bool(np.any(zeros - lowest != 1 << (bits - 1))))
+    recipe = "coded", coding, grid, n_axis, groups
+    panels = (*[groups] * bool(groups), *panel_shape(coding.words(k), n // (groups or 1)))
+    compute = functools.partial(_encode, *recipe[1:])
+    return coding, Constant.derive(recipe, panels, UINT32, compute, weight.parts)
+
+
+def _encode(
+    coding: Coding,
+    grid: Shape,
+    n_axis: int,
+    groups: int,
+    codes: Array,
+    scales: Array,
+    zeros: Array | None = None,
+) -> Array:
+    count = codes.shape[n_axis]
+
+    def by_column(array: Array) -> Array:
+        rows = array.T if n_axis else np.moveaxis(array, 1, -1).reshape(len(array), -1)
+        return np.broadcast_to(rows, (count, rows.shape[1]))
+
+    zeros = np.zeros((), codes.dtype) if zeros is None else zeros
+    words = coding.encode(
+        by_column(_unsigned(codes)),
+        by_column(_on_grid(scales, grid)),
+        by_column(_on_grid(_unsigned(zeros), grid)),
+    )
+    return to_panels(
+        words.reshape(groups, -1, words.shape[1]).swapaxes(1, 2) if groups else words.T
+    )
+
+
+def _unsigned(codes: Array) -> Array:
+    lowest, _ = code_range(codes.dtype)
+    if not lowest:
+        return codes.astype(UINT8, copy=False)
+    return np.asarray(np.add(codes.astype(INT8, copy=False).view(UINT8), np.uint8(-lowest)))

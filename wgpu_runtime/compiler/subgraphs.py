@@ -1,0 +1,62 @@
+"""Opens the subgraphs of If, Loop, Scan and SequenceMap as graphs that the passes can work on."""
+
+import copy
+from collections.abc import Sequence
+
+import onnx
+from onnx import helper
+
+from wgpu_runtime.compiler.fragments import add_nodes, literal
+from wgpu_runtime.compiler.graph import Graph
+from wgpu_runtime.graph.bodies import body_input_types
+from wgpu_runtime.graph.layer import Layer, TensorInfo
+from wgpu_runtime.graph.nodes import rename_values
+from wgpu_runtime.graph.source import Source
+from wgpu_runtime.graph.weights import read_tensor
+
+
+def open_subgraph(graph: Graph, layer: Layer, attribute: str, outputs: Sequence[str] = ()) -> Graph:
+    """Its values get names that are unique in the model, or `outputs` where those are given."""
+    prefix = f"{layer.name}/{attribute}/"
+    origin = Source(f"the subgraph {prefix[:-1]!r}")
+    proto = _renamed(graph, layer.attributes[attribute], prefix)
+    body = copy.copy(graph)
+    weights = {x.name: literal(read_tensor(x, x.name, origin)) for x in proto.initializer}
+    graph.constants.update(weights)
+    inputs = [x for x in proto.input if x.name not in weights]
+    types = body_input_types(layer, inputs, lambda name: graph.type_of(name)._type)
+    for declared, given in zip(inputs, types, strict=True):
+        graph.types[declared.name] = TensorInfo._from_onnx(declared.name, given)
+    body.inputs = tuple(x.name for x in inputs)
+    # A value from outside leaves through a layer, which decides whether host or device has it.
+    made = {name for node in proto.node for name in node.output}
+    names: list[str] = []
+    for index, output in enumerate(proto.output):
+        name = outputs[index] if index < len(outputs) else ""
+        if name or output.name not in made:
+            name = name or graph.fresh_name(f"{prefix}output {index}'")
+            proto.node.append(helper.make_node("Identity", [output.name], [name]))
+        names.append(name or output.name)
+    for index, node in enumerate(proto.node):
+        node.name = prefix + (node.name or f"{node.op_type}_{index}")
+    given_names = [*body.inputs, *weights, *layer._captures]
+    body.layers = add_nodes(body, proto.node, given_names, origin, layer.sources)
+    body.outputs = tuple(names)
+    body.declared_outputs = tuple(
+        _best_type(graph.type_of(name), output)
+        for name, output in zip(names, layer.attributes[attribute].output, strict=True)
+    )
+    return body
+
+
+def _renamed(graph: Graph, original: onnx.GraphProto, prefix: str) -> onnx.GraphProto:
+    holder = helper.make_node("Holder", [], [], subgraph=original)
+    own = {x.name for x in (*original.input, *original.initializer)}
+    own.update(name for node in original.node for name in node.output)
+    rename_values(holder, lambda name: graph.fresh_name(prefix + name) if name in own else name)
+    return holder.attribute[0].g
+
+
+def _best_type(inferred: TensorInfo, declared: onnx.ValueInfoProto) -> TensorInfo:
+    is_known = inferred.shape is not None or not declared.type.tensor_type.elem_type
+    return TensorInfo._from_onnx(declared.name, inferred._type if is_known else declared.type)

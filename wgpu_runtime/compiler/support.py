@@ -1,0 +1,35 @@
+"""Where each node of a model would run, on any device."""
+
+from typing import NamedTuple
+
+from wgpu_runtime.compiler.graph import Site
+from wgpu_runtime.compiler.program import Options, compile_program
+from wgpu_runtime.errors import UnsupportedError
+from wgpu_runtime.graph.model import Model
+
+
+class Support(NamedTuple):
+    op_type: str
+    #: "gpu", "host", "shapes" (on the host, from shapes and constants), "nothing" (folded or
+    #: unused), or "unsupported". If any is unsupported, the others are only "supported".
+    runs_on: str
+    reason: str = ""
+
+
+def operator_support(model: Model) -> list[Support]:
+    """One entry for each of `model.layers`."""
+    options = Options(on_gpu=True, host_fallback=True, optimize=True, precision="float32")
+    found: dict[str, tuple[str, str]] = {}
+    try:
+        program = compile_program(model, [output.name for output in model.outputs], options)
+    except UnsupportedError as error:
+        default = "supported", ""
+        found = {node: ("unsupported", reason) for node, reason in (error._nodes or {}).items()}
+    else:
+        default = "nothing", "folded or unused"
+        places = {Site.STATIC: "shapes", Site.GPU: "gpu", Site.HOST: "host"}
+        # A node that became several layers is reported by the least favourable.
+        for step in sorted(program.all_steps(), key=lambda step: list(places).index(step.site)):
+            entry = places[step.site], program.host_reasons.get(step.layer, "")
+            found.update(dict.fromkeys(step.layer.sources, entry))
+    return [Support(x._operator_name, *found.get(x.name, default)) for x in model.layers]

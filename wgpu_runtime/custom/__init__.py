@@ -1,0 +1,1 @@
+"""Users' own kernels and operators, with the reading of their WGSL."""

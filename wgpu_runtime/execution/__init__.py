@@ -1,1 +1,0 @@
-"""Compiled programs, and the storage, plans and workers that run them."""

@@ -1,0 +1,1 @@
+"""`compile`: traces a function of tensors into a model."""

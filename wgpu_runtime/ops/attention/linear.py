@@ -1,0 +1,84 @@
+"""LinearAttention, whose function body would cost several dispatches for each token."""
+
+from wgpu_runtime.dtypes import FLOAT32, FLOATS
+from wgpu_runtime.errors import InputError
+from wgpu_runtime.gpu.kernel import Param
+from wgpu_runtime.ops.attention.heads import merge_heads, split_heads
+from wgpu_runtime.ops.context import Context
+from wgpu_runtime.ops.elementwise.expression import cast, compute, compute_into
+from wgpu_runtime.ops.elementwise.kernel import THREADS, fill
+from wgpu_runtime.ops.registry import operator
+from wgpu_runtime.ops.view import View
+from wgpu_runtime.sizes import ceil_div
+
+#: For each rule, whether it takes a decay, and whether it takes a rate `beta`.
+_RULES = {
+    "linear": (False, False),
+    "gated": (True, False),
+    "delta": (False, True),
+    "gated_delta": (True, True),
+}
+#: A dispatch takes as many tokens as a thread gets through in about this many rounds.
+_ROUNDS = 32768
+
+
+@operator("LinearAttention", types=FLOATS)
+def linear_attention(
+    ctx: Context,
+    q: View,
+    k: View,
+    v: View,
+    past: View | None = None,
+    decay: View | None = None,
+    beta: View | None = None,
+    *,
+    q_num_heads: int,
+    kv_num_heads: int,
+    v_num_heads: int = 0,
+    update_rule: str = "gated_delta",
+    scale: float = 0.0,
+    chunk_size: int = 64,
+) -> list[View]:
+    if _RULES.get(update_rule) != (decay is not None, beta is not None):
+        raise InputError(f"the update rule {update_rule!r} does not suit the decay and beta given")
+    if any(x.ndim != 3 or x.shape[:2] != q.shape[:2] for x in (q, k, v, decay, beta) if x):
+        raise InputError("its inputs must have rank 3, with one batch size and one length")
+    heads = v_num_heads or kv_num_heads
+    q, k = split_heads(ctx, q, q_num_heads), split_heads(ctx, k, kv_num_heads)
+    reads = {"q": q, "k": k, "v": split_heads(ctx, v, heads)}
+    (batch, _, length, size), width = k.shape, reads["v"].shape[3]
+    group, repeats = q_num_heads // kv_num_heads, heads // kv_num_heads
+    if q_num_heads % kv_num_heads or heads % kv_num_heads or min(group, repeats) > 1:
+        raise InputError("its numbers of query, key and value heads do not suit each other")
+    if q.shape[3] != size or not size or (past and past.shape != (batch, heads, size, width)):
+        raise InputError("the sizes of its queries, keys and past state do not match")
+    if decay:
+        reads["decay"] = split_heads(ctx, decay, heads).broadcast((batch, heads, length, size))
+    if beta:
+        reads["beta"] = beta.permuted((0, 2, 1)).unsqueezed(3).broadcast((batch, heads, length, 1))
+    state, dtype = ctx.empty((batch, heads, size, width), FLOAT32), (past or q).dtype
+    if past:
+        compute_into(ctx, ("Sum", past), state)
+    else:
+        fill(ctx, state, 0)
+    y = ctx.empty((batch, heads * group, length, width), q.dtype, (0, 2, 1, 3))
+    writes = {"state": state, "y": y}
+    if ctx.output_count > 2:
+        writes["states"] = ctx.empty((batch, length, *state.shape[1:]), dtype)
+    params: dict[str, Param] = {
+        "count": batch * heads * width,
+        "shape": (batch, heads, width),
+        "size": size,
+        "length": length,
+        "repeats": repeats,
+        "scale": float(scale or size**-0.5),
+        **{f"{name}_strides": view.strides for name, view in {**reads, "y": y}.items()},
+    }
+    ctx.check_rounds(2 * size + 3)
+    tokens = ceil_div(_ROUNDS, 2 * size + 3)
+    for start in range(0, length, tokens):
+        stretch = {"start": start, "stop": min(start + tokens, length)}
+        groups = ceil_div(batch * heads * width, THREADS)
+        ctx.dispatch("attention/linear", groups, reads, writes, params | stretch, sharers=group)
+    history = [writes["states"]] if "states" in writes else []
+    return [merge_heads(ctx, y), compute(ctx, cast(state, dtype)), *history]

@@ -1,0 +1,1 @@
+"""Elementwise operators, casts, generators, and the strided copy."""

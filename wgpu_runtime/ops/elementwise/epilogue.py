@@ -1,0 +1,55 @@
+"""Elementwise work that a product or convolution does on its result before storing it."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from wgpu_runtime.dtypes import FLOATS, DType, Shape
+from wgpu_runtime.gpu.kernel import Param
+from wgpu_runtime.gpu.target import MAX_STORAGE_BUFFERS
+from wgpu_runtime.ops.context import Context
+from wgpu_runtime.ops.elementwise.formula import IDENTITY, Compiled, Formula, Input, compile_formula
+from wgpu_runtime.ops.elementwise.kernel import evaluate
+from wgpu_runtime.ops.view import View, broadcast_shapes
+
+#: Beside two factors, a bias and the result.
+MAX_EPILOGUE_OPERANDS = MAX_STORAGE_BUFFERS - 4
+
+ADD_BIAS = Formula.of("Add", Input(0), Input(1))
+
+
+class Epilogue(NamedTuple):
+    """The formula's first input is the producer's result, and the operands are the others."""
+
+    formula: Formula = IDENTITY
+    operands: tuple[View, ...] = ()
+
+    def then(self, formula: Formula, operands: Sequence[View] = ()) -> "Epilogue":
+        return Epilogue(self.formula.then(formula), (*self.operands, *operands))
+
+    def compile(self, dtype: DType) -> Compiled:
+        return compile_formula(self.formula, (dtype, *(x.dtype for x in self.operands)))
+
+    def split(self, fused: "Epilogue", shape: Shape, dtype: DType) -> tuple["Epilogue", "Epilogue"]:
+        """What the kernel can do, and what is left for `finish`.
+
+        Fusion knows no shapes. If `fused` turns out to enlarge the result, it runs on its own.
+        """
+        whole = self.then(*fused)
+        shapes = (x.shape for x in fused.operands)
+        if broadcast_shapes(shape, (1,) * fused.formula.rank, *shapes) == shape:  # noqa: SIM102
+            if whole.compile(dtype).dtype in FLOATS:
+                return whole, Epilogue()
+        return self, fused
+
+    def finish(self, ctx: Context, result: View) -> View:
+        return evaluate(ctx, self.formula, result, *self.operands) if self.formula.steps else result
+
+
+def finish_params(out: View, extras: Mapping[str, View], epilogue: Compiled) -> dict[str, Param]:
+    """The uniforms of shaders/conv/finish.wgsl."""
+    return {
+        "output": out.shape[2:],
+        **{f"{name}_step": view.strides[1] for name, view in extras.items()},
+        **{f"{name}_strides": view.strides for name, view in {**extras, "y": out}.items()},
+        **epilogue.params,
+    }

@@ -1,0 +1,61 @@
+"""Formulas written as nested tuples, such as ("Add", x, ("Mul", y, 0.5)), for use in operators."""
+
+from collections.abc import Hashable
+from typing import Any, TypeAlias
+
+import onnx
+
+from wgpu_runtime.dtypes import FLOAT32, DType
+from wgpu_runtime.ops.context import Context
+from wgpu_runtime.ops.elementwise.epilogue import Epilogue
+from wgpu_runtime.ops.elementwise.formula import Argument, Formula, Input, Result, Scalar, Step
+from wgpu_runtime.ops.elementwise.kernel import evaluate, evaluate_into
+from wgpu_runtime.ops.view import View
+
+#: A tuple is an operator's name, its arguments, and perhaps a dict of attributes. A float is a
+#: float32 constant. An `Input` stands for a value that the kernel supplies, as in an epilogue.
+Expression: TypeAlias = View | Input | Scalar | float | tuple[Any, ...]
+
+
+def cast(x: Expression, dtype: DType) -> Expression:
+    if isinstance(x, View) and x.dtype == dtype:
+        return x
+    return "Cast", x, {"to": onnx.helper.np_dtype_to_tensor_dtype(dtype)}
+
+
+def flatten(expression: Expression, supplied: int = 0) -> tuple[Formula, tuple[View, ...]]:
+    """The formula, and the views that are its inputs after the first `supplied`."""
+    inputs: dict[View, Input] = {}
+    steps: dict[Step, Result] = {}
+
+    def visit(part: Expression) -> Argument:
+        if isinstance(part, View):
+            return inputs.setdefault(part, Input(supplied + len(inputs)))
+        if isinstance(part, Input | Scalar):
+            return part
+        if not isinstance(part, tuple):
+            return Scalar.of(part, FLOAT32)
+        op_type, *arguments = part
+        attributes: dict[str, Hashable] = arguments.pop() if isinstance(part[-1], dict) else {}
+        step = Step(op_type, tuple(map(visit, arguments)), tuple(attributes.items()))
+        return steps.setdefault(step, Result(len(steps)))
+
+    visit(expression)
+    return Formula(supplied + len(inputs), tuple(steps)), tuple(inputs)
+
+
+def compute(ctx: Context, expression: Expression, *, in_place: bool = False) -> View:
+    """One dispatch, or none for a bare view. `in_place` is as in `evaluate`."""
+    if isinstance(expression, View):
+        return expression
+    formula, inputs = flatten(expression)
+    return evaluate(ctx, formula, *inputs, in_place=in_place)
+
+
+def compute_into(ctx: Context, expression: Expression, out: View) -> None:
+    evaluate_into(ctx, *flatten(expression), out)
+
+
+def as_epilogue(expression: Expression) -> Epilogue:
+    """`Input(0)` is the product."""
+    return Epilogue(*flatten(expression, supplied=1))

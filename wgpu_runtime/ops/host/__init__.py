@@ -1,0 +1,1 @@
+"""The host evaluator, for layers that have no shader."""

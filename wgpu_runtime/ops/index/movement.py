@@ -1,0 +1,235 @@
+"""Operators that only rearrange elements. Most return a view; the rest use the strided copy."""
+
+import math
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from wgpu_runtime.dtypes import STORABLE, Array
+from wgpu_runtime.errors import InputError
+from wgpu_runtime.ops.context import Context
+from wgpu_runtime.ops.elementwise.kernel import copy, copy_into, fill, reshape
+from wgpu_runtime.ops.registry import operator
+from wgpu_runtime.ops.view import View, broadcast_shapes, normalize_axis
+from wgpu_runtime.sizes import ceil_div
+
+#: An input in newer opsets, an attribute in older ones.
+Integers: TypeAlias = Array | Sequence[int]
+
+#: A slice smaller than this share of its data is copied, so that the rest can be freed.
+_SMALLEST_VIEW_SHARE = 1 / 4
+
+
+def integers(values: Integers) -> list[int]:
+    return [int(value) for value in np.ravel(values)]
+
+
+def distinct_axes(axes: Integers, rank: int) -> list[int]:
+    found = [normalize_axis(axis, rank) for axis in integers(axes)]
+    if len(set(found)) < len(found):
+        raise InputError(f"the axes {integers(axes)} name one twice")
+    return found
+
+
+@operator("Identity", types=STORABLE)
+def identity(ctx: Context, x: View) -> View:
+    return x
+
+
+@operator("Reshape", types=STORABLE, host=["shape"])
+def reshape_to(ctx: Context, x: View, shape: Integers, *, allowzero: int = 0) -> View:
+    dims = integers(shape)
+    if not allowzero:
+        dims = [x.shape[i] if dim == 0 and i < x.ndim else dim for i, dim in enumerate(dims)]
+    if dims.count(-1) == 1 and (rest := -math.prod(dims)) > 0:
+        dims[dims.index(-1)] = x.size // rest
+    if math.prod(dims) != x.size or min(dims, default=0) < 0:
+        raise InputError(f"{x.size} elements cannot take the shape {tuple(integers(shape))}")
+    return reshape(ctx, x, tuple(dims))
+
+
+@operator("Flatten", types=STORABLE)
+def flatten(ctx: Context, x: View, *, axis: int = 1) -> View:
+    axis = axis if axis == x.ndim else normalize_axis(axis, x.ndim)
+    return reshape(ctx, x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+
+
+@operator("Squeeze", types=STORABLE, host=["axes"])
+def squeeze(ctx: Context, x: View, axes: Integers | None = None) -> View:
+    ones = [axis for axis, dim in enumerate(x.shape) if dim == 1]
+    dropped = ones if axes is None or not np.size(axes) else distinct_axes(axes, x.ndim)
+    if not set(dropped) <= set(ones):
+        raise InputError(f"the axes {dropped} do not all have length 1")
+    return x.permuted([axis for axis in range(x.ndim) if axis not in dropped])
+
+
+@operator("Unsqueeze", types=STORABLE, host=["axes"])
+def unsqueeze(ctx: Context, x: View, axes: Integers) -> View:
+    for axis in sorted(distinct_axes(axes, x.ndim + np.size(axes))):
+        x = x.unsqueezed(axis)
+    return x
+
+
+@operator("Transpose", types=STORABLE)
+def transpose(ctx: Context, x: View, *, perm: Sequence[int] | None = None) -> View:
+    axes = range(x.ndim)[::-1] if perm is None else distinct_axes(perm, x.ndim)
+    if len(axes) != x.ndim:
+        raise InputError(f"the permutation {perm} does not have rank {x.ndim}")
+    return x.permuted(axes)
+
+
+@operator("Expand", types=STORABLE, host=["shape"])
+def expand(ctx: Context, x: View, shape: Integers) -> View:
+    dims = tuple(integers(shape))
+    if min(dims, default=0) < 0:
+        raise InputError(f"the shape {dims} has a negative dimension")
+    return x.broadcast(broadcast_shapes(x.shape, dims))
+
+
+@operator("Slice", types=STORABLE, host=["starts", "ends", "axes", "steps"])
+def slice_of(
+    ctx: Context,
+    x: View,
+    starts: Integers,
+    ends: Integers,
+    axes: Integers | None = None,
+    steps: Integers | None = None,
+) -> View:
+    count = np.size(starts)
+    chosen = distinct_axes(range(count) if axes is None else axes, x.ndim)
+    strides = [1] * count if steps is None else integers(steps)
+    if not count == np.size(ends) == len(chosen) == len(strides) or 0 in strides:
+        raise InputError("starts, ends, axes and steps must have one length, and no step may be 0")
+    for axis, start, end, step in zip(
+        chosen, integers(starts), integers(ends), strides, strict=True
+    ):
+        dim = x.shape[axis]
+        start, end = (value + dim if value < 0 else value for value in (start, end))
+        last = dim if step > 0 else dim - 1
+        start, end = min(max(start, 0), last), min(max(end, 0 if step > 0 else -1), last)
+        length = len(range(start, end, step))
+        x = x.sliced(axis, start, length, step if length > 1 else 1)
+    is_small = x.size < x.data.capacity * _SMALLEST_VIEW_SHARE and not x.data._readonly
+    return copy(ctx, x) if is_small else x
+
+
+@operator("Split", types=STORABLE, host=["split"])
+def split_into(
+    ctx: Context,
+    x: View,
+    split: Integers | None = None,
+    *,
+    axis: int = 0,
+    num_outputs: int | None = None,
+) -> list[View]:
+    axis = normalize_axis(axis, x.ndim)
+    dim = x.shape[axis]
+    if split is None or not np.size(split):
+        parts = num_outputs or ctx.output_count
+        each = ceil_div(dim, parts)
+        sizes = [max(min(each, dim - index * each), 0) for index in range(parts)]
+    else:
+        sizes = integers(split)
+    if sum(sizes) != dim or min(sizes) < 0 or len(sizes) < ctx.output_count:
+        raise InputError(f"a length of {dim} cannot be split into {sizes}")
+    starts = np.cumsum([0, *sizes]).tolist()
+    return [x.sliced(axis, start, size) for start, size in zip(starts, sizes, strict=False)]
+
+
+@operator("Concat", types=STORABLE)
+def concat(ctx: Context, *parts: View, axis: int) -> View:
+    parts = tuple(part for part in parts if part.size) if _has_stray_empties(parts) else parts
+    first = max(parts, key=lambda part: part.size)
+    axis = normalize_axis(axis, first.ndim)
+    if len({(part.ndim, *part.shape[:axis], *part.shape[axis + 1 :]) for part in parts}) > 1:
+        raise InputError(f"its inputs may differ in shape only along axis {axis}")
+    shape = list(first.shape)
+    shape[axis] = sum(part.shape[axis] for part in parts)
+    out = ctx.empty(shape, first.dtype, kept_order(ctx, first))
+    start = 0
+    for part in parts:
+        copy_into(ctx, part, out.sliced(axis, start, part.shape[axis]))
+        start += part.shape[axis]
+    return out
+
+
+def _has_stray_empties(parts: Sequence[View]) -> bool:
+    """PyTorch exports an empty cache as shape [0], whatever the rank of the other parts."""
+    return len({part.ndim for part in parts}) > 1 and any(part.size for part in parts)
+
+
+def kept_order(ctx: Context, x: View) -> Sequence[int] | None:
+    """The memory order for a result like `x`: channels-last stays so between convolutions."""
+    channels_last = (0, *range(2, x.ndim), 1)
+    keeps = x.ndim > 2 and not ctx.prefers_dense and not x.is_dense and x.has_order(channels_last)
+    return channels_last if keeps else None
+
+
+@operator("Tile", types=STORABLE, host=["repeats"])
+def tile(ctx: Context, x: View, repeats: Integers) -> View:
+    counts = integers(repeats)
+    if len(counts) != x.ndim or min(counts, default=0) < 0:
+        raise InputError(f"the repeats {counts} must be one number of 0 or more for each axis")
+    shape = tuple(count * dim for count, dim in zip(counts, x.shape, strict=True))
+    doubled = [n for pair in zip(counts, x.shape, strict=True) for n in pair]
+    strides = [n for stride in x.strides for n in (0, stride)]
+    return View.over(copy(ctx, x.restrided(doubled, strides)).data, shape)
+
+
+@operator("Pad", types=STORABLE, host=["pads", "axes"])
+def pad(
+    ctx: Context,
+    x: View,
+    pads: Integers,
+    constant_value: View | None = None,
+    axes: Integers | None = None,
+    *,
+    mode: str = "constant",
+    value: float = 0.0,
+) -> View:
+    chosen = distinct_axes(range(x.ndim) if axes is None else axes, x.ndim)
+    amounts = integers(pads)
+    if len(amounts) != 2 * len(chosen) or mode not in ("constant", "edge", "reflect", "wrap"):
+        raise InputError(f"the pads {amounts} in mode {mode!r} do not suit the axes {chosen}")
+    shape, before = list(x.shape), [0] * x.ndim
+    for axis, low, high in zip(chosen, amounts, amounts[len(chosen) :], strict=False):
+        shape[axis] += low + high
+        before[axis] = max(low, 0)
+        kept = max(x.shape[axis] + min(low, 0) + min(high, 0), 0)
+        x = x.sliced(axis, max(-low, 0), kept)
+    if min(shape, default=0) < 0 or (mode != "constant" and all(shape) and not x.size):
+        raise InputError(f"the pads {amounts} leave nothing to pad from")
+    if tuple(shape) == x.shape:
+        return x
+    out = inner = ctx.empty(shape, x.dtype, kept_order(ctx, x))
+    if mode == "constant" and constant_value is not None and constant_value.size:
+        copy_into(ctx, constant_value.restrided((), ()), out)
+    elif mode == "constant":
+        fill(ctx, out, value)
+    for axis, dim in enumerate(x.shape):
+        inner = inner.sliced(axis, before[axis], dim)
+    copy_into(ctx, x, inner)
+    if mode != "constant" and out.size:
+        # Each axis is extended in turn, over all that the earlier ones have filled.
+        for axis, dim in enumerate(x.shape):
+            inner = inner.sliced(axis, -before[axis], shape[axis])
+            _extend(ctx, inner, axis, before[axis], dim, mode)
+            backwards = inner.sliced(axis, shape[axis] - 1, shape[axis], -1)
+            _extend(ctx, backwards, axis, shape[axis] - before[axis] - dim, dim, mode)
+    return out
+
+
+def _extend(ctx: Context, out: View, axis: int, start: int, dim: int, mode: str) -> None:
+    """Fill all positions after the `dim` real ones, which begin at `start`."""
+    end = start + dim
+    while (missing := out.shape[axis] - end) > 0:
+        # Whole periods of what is filled serve as the source, so each round doubles it.
+        if mode == "edge" or dim == 1:
+            source = out.sliced(axis, end - 1, missing, 0)
+        elif mode == "wrap":
+            source = out.sliced(axis, start, min(missing, end - start))
+        else:
+            source = out.sliced(axis, end - 2, min(missing, end - start - 1), -1)
+        copy_into(ctx, source, out.sliced(axis, end, source.shape[axis]))
+        end += source.shape[axis]

@@ -1,0 +1,132 @@
+"""Operators that keep some elements, so that the length of their result depends on data."""
+
+import math
+from collections.abc import Hashable, Mapping
+
+from wgpu_runtime.dtypes import (
+    BOOL,
+    COMPUTABLE,
+    FLOAT64,
+    INT32,
+    INT64,
+    STORABLE,
+    UINT32,
+    DType,
+    Shape,
+)
+from wgpu_runtime.errors import InputError
+from wgpu_runtime.gpu.kernel import Param
+from wgpu_runtime.ops.context import Context
+from wgpu_runtime.ops.elementwise.casts import cast_formula
+from wgpu_runtime.ops.elementwise.kernel import THREADS, evaluate, fill, reshape
+from wgpu_runtime.ops.index.gather import gather
+from wgpu_runtime.ops.reduce.scan import scan
+from wgpu_runtime.ops.reduce.sort import sort
+from wgpu_runtime.ops.registry import operator
+from wgpu_runtime.ops.view import View, normalize_axis
+from wgpu_runtime.sizes import ceil_div
+
+_ALWAYS_RESERVED_BYTES = 256 << 10
+
+
+def for_each(
+    ctx: Context,
+    template: str,
+    count: int,
+    reads: Mapping[str, View],
+    writes: Mapping[str, View],
+    params: Mapping[str, Param],
+    **constants: Hashable,
+) -> None:
+    """Dispatch a kernel that has one thread for each of `count` items."""
+    groups, params = ceil_div(count, THREADS), {"count": count, **params}
+    ctx.dispatch(template, groups, reads, writes, params, vectors=(), fault=None, **constants)
+
+
+def counted(ctx: Context, shape: Shape, dtype: DType, most: int) -> View:
+    """A result of up to `most` elements. If those are few, it asks for them at every count."""
+    if most * dtype.itemsize > _ALWAYS_RESERVED_BYTES:
+        return ctx.empty(shape, dtype)
+    return View.over(ctx.empty((most,), dtype).data, shape)
+
+
+def count_down(ctx: Context, counts: View) -> tuple[View, int]:
+    """For each entry the sum from it to the end, and the sum of all, which is read back."""
+    remaining = scan(ctx, counts, reverse=True)
+    return remaining, int(ctx.read(remaining.sliced(0, 0, 1))[0]) if counts.size else 0
+
+
+def true_positions(ctx: Context, mask: View) -> View:
+    """The row-major positions at which `mask` is true, as int32."""
+    flat = reshape(ctx, mask, (mask.size,))
+    remaining, total = count_down(ctx, flat)
+    out = counted(ctx, (total,), INT32, flat.size)
+    reads, params = {"mask": flat, "remaining": remaining}, {"mask_stride": flat.strides[0]}
+    for_each(
+        ctx, "index/selection/positions", flat.size, reads, {"y": out}, {**params, "total": total}
+    )
+    return out
+
+
+@operator("NonZero", types=COMPUTABLE | {FLOAT64}, reads_back=True)
+def non_zero(ctx: Context, x: View) -> View:
+    positions = true_positions(ctx, x if x.dtype == BOOL else evaluate(ctx, cast_formula(BOOL), x))
+    out = counted(ctx, (x.ndim, positions.size), INT64, x.ndim * x.size)
+    count, reads = positions.size if x.ndim else 0, {"positions": positions}
+    for_each(ctx, "index/selection/coordinates", count, reads, {"y": out}, {"shape": x.shape})
+    return out
+
+
+def _along(ctx: Context, x: View, axis: int | None) -> tuple[View, int]:
+    return (reshape(ctx, x, (x.size,)), 0) if axis is None else (x, normalize_axis(axis, x.ndim))
+
+
+@operator("Compress", types=STORABLE, reads_back=True)
+def compress(ctx: Context, x: View, condition: View, *, axis: int | None = None) -> View:
+    if condition.dtype != BOOL or condition.ndim != 1:
+        raise InputError("its condition must be one row of bools")
+    x, axis = _along(ctx, x, axis)
+    mask = condition.sliced(0, 0, min(condition.size, x.shape[axis]))
+    return gather(ctx, x, true_positions(ctx, mask), axis=axis)
+
+
+@operator("Unique", types=COMPUTABLE | {FLOAT64}, reads_back=True)
+def unique(ctx: Context, x: View, *, axis: int | None = None, sorted: int = 1) -> list[View]:
+    x, axis = _along(ctx, x, axis)
+    length, others = x.shape[axis], [each for each in range(x.ndim) if each != axis]
+    width = math.prod(x.shape[each] for each in others)
+    keys = reshape(ctx, x.permuted([*others, axis]), (width, length))
+    if not width:
+        keys = ctx.empty((1, length), INT64)
+        fill(ctx, keys, 0)
+    # Each round replaces two rows of keys by one that sorts as they do together.
+    while keys.shape[0] > 1:
+        keys = _rank(ctx, keys)[0]
+    ranks, order, heads = _rank(ctx, keys)
+    inverse = View(ranks.data, INT64, (length,), (1,))
+    starts = true_positions(ctx, heads)
+    firsts, counts = (ctx.empty(starts.shape, INT64) for _ in range(2))
+    reads, writes = {"starts": starts, "order": order}, {"firsts": firsts, "counts": counts}
+    for_each(ctx, "index/selection/runs", starts.size, reads, writes, {"length": length})
+    if not sorted:
+        firsts, arrival = sort(ctx, firsts)
+        counts = gather(ctx, counts, arrival)
+        if ctx.output_count > 2:
+            inverse = gather(ctx, sort(ctx, arrival)[1], inverse)
+    return [gather(ctx, x, firsts, axis=axis), firsts, inverse, counts]
+
+
+def _rank(ctx: Context, keys: View) -> tuple[View, View, View]:
+    """The ranks as ranks.wgsl pairs them, each row's sorted order, and where its runs begin."""
+    rows, length = keys.shape
+    values, order = sort(ctx, keys, 1, index_dtype=INT32)
+    heads = ctx.empty(keys.shape, BOOL)
+    for_each(
+        ctx, "index/selection/run_heads", keys.size, {"x": values}, {"y": heads}, {"length": length}
+    )
+    pairs = ctx.empty((ceil_div(rows, 2), length), INT64)
+    reads = {"order": order, "runs": scan(ctx, heads, 1)}
+    halves = View(pairs.data, UINT32, (2 * pairs.size,), (1,))
+    params = {"length": length, "rows": rows}
+    for_each(ctx, "index/selection/ranks", keys.size, reads, {"y": halves}, params)
+    return pairs, order, heads

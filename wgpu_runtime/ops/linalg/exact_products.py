@@ -1,0 +1,75 @@
+"""The matrix product of float64 and of 32- and 64-bit integers, which float32 cannot hold."""
+
+import math
+from collections.abc import Hashable, Mapping
+
+from wgpu_runtime.dtypes import FLOAT64, INT32, INT64, UINT32, UINT64
+from wgpu_runtime.errors import InputError
+from wgpu_runtime.gpu.kernel import Param
+from wgpu_runtime.ops.context import Context
+from wgpu_runtime.ops.elementwise.formula import (
+    IDENTITY,
+    Compiled,
+    Formula,
+    Input,
+    Result,
+    Step,
+    compile_formula,
+)
+from wgpu_runtime.ops.elementwise.kernel import THREADS, _map
+from wgpu_runtime.ops.reduce.kernel import Reduction, reduce
+from wgpu_runtime.ops.view import View
+from wgpu_runtime.sizes import ceil_div
+
+WIDE_INTEGERS = frozenset({INT32, UINT32, INT64, UINT64})
+BEYOND_FLOAT32 = WIDE_INTEGERS | {FLOAT64}
+
+_MULTIPLY_ADD = Formula(3, (Step("Mul", (Input(1), Input(2))), Step("Add", (Input(0), Result(0)))))
+#: The rows and columns of one thread.
+_TILE = 4
+#: K is cut into slices for more threads, while there are too few and each keeps enough to do.
+_ENOUGH_THREADS = 16384
+_SHORTEST_SLICE = 512
+_LONGEST_SLICE = 32768
+
+
+def multiply_exactly(
+    ctx: Context,
+    reads: Mapping[str, View],
+    out: View,
+    k: int,
+    epilogue: Compiled,
+    params: Mapping[str, Param],
+    constants: Mapping[str, Hashable],
+) -> None:
+    """The operands, uniforms and constants are those that `gemm.multiply` gives its own kernel."""
+    a, b, *extras = reads.values()
+    if a.dtype != b.dtype:
+        raise InputError(f"its inputs must have one type, and are {a.dtype} and {b.dtype}")
+    *batch, m, n = out.shape
+    tiles = ceil_div(n, _TILE), ceil_div(m, _TILE)
+    threads = math.prod((*batch, *tiles))
+    slices = max(min(_ENOUGH_THREADS // threads, k // _SHORTEST_SLICE), ceil_div(k, _LONGEST_SLICE))
+    slices = max(min(slices, ctx.target.max_span // (out.size * a.dtype.itemsize)), 1)
+    ctx.check_rounds(ceil_div(k, slices) + _TILE * _TILE + 2)
+    target, formula = out, epilogue
+    if slices > 1:
+        target = ctx.empty((slices, *out.shape), a.dtype)
+        formula = compile_formula(IDENTITY, (a.dtype,))
+        reads, constants = {"a": a, "b": b}, {**constants, "modes": ()}
+        params = {**params, "y_batch": target.strides[1:-2], "y_row": n, "y_step": 1}
+    slicing = {"threads": threads, "slice": ceil_div(k, slices), "y_slice": out.size}
+    ctx.dispatch(
+        "linalg/gemm/exact",
+        ceil_div(slices * threads, THREADS),
+        reads,
+        {"y": target},
+        {**params, **slicing, "count": slices * threads, "tiles": tiles},
+        vectors=(),
+        fault=None,
+        multiply_add=compile_formula(_MULTIPLY_ADD, (a.dtype,) * 3).code,
+        formula=formula.code,
+        **constants,
+    )
+    if slices > 1:
+        _map(ctx, epilogue, [reduce(ctx, Reduction("Add"), target, [0], False), *extras], out)

@@ -1,0 +1,182 @@
+"""The matrix product behind MatMul, Gemm and Conv."""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from wgpu_runtime.dtypes import FLOAT64, Array, Shape
+from wgpu_runtime.gpu.kernel import Param
+from wgpu_runtime.ops.context import Context
+from wgpu_runtime.ops.elementwise.formula import Compiled
+from wgpu_runtime.ops.elementwise.kernel import lane_modes, vector_names
+from wgpu_runtime.ops.linalg.exact_products import BEYOND_FLOAT32, multiply_exactly
+from wgpu_runtime.ops.linalg.tiles import Tile, choose_tile
+from wgpu_runtime.ops.quantization.encoding import Coded, Coding
+from wgpu_runtime.ops.view import Packed, View, halves, widest_axis
+from wgpu_runtime.sizes import ceil_div, round_up
+
+#: The columns of a panel: 128 bytes a row, which eight neighbouring threads load together.
+PANEL = 32
+
+
+def panel_shape(k: int, n: int) -> Shape:
+    width = min(round_up(n, 4), PANEL)
+    return ceil_div(n, width), round_up(k, 4), width
+
+
+def to_panels(matrices: Array) -> Array:
+    """[..., K, N] as [..., panels, K, width], zero-padded, so that a panel is one linear read."""
+    *batch, k, n = matrices.shape
+    count, depth, width = panel_shape(k, n)
+    panels = np.zeros((*batch, count, depth, width), matrices.dtype)
+    for index in range(count):
+        columns = matrices[..., index * width : (index + 1) * width]
+        panels[..., index, :k, : columns.shape[-1]] = columns
+    return panels
+
+
+@dataclass(frozen=True)
+class MatrixPanels:
+    transposed: bool = False
+
+    def shape(self, source: Shape) -> Shape:
+        return panel_shape(*(source[::-1] if self.transposed else source))
+
+    def __call__(self, source: Array) -> Array:
+        return to_panels(source.T if self.transposed else source)
+
+
+class Left(NamedTuple):
+    """The left factor: its view, and the file in shaders/linalg/gemm/ that reads rows out of it."""
+
+    view: View
+    template: str
+    has_vectors: bool
+    batch_strides: Shape
+    params: Mapping[str, Param]
+
+
+class Form(NamedTuple):
+    """How the right factor is stored, which its view forgets once it is cut or broadcast."""
+
+    packed: bool
+    coding: Coding | None = None
+
+    @classmethod
+    def of(cls, b: View) -> "Form":
+        return cls(isinstance(b, Packed), b.coding if isinstance(b, Coded) else None)
+
+
+def multiply_matrices(
+    ctx: Context,
+    a: View,
+    b: View,
+    form: Form,
+    out: View,
+    epilogue: Compiled,
+    extras: Sequence[View],
+) -> None:
+    """`a` is [batch..., M, K]; `out` and `extras` are [batch..., M, N]. `b` is as in `multiply`."""
+    largest = max(a, out, *extras, key=lambda view: view.span_bytes)
+    axis = widest_axis(largest, a.ndim - 1)
+    if largest.span_bytes > ctx.target.max_span and largest.shape[axis] > 1:
+        for start, count in halves(a.shape[axis]):
+            rows, *results = (view.sliced(axis, start, count) for view in (a, out, *extras))
+            right = b.sliced(axis, start, count) if axis < a.ndim - 2 else b
+            multiply_matrices(ctx, rows, right, form, results[0], epilogue, results[1:])
+        return
+    *batch_strides, row_stride, k_stride = a.strides
+    has_vectors = a.shape[-1] % 4 == 0 and a.has_vectors()
+    params = {"a_row": row_stride, "a_step": k_stride}
+    left = Left(a, "rows_of_matrix", has_vectors, tuple(batch_strides), params)
+    multiply(ctx, left, a.shape[-1], b, form, out, epilogue, extras)
+
+
+def multiply(
+    ctx: Context,
+    left: Left,
+    k: int,
+    b: View,
+    form: Form,
+    out: View,
+    epilogue: Compiled,
+    extras: Sequence[View],
+) -> None:
+    """`b` is [batch..., K, N], or [batch..., panels, K, width] if packed."""
+    *batch, m, n = out.shape
+    rank, packed = len(batch), form.packed
+    if b.span_bytes > ctx.target.max_span:
+        axis = widest_axis(b, rank + packed) if rank or packed else -1
+        if 0 <= axis < rank and b.shape[axis] > 1 and b.strides[axis]:
+            for start, count in halves(batch[axis]):
+                skip = start * left.batch_strides[axis]
+                part = left._replace(
+                    view=left.view.restrided(left.view.shape, left.view.strides, skip)
+                )
+                right, *results = (view.sliced(axis, start, count) for view in (b, out, *extras))
+                multiply(ctx, part, k, right, form, results[0], epilogue, results[1:])
+            return
+        axis, width = (rank, b.shape[-1]) if packed else (rank + 1, 1)
+        if b.shape[axis] > 1 and (packed or widest_axis(b) == axis):
+            for start, count in halves(b.shape[axis]):
+                columns = min(count * width, n - start * width)
+                results = [view.sliced(rank + 1, start * width, columns) for view in (out, *extras)]
+                right = b.sliced(axis, start, count)
+                multiply(ctx, left, k, right, form, results[0], epilogue, results[1:])
+            return
+    named = {f"x{index}": extra for index, extra in enumerate(extras, 1)}
+    modes = lane_modes(named)
+    layout = "panels" if packed else _layout_of(b)
+    params: dict[str, Param] = {
+        "m": m,
+        "n": n,
+        "k": k,
+        "b_steps": b.strides[rank:],
+        "b_width": b.shape[-1] // 4,
+        **left.params,
+        **epilogue.params,
+    }
+    for name, view in {**named, "y": out}.items():
+        params[f"{name}_row"], params[f"{name}_step"] = view.strides[rank:]
+    if rank:
+        params["batch"] = tuple(batch)
+        params["a_batch"] = left.batch_strides
+        for name, view in {**named, "b": b, "y": out}.items():
+            params[f"{name}_batch"] = view.strides[:rank]
+    reads = {"a": left.view, "b": b, **named}
+    constants: dict[str, Hashable] = {"left": left.template, "right": layout, "modes": modes}
+    if left.view.dtype in BEYOND_FLOAT32 or b.dtype == FLOAT64:
+        multiply_exactly(ctx, reads, out, k, epilogue, params, constants)
+        return
+    tile = choose_tile(ctx.target, math.prod(batch), m, n, k)
+    template = "linalg/gemm/gemm"
+    run = math.gcd(form.coding.block, k, 32) if form.coding else 0
+    if run >= 8 and m <= 4 and not rank and left.template == "rows_of_matrix" and left.has_vectors:
+        slices = 1 if ctx.target.software and k <= 65536 else 16 if k <= 1024 else 32
+        tile = Tile(1 if m == 1 else 4, 1, 8, 1, slices if m == 1 else min(slices, 16))
+        template, constants["run"] = "quantization/few_rows", run
+    ctx.check_rounds(ceil_div(k, 4 * tile.slices) + tile.rows * tile.vectors + tile.slices)
+    params["tiles"] = ceil_div(n, tile.width), ceil_div(m, tile.height)
+    vectors = vector_names(modes) + ["a"] * left.has_vectors + ["b"] * (layout != "strided")
+    ctx.dispatch(
+        template,
+        math.prod(batch) * tile.groups(m, n),
+        reads,
+        {"y": out},
+        params,
+        vectors=vectors + ["y"] * (n % 4 == 0 and out.has_vectors()),
+        fault=None,
+        formula=epilogue.code,
+        tile=tile,
+        coding=form.coding,
+        **constants,
+    )
+
+
+def _layout_of(b: View) -> str:
+    if b.shape[-1] % 4 == 0 and b.has_vectors(-1):
+        return "rows"
+    return "columns" if b.shape[-2] % 4 == 0 and b.has_vectors(-2) else "strided"

@@ -1,0 +1,136 @@
+"""The tile parameters of the product and attention kernels: candidates, and which to take."""
+
+from typing import Literal, NamedTuple
+
+from wgpu_runtime.gpu.target import Target
+from wgpu_runtime.sizes import ceil_div, next_power_of_two
+
+
+class Tile(NamedTuple):
+    """How one workgroup of shaders/linalg/gemm/gemm.wgsl is laid out."""
+
+    #: Each thread keeps `rows` by `vectors` vec4 accumulators in registers.
+    rows: int
+    vectors: int
+    #: Threads along N, along M, and along K. Those along K add up their sums at the end.
+    across: int
+    down: int
+    slices: int = 1
+    #: How threads get the values that others load too.
+    sharing: Literal["none", "subgroup", "workgroup"] = "none"
+    #: Groups of four along K in a round. With "workgroup", this is the depth of the shared tile.
+    depth: int = 1
+
+    @property
+    def height(self) -> int:
+        return self.rows * self.down
+
+    @property
+    def width(self) -> int:
+        return 4 * self.vectors * self.across
+
+    def groups(self, m: int, n: int) -> int:
+        return ceil_div(m, self.height) * ceil_div(n, self.width)
+
+    def suits(self, target: Target) -> bool:
+        return self.sharing != "subgroup" or target.subgroup_size == self.across
+
+
+# On a software adapter every load and barrier is dear, so tiles are tall and share no memory.
+_VECTOR = Tile(1, 1, 8, 1)
+_FEW_ROWS = Tile(4, 1, 8, 1)
+_TALL = Tile(16, 1, 8, 1)
+_TALL_BY_SUBGROUP = Tile(16, 1, 8, 1, sharing="subgroup")
+#: For a K so long that one thread's loop could be cut short.
+_DEEP = Tile(4, 1, 1, 1, slices=256)
+SOFTWARE_TILES = (
+    *(_VECTOR, _FEW_ROWS, Tile(8, 1, 8, 1), _TALL, _TALL_BY_SUBGROUP),
+    *(Tile(32, 1, 8, 1, sharing="subgroup"), Tile(16, 2, 8, 1, sharing="subgroup")),
+)
+
+# On hardware, the fewer results a product has, the more of its threads must spread along K to fill
+# the chip. The defaults are the best of 45 layouts over 40 shapes on an NVIDIA H200.
+_SHALLOW = Tile(4, 1, 8, 4, slices=4)
+_SMALL = Tile(4, 1, 8, 1, slices=32)
+_MEDIUM = Tile(4, 1, 8, 4, slices=8, sharing="workgroup", depth=16)
+_LARGE = Tile(4, 1, 16, 8, slices=2, sharing="workgroup", depth=8)
+_HUGE = Tile(8, 1, 16, 16, sharing="workgroup", depth=4)
+HARDWARE_TILES = (
+    *(_SHALLOW, _SMALL, _MEDIUM, _LARGE, _HUGE),
+    *(Tile(1, 1, 4, 1, slices=64, depth=2), Tile(8, 1, 8, 1, slices=16)),
+    Tile(8, 2, 16, 16, sharing="workgroup", depth=2),
+)
+
+
+def choose_tile(target: Target, batch: int, m: int, n: int, k: int) -> Tile:
+    if k > 65536:
+        return _DEEP
+    default = _software_tile(target, m) if target.software else _hardware_tile(batch, m, n, k)
+    candidates = SOFTWARE_TILES if target.software else HARDWARE_TILES
+    problem = f"product {next_power_of_two(batch)}x{next_power_of_two(m)}x{n}x{k}"
+    return target.tuning.choose(problem, default, [x for x in candidates if x.suits(target)])
+
+
+def _software_tile(target: Target, m: int) -> Tile:
+    if m <= 4:
+        return _VECTOR if m == 1 else _FEW_ROWS
+    return _TALL_BY_SUBGROUP if _TALL_BY_SUBGROUP.suits(target) else _TALL
+
+
+def _hardware_tile(batch: int, m: int, n: int, k: int) -> Tile:
+    results = batch * m * n
+    if results >= 1_000_000 and m >= 128 and n >= 64 and k > 16:
+        return _HUGE
+    if k <= 64:
+        return _SHALLOW
+    if results < 65_536 or m <= 4:
+        return _SMALL
+    return _LARGE if results >= 300_000 and m > 16 and n >= 64 else _MEDIUM
+
+
+class AttentionTile(NamedTuple):
+    """How one workgroup of shaders/attention/ is laid out."""
+
+    #: Queries for each thread.
+    rows: int
+    #: Threads that share those queries, and split the keys and the result between them.
+    lanes: int
+    #: Such teams in a workgroup.
+    teams: int
+    #: How many vectors of each row pass through workgroup memory at once, if `lanes` is over 1.
+    chunk: int = 8
+
+    @property
+    def height(self) -> int:
+        return self.rows * self.teams
+
+    def rounds(self, keys: int, size: int) -> int:
+        if self.lanes == 1:
+            return keys
+        return ceil_div(keys, 4 * self.lanes) * 2 * (size // 4 + 2 * self.chunk)
+
+    def suits(self, target: Target) -> bool:
+        vectors = (4 * self.lanes + self.height) * (self.chunk + 1) + self.height * self.lanes
+        return self.lanes == 1 or 16 * vectors <= target.workgroup_bytes
+
+
+SOFTWARE_ATTENTION = tuple(AttentionTile(rows, 1, 8) for rows in (1, 2, 4))
+#: The first that fits serves many queries; `_FEW_QUERIES` fits any device.
+_FEW_QUERIES = AttentionTile(2, 16, 8)
+_MANY_QUERIES = AttentionTile(4, 16, 16), AttentionTile(4, 16, 8), _FEW_QUERIES
+HARDWARE_ATTENTION = (*_MANY_QUERIES, AttentionTile(1, 16, 8), AttentionTile(1, 16, 8, chunk=16))
+
+
+def choose_attention_tile(
+    target: Target, batch: int, queries: int, keys: int, size: int
+) -> AttentionTile:
+    if target.software:
+        default = AttentionTile(2 if queries > 8 and size <= 64 else 1, 1, 8)
+    elif batch * queries >= 8192 and queries >= 64 and size <= 128:
+        default = next(tile for tile in _MANY_QUERIES if tile.suits(target))
+    else:
+        default = _FEW_QUERIES
+    candidates = SOFTWARE_ATTENTION if target.software else HARDWARE_ATTENTION
+    lengths = "x".join(str(next_power_of_two(length)) for length in (batch, queries, keys))
+    problem = f"attention {lengths}x{size}"
+    return target.tuning.choose(problem, default, [x for x in candidates if x.suits(target)])

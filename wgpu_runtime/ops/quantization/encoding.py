@@ -1,0 +1,56 @@
+"""How a quantised weight lies on the device. shaders/quantization/codes.wgsl reads this.
+
+Each column of the K by N matrix becomes a column of 32-bit words: its codes, as many to a word as
+fit, then a float32 scale for each block, then any zero points, four to a word. So one binding
+holds it all, and it is cut into panels as a float matrix is.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from wgpu_runtime.dtypes import FLOAT32, UINT8, UINT32, Array
+from wgpu_runtime.ops.view import Packed
+from wgpu_runtime.sizes import ceil_div, round_up
+
+
+class Coding(NamedTuple):
+    """A weight is (code - zero point) * scale. Codes and zero points are unsigned."""
+
+    #: 4 or 8.
+    bits: int
+    #: How many rows share a scale: a multiple of 4, or 0 for all.
+    block: int
+    #: Without them, the zero point is the middle code.
+    has_zeros: bool
+
+    def blocks(self, k: int) -> int:
+        return ceil_div(k, self.block) if self.block else 1
+
+    def words(self, k: int) -> int:
+        """In each column."""
+        blocks = self.blocks(k)
+        return ceil_div(k * self.bits, 32) + blocks + ceil_div(blocks, 4) * self.has_zeros
+
+    def encode(self, codes: Array, scales: Array, zeros: Array) -> Array:
+        """[N, K] codes, with [N, blocks] scales and zero points, as [N, words]."""
+        codes = _filled(codes, 32 // self.bits, zeros[:, -1:])
+        if self.bits == 4:
+            codes = codes[:, 0::2] | (codes[:, 1::2] << 4)
+        parts = [codes, scales.astype(FLOAT32), *[_filled(zeros, 4, 0)] * self.has_zeros]
+        return np.hstack([np.ascontiguousarray(part).view(UINT32) for part in parts])
+
+
+def _filled(rows: Array, multiple: int, filler: Array | int) -> Array:
+    count, length = rows.shape
+    padded = np.empty((count, round_up(length, multiple)), UINT8)
+    padded[:, :length], padded[:, length:] = rows, filler
+    return padded
+
+
+@dataclass(slots=True, eq=False)
+class Coded(Packed):
+    """Panels of such words."""
+
+    coding: Coding | None = None

@@ -1,0 +1,154 @@
+"""QuantizeLinear and DequantizeLinear, per tensor, per axis and in blocks, and the dynamic kind."""
+
+from collections.abc import Hashable, Sequence
+
+from wgpu_runtime.dtypes import FLOAT32, FLOAT64, FLOATS, STORABLE, UINT8, DType
+from wgpu_runtime.errors import InputError
+from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.ops.context import Context
+from wgpu_runtime.ops.elementwise.formula import Formula, Input
+from wgpu_runtime.ops.elementwise.generate import element_type
+from wgpu_runtime.ops.elementwise.kernel import evaluate, evaluate_into, reshape
+from wgpu_runtime.ops.norm.contrib import MICROSOFT
+from wgpu_runtime.ops.quantization import rules  # noqa: F401 (fills the table of rules)
+from wgpu_runtime.ops.registry import operator
+from wgpu_runtime.ops.view import View, normalize_axis, pieces
+from wgpu_runtime.sizes import ceil_div
+
+_TYPES = STORABLE - {FLOAT64}
+#: A workgroup of range.wgsl covers this many elements.
+_RANGE_ELEMENTS = 64 * 256
+
+
+def named_type(element: int, default: DType) -> DType:
+    """The type that an attribute names, where 0 names none."""
+    return element_type(element or None, default)
+
+
+def step(op_type: str, *inputs: View | None, **attributes: Hashable) -> Formula:
+    """One step over those of `inputs` that are given. Only the last ones may be missing."""
+    count = sum(x is not None for x in inputs)
+    return Formula.of(op_type, *map(Input, range(count)), **attributes)
+
+
+def along(parameter: View, shape: Sequence[int], axis: int) -> View:
+    """A scale or zero point, for the whole tensor or one axis, so that it broadcasts to `shape`."""
+    if parameter.size == 1:
+        return parameter.restrided((), ())
+    axis = normalize_axis(axis, len(shape))
+    if parameter.shape != (shape[axis],):
+        raise InputError(
+            f"a scale or zero point must have one value, or {shape[axis]} for the axis {axis}, "
+            f"and one has the shape {parameter.shape}"
+        )
+    ones = len(shape) - axis - 1
+    return parameter.restrided((shape[axis], *[1] * ones), (*parameter.strides, *[0] * ones))
+
+
+def scaled(
+    ctx: Context,
+    formula: Formula,
+    dtype: DType,
+    x: View,
+    given: Sequence[View | None],
+    axis: int,
+    block: int,
+) -> View:
+    """The formula over `x`, and the scale and zero point that are `given` for each element."""
+    parameters = [view for view in given if view is not None]
+    if not block or all(view.size == 1 for view in parameters):
+        return evaluate(ctx, formula, x, *(along(view, x.shape, axis) for view in parameters))
+    axis = normalize_axis(axis, x.ndim)
+    length = x.shape[axis]
+    shape = (*x.shape[:axis], ceil_div(length, block), *x.shape[axis + 1 :])
+    if block < 0 or any(view.shape != shape for view in parameters):
+        raise InputError(f"blocks of {block} need scales and zero points of the shape {shape}")
+    out = ctx.empty(x.shape, dtype)
+    for first, count, size in ((0, length // block, block), (length // block, 1, length % block)):
+        source, target = (_blocks(view, axis, first * block, count, size) for view in (x, out))
+        own = (view.sliced(axis, first, count).unsqueezed(axis + 1) for view in parameters)
+        evaluate_into(ctx, formula, [source, *own], target)
+    return out
+
+
+def _blocks(x: View, axis: int, start: int, count: int, size: int) -> View:
+    stride = x.strides[axis]
+    shape = (*x.shape[:axis], count, size, *x.shape[axis + 1 :])
+    return x.restrided(shape, (*x.strides[:axis], stride * size, *x.strides[axis:]), start * stride)
+
+
+def _unstorable_result(layer: Layer, types: Sequence[DType | None]) -> str | None:
+    dtype = named_type(layer.attributes.get("output_dtype", 0), UINT8)
+    return None if dtype in _TYPES else f"no shader makes {dtype} here"
+
+
+@operator("QuantizeLinear", domain=MICROSOFT, types=_TYPES, check=_unstorable_result)
+@operator("QuantizeLinear", types=_TYPES, check=_unstorable_result)
+def quantize_linear(
+    ctx: Context,
+    x: View,
+    scale: View,
+    zero: View | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> View:
+    dtype = named_type(output_dtype, zero.dtype if zero else UINT8)
+    if zero and zero.dtype != dtype:
+        raise InputError(f"its output_dtype {dtype} is not the type of its zero point")
+    divided_in = named_type(precision, scale.dtype if scale.dtype in FLOATS else FLOAT32)
+    formula = step("Quantize", x, scale, zero, to=dtype, precision=divided_in, saturate=saturate)
+    return scaled(ctx, formula, dtype, x, (scale, zero), axis, block_size)
+
+
+@operator("DequantizeLinear", domain=MICROSOFT, types=_TYPES)
+@operator("DequantizeLinear", types=_TYPES)
+def dequantize_linear(
+    ctx: Context,
+    x: View,
+    scale: View,
+    zero: View | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> View:
+    dtype = named_type(output_dtype, scale.dtype if scale.dtype in FLOATS else FLOAT32)
+    formula = step("Dequantize", x, scale, zero, to=dtype)
+    return scaled(ctx, formula, dtype, x, (scale, zero), axis, block_size)
+
+
+def dynamic_parameters(ctx: Context, x: View) -> tuple[View, View]:
+    """The scale and zero point that map the range of `x`, widened to hold 0, to uint8."""
+    flat = reshape(ctx, x.permuted(x.memory_order()), (x.size,))
+    while flat.size > _RANGE_ELEMENTS:
+        parts = [part for (part,) in pieces([flat], ctx.target.max_span)]
+        counts = [ceil_div(part.size, _RANGE_ELEMENTS) for part in parts]
+        flat = ctx.empty((2 * sum(counts),), FLOAT32)
+        for index, (part, count) in enumerate(zip(parts, counts, strict=True)):
+            _find_range(ctx, part, count, ends=flat.sliced(0, 2 * sum(counts[:index]), 2 * count))
+    scale, zero = ctx.empty((), FLOAT32), ctx.empty((), UINT8)
+    _find_range(ctx, flat, 1, scale=scale, zero=zero)
+    return scale, zero
+
+
+def _find_range(ctx: Context, x: View, groups: int, **results: View) -> None:
+    lanes = 4 if x.size % 4 == 0 and x.has_vectors() else 1
+    ctx.dispatch(
+        "quantization/range",
+        groups,
+        {"x": x},
+        results,
+        {"count": x.size // lanes, "step": x.strides[0]},
+        vectors=["x"] * (lanes == 4),
+        share=_RANGE_ELEMENTS // lanes,
+    )
+
+
+@operator("DynamicQuantizeLinear", types={FLOAT32})
+def dynamic_quantize_linear(ctx: Context, x: View) -> list[View]:
+    scale, zero = dynamic_parameters(ctx, x)
+    return [quantize_linear(ctx, x, scale, zero), scale, zero]

@@ -1,0 +1,1 @@
+"""Traces and their formats, `plan`, `compare` and the tuner."""

@@ -1,0 +1,114 @@
+"""Times every candidate kernel variant on the problems that a model really has."""
+
+import dataclasses
+import itertools
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from wgpu_runtime.errors import DeviceError, UnsupportedError
+from wgpu_runtime.gpu.gpu import Gpu
+from wgpu_runtime.gpu.launch import Launch
+from wgpu_runtime.gpu.tuning import Tuning, Variant, variant_name
+from wgpu_runtime.graph.model import Model
+from wgpu_runtime.memory.device import Device
+from wgpu_runtime.runtime.worker import Worker
+
+#: A variant must beat the default by this much, which timing noise does not.
+_MARGIN = 0.05
+#: Launches are repeated for about this long, so that the submit itself does not count.
+_SAMPLE_SECONDS = 0.004
+
+
+class Finding(NamedTuple):
+    problem: str
+    best: str
+    default_seconds: float
+    best_seconds: float
+
+
+class _Trial(Tuning):
+    """Answers each problem with its n-th candidate, the default being the first."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__()
+        self._number = number
+        #: By the identity of the variant handed out, which is how a launch is traced back.
+        self.asked: dict[int, tuple[str, tuple[Any, ...]]] = {}
+
+    def choose(self, problem: str, default: Variant, candidates: Sequence[Variant]) -> Variant:
+        options = list(dict.fromkeys([default, *candidates]))
+        if self._number >= len(options):
+            return default
+        variant = type(default)(*options[self._number])
+        self.asked[id(variant)] = problem, variant
+        return variant
+
+
+def seconds_of(gpu: Gpu, launches: Sequence[Launch]) -> float:
+    """The time that the device takes for these launches, whatever their operands now hold."""
+    commands = [gpu.bind(launch) for launch in launches]
+
+    def sample(repeats: int) -> float:
+        start = time.perf_counter()
+        gpu.push(commands * repeats)
+        gpu.wait(gpu.fence())
+        return (time.perf_counter() - start) / repeats
+
+    repeats = 1
+    while (first := sample(repeats)) * repeats < _SAMPLE_SECONDS:
+        repeats *= 4
+    return min(first, sample(repeats), sample(repeats))
+
+
+def planned_launches(worker: Worker) -> Iterator[tuple[int, list[Launch]]]:
+    """Each step's launches, for a worker that has run at one set of shapes."""
+    engine = worker.storage._session.engine
+    for plan in engine._plans.values() if engine else ():
+        yield from plan.launches.items()
+
+
+def tune(model: Model, inputs: Mapping[str, Any], device: Device) -> list[Finding]:
+    """Find the fastest variants, and put them in the device's tuning."""
+    gpu = device._gpu
+    target = gpu.target
+    times: defaultdict[str, dict[str, float]] = defaultdict(dict)
+    # It keeps the weights on the device from one trial to the next.
+    with Worker(model, backend="gpu", device=device):
+        try:
+            for number in itertools.count():
+                gpu.target = dataclasses.replace(target, tuning=(trial := _Trial(number)))
+                try:
+                    for (problem, name), seconds in _time_trial(
+                        model, inputs, device, trial
+                    ).items():
+                        times[problem][name] = seconds
+                except (UnsupportedError, DeviceError):
+                    if not number:
+                        raise
+                if not trial.asked:
+                    break
+        finally:
+            gpu.target = target
+    findings = []
+    for problem, by_name in times.items():
+        default, best = next(iter(by_name)), min(by_name, key=by_name.__getitem__)
+        best = best if by_name[best] < by_name[default] * (1 - _MARGIN) else default
+        target.tuning.choices[problem] = best
+        findings.append(Finding(problem, best, by_name[default], by_name[best]))
+    return findings
+
+
+def _time_trial(
+    model: Model, inputs: Mapping[str, Any], device: Device, trial: _Trial
+) -> dict[tuple[str, str], float]:
+    groups = defaultdict(list)
+    with Worker(model, backend="gpu", device=device) as worker:
+        worker.run(inputs)
+        for launch in itertools.chain(*(each for _, each in planned_launches(worker))):
+            for _, value in launch.kernel.constants:
+                if id(value) in trial.asked:
+                    problem, variant = trial.asked[id(value)]
+                    groups[problem, variant_name(variant)].append(launch)
+        return {key: seconds_of(device._gpu, launches) for key, launches in groups.items()}

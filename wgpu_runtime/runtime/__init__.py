@@ -1,0 +1,1 @@
+"""Runs programs: `Worker`, `ModelStorage`, record and replay."""

@@ -1,1 +1,0 @@
-"""Array functions, their tracing into models, and users' own kernels."""
