@@ -6,6 +6,7 @@ import onnx
 from hypothesis import strategies as st
 
 import wgpu_runtime as wr
+from wgpu_runtime.graph.model import model_data
 from wgpu_runtime.graph.writing import embed_weights
 
 REALS = ["f4", "f2", "f8"]
@@ -68,8 +69,11 @@ def assert_equal(actual, expected, sums=False):
 
 
 def as_onnx(model):
-    proto = model._without_weights()
-    embed_weights(proto, {name: model._weights.array(name) for name in model._weights.layouts})
+    proto = model_data(model).without_weights()
+    embed_weights(
+        proto,
+        {name: model_data(model).weights.array(name) for name in model_data(model).weights.layouts},
+    )
     return proto
 
 

@@ -21,7 +21,7 @@ from onnx import helper
 from wgpu_runtime.dtypes import Array, Shape, as_bytes
 from wgpu_runtime.errors import ModelError
 from wgpu_runtime.graph.loader import assemble
-from wgpu_runtime.graph.model import Model
+from wgpu_runtime.graph.model import Model, model_data
 from wgpu_runtime.graph.weights import HostWeights
 
 _VERSION = 1
@@ -30,11 +30,12 @@ _OUT_OF_BAND_BYTES = 4096
 
 
 def reduce_model(model: Model, protocol: int) -> tuple[Any, ...]:
+    data = model_data(model)
     # Through a copy, so that weights which a worker took over do not stay on the host again.
-    weights = copy.copy(model._weights)
+    weights = copy.copy(data.weights)
     state = {
-        "name": model._name,
-        "graph": model._skeleton.SerializeToString(),
+        "name": data.name,
+        "graph": data.skeleton.SerializeToString(),
         "weights": [_stored(name, array, protocol) for name, array in weights.items()],
     }
     return restore_model, (_VERSION, state)

@@ -15,9 +15,6 @@ class ModelError(Error):
 class UnsupportedError(Error):
     """The model or request is valid, but this runtime or device cannot do it."""
 
-    #: If operators are the cause: the reason for each ONNX node, by its name.
-    _nodes: dict[str, str] | None = None
-
 
 class InputError(Error, ValueError):
     """An input or argument is missing, misnamed, or has the wrong shape, type or value."""
@@ -41,6 +38,18 @@ class BadIndexError(InputError, IndexError):
 
 class NotPicklableError(UnsupportedError, TypeError):
     """Also a TypeError, as callers of `pickle` and `copy` expect."""
+
+
+def unsupported_nodes(message: str, reasons: dict[str, str]) -> UnsupportedError:
+    """An error that also carries why each ONNX node, by name, cannot run."""
+    error = UnsupportedError(message)
+    vars(error)["_nodes"] = reasons
+    return error
+
+
+def node_reasons(error: UnsupportedError) -> dict[str, str]:
+    """The reasons that `unsupported_nodes` was given. Empty for an error with another cause."""
+    return vars(error).get("_nodes", {})
 
 
 def suggest(name: object, known: Iterable[str]) -> str:

@@ -9,7 +9,7 @@ import wgpu_runtime.custom.kernel_operator  # noqa: F401 (a saved model may have
 from wgpu_runtime.dtypes import Array
 from wgpu_runtime.errors import InputError, suggest
 from wgpu_runtime.graph.loader import load
-from wgpu_runtime.graph.model import Model
+from wgpu_runtime.graph.model import Model, settled
 from wgpu_runtime.graph.source import ModelSource
 from wgpu_runtime.memory.arrays import as_array
 from wgpu_runtime.memory.device import Device
@@ -39,7 +39,7 @@ class Predictor:
         limits: str | None = None,
         **worker_options: Any,
     ) -> None:
-        model = model._settled() if isinstance(model, Model) else load(model)
+        model = settled(model) if isinstance(model, Model) else load(model)
         self._inputs = _input_columns(model, {} if inputs is None else inputs)
         self._outputs = _output_columns(model.outputs if outputs is None else outputs)
         self._keep = None if keep is None else _names(keep, "keep")

@@ -14,6 +14,7 @@ from onnx import helper
 from samples import WIDTH, mlp_output, mlp_proto
 
 import wgpu_runtime as wr
+from wgpu_runtime.graph.model import model_data
 
 X = noise(5, WIDTH)
 
@@ -350,5 +351,5 @@ def test_inputs_that_cannot_be_told_apart():
 def test_types_survive_a_node_whose_shapes_onnx_objects_to():
     """PyTorch exports STFT with a signal of rank 2."""
     nodes = [node("STFT", "x step _ length", "spectrum"), node("Neg", "spectrum", "y")]
-    types = wr.load(build(nodes, {"x": X}, constants={"step": 4, "length": 8}))._types
+    types = model_data(wr.load(build(nodes, {"x": X}, constants={"step": 4, "length": 8}))).types
     assert types["y"].dtype == np.float32

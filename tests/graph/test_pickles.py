@@ -13,6 +13,7 @@ from samples import WIDTH, mlp, mlp_output, mlp_proto
 
 import wgpu_runtime as wr
 from wgpu_runtime import errors
+from wgpu_runtime.graph.model import model_data, settled
 
 STORED = ROOT / "tests/released/odd_types.pickle"
 X = noise(3, WIDTH)
@@ -88,7 +89,7 @@ def test_weights_of_every_type_and_shape_keep_their_bits(protocol):
     model = wr.load(build([node("Relu", "x", "y")], {"x": X}, constants=weights))
     twin = reopened(model, protocol)
     for name in weights:
-        before, after = model._weights.array(name), twin._weights.array(name)
+        before, after = model_data(model).weights.array(name), model_data(twin).weights.array(name)
         assert (after.dtype, after.shape) == (before.dtype, before.shape)
         assert after.tobytes() == before.tobytes() and not after.flags.writeable
 
@@ -112,7 +113,9 @@ def test_out_of_band_weights_are_never_copied():
     pickled = pickle.dumps(model, 5, buffer_callback=buffers.append)
     assert len(buffers) == 2 and len(pickled) < 2000
     twin = pickle.loads(pickled, buffers=buffers)
-    assert np.shares_memory(twin._weights.array("w1"), model._weights.array("w1"))
+    assert np.shares_memory(
+        model_data(twin).weights.array("w1"), model_data(model).weights.array("w1")
+    )
     check(twin)
     check(pickle.loads(pickled, buffers=[bytearray(buffer) for buffer in buffers]))
 
@@ -174,7 +177,7 @@ def test_a_compiled_function_becomes_the_model_of_its_latest_call():
         pickle.dumps(function)
     assert copy.deepcopy(function) is function
     function(wr.tensor(X))
-    for twin in (reopened(function), copy.deepcopy(function._settled())):
+    for twin in (reopened(function), copy.deepcopy(settled(function))):
         assert type(twin) is wr.Model
         assert_same(twin(X).numpy(), 2 * mlp_output(X) + 1)
     assert_same(wr.InferenceSession(function).run(None, {"x": X})[0], 2 * mlp_output(X) + 1)

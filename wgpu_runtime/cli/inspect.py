@@ -13,7 +13,7 @@ from wgpu_runtime.compiler.support import operator_support
 from wgpu_runtime.errors import OutOfMemoryError, UnsupportedError
 from wgpu_runtime.graph.layer import TensorInfo
 from wgpu_runtime.graph.loader import load
-from wgpu_runtime.graph.model import Model
+from wgpu_runtime.graph.model import Model, model_data
 from wgpu_runtime.profiling.planning import plan
 from wgpu_runtime.sizes import format_bytes
 
@@ -37,7 +37,7 @@ def inspect(
 
 
 def _report(model: Model, shape_options: list[str] | None) -> dict[str, Any]:
-    weights = model._constants().values()
+    weights = model_data(model).constants().values()
     report: dict[str, Any] = {
         "version": _JSON_VERSION,
         "inputs": [_declared(info) for info in model.inputs],

@@ -15,7 +15,7 @@ from onnx import TensorProto, helper, numpy_helper
 from wgpu_runtime.compiler.fragments import add_nodes
 from wgpu_runtime.compiler.graph import Graph
 from wgpu_runtime.dtypes import FLOAT32, INT64, Array
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.graph.layer import Layer, reads_of
 from wgpu_runtime.graph.source import Source
 from wgpu_runtime.ops.norm.contrib import MICROSOFT
 
@@ -51,7 +51,7 @@ class Body:
     def layers(self) -> list[Layer]:
         scope, layer = copy.copy(self.graph), self._layer
         scope.opsets = _OPSETS
-        return add_nodes(scope, self.nodes, layer._reads, Source(layer.name), layer.sources)
+        return add_nodes(scope, self.nodes, reads_of(layer), Source(layer.name), layer.sources)
 
     def like(self, x: str, values: Any) -> str | Array:
         """A constant of the type of `x`."""

@@ -12,7 +12,7 @@ from wgpu_runtime.compiler.placement import reads_only_shape
 from wgpu_runtime.dtypes import Array, stand_in
 from wgpu_runtime.errors import Error
 from wgpu_runtime.graph.constant import Constant
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.graph.layer import Layer, node_of, reads_of
 from wgpu_runtime.graph.nodes import subgraphs
 from wgpu_runtime.limits import MAX_FOLDED_BYTES, MAX_TOTAL_FOLDED_BYTES
 from wgpu_runtime.ops.host.evaluator import HostOperator
@@ -43,7 +43,8 @@ _NEVER_PRECOMPUTED = frozenset(
 
 def can_precompute(layer: Layer) -> bool:
     """Whether the host may compute it once, given inputs that never change."""
-    has_subgraphs = layer._node is not None and any(subgraphs(layer._node))
+    node = node_of(layer)
+    has_subgraphs = node is not None and any(subgraphs(node))
     return layer.op_type not in _NEVER_PRECOMPUTED and not has_subgraphs
 
 
@@ -52,7 +53,7 @@ def drop_dead_layers(graph: Graph) -> None:
     kept = []
     for layer in reversed(graph.layers):
         if not needed.isdisjoint(layer.outputs):
-            needed.update(layer._reads)
+            needed.update(reads_of(layer))
             kept.append(layer)
     graph.layers = kept[::-1]
 
@@ -74,9 +75,11 @@ class Folder:
 
     def fold(self, graph: Graph, layer: Layer) -> Fold:
         """Make its outputs constants, if it reads nothing else."""
-        if not all(name in graph.constants for name in layer._reads) or not can_precompute(layer):
+        if not all(name in graph.constants for name in reads_of(layer)) or not can_precompute(
+            layer
+        ):
             return Fold.IMPOSSIBLE
-        parents = [graph.constants[name] for name in layer._reads]
+        parents = [graph.constants[name] for name in reads_of(layer)]
         read = sum(parent.nbytes for parent in set(parents))
         limit = max(min(max(MAX_FOLDED_BYTES, read), self._room), _SMALL_BYTES)
         if reads_only_shape(layer):

@@ -10,7 +10,7 @@ from wgpu_runtime.compiler.graph import Graph
 from wgpu_runtime.dtypes import Array, as_bytes
 from wgpu_runtime.graph.constant import Constant
 from wgpu_runtime.graph.inference import SMALL_ELEMENTS, infer_types
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.graph.layer import Layer, onnx_type
 from wgpu_runtime.graph.literals import constant_value, is_constant
 from wgpu_runtime.graph.nodes import sort_layers, to_layers
 from wgpu_runtime.graph.source import Source
@@ -39,7 +39,7 @@ def add_nodes(
     small = _small_values(graph, known)
     inputs = [graph.type_of(name) for name in known if name not in small]
     for name, info in infer_types(inputs, layers, small, graph.opsets).items():
-        if not graph.type_of(name)._type.WhichOneof("value"):
+        if not onnx_type(graph.type_of(name)).WhichOneof("value"):
             graph.types[name] = info
     graph.types.update((name, graph.type_of(name)) for name in literals)
     return [dataclasses.replace(layer, sources=sources) for layer in layers]

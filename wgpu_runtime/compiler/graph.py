@@ -11,8 +11,15 @@ import onnx
 from wgpu_runtime.compiler.host_sizes import BoundedHostOperator
 from wgpu_runtime.dtypes import COMPUTABLE, STORABLE, Array, DType, stand_in
 from wgpu_runtime.graph.constant import Constant
-from wgpu_runtime.graph.layer import Layer, TensorInfo
-from wgpu_runtime.graph.model import Model
+from wgpu_runtime.graph.layer import (
+    Layer,
+    TensorInfo,
+    info_from_array,
+    info_from_onnx,
+    is_tensor_type,
+    reads_of,
+)
+from wgpu_runtime.graph.model import Model, model_data
 from wgpu_runtime.graph.streaming import streamed_constants
 from wgpu_runtime.ops.control.runner import CONTROLS, Control
 from wgpu_runtime.ops.host.evaluator import HostOperator
@@ -34,19 +41,20 @@ class Graph:
     """A subgraph is a shallow copy: it has its own layers and ends, and shares the tables."""
 
     def __init__(self, model: Model, outputs: Sequence[str], float64: bool) -> None:
+        data = model_data(model)
         #: Whether the device computes with float64.
         self.float64 = float64
-        self.inputs: tuple[str, ...] = tuple(info.name for info in model.inputs)
+        self.inputs: tuple[str, ...] = tuple(info.name for info in data.inputs)
         self.outputs = tuple(outputs)
         #: Of a subgraph: the types of its outputs, under the names that the file gives them.
         self.declared_outputs: tuple[TensorInfo, ...] = ()
-        self.constants = streamed_constants(model)
+        self.constants = streamed_constants(data)
         self.layers = [
-            layer for layer in model.layers if (layer.domain, layer.op_type) != ("", "Constant")
+            layer for layer in data.layers if (layer.domain, layer.op_type) != ("", "Constant")
         ]
-        self.types = dict(model._types)
-        self.opsets: Mapping[str, int] = model._opsets
-        self.identity = model._identity
+        self.types = dict(data.types)
+        self.opsets: Mapping[str, int] = data.opsets
+        self.identity = data.identity
         #: Layers that are not here run on the GPU.
         self.sites: dict[Layer, Site] = {}
         self.host_reasons: dict[Layer, str] = {}
@@ -69,7 +77,7 @@ class Graph:
         return CONTROLS.get(layer.op_type)
 
     def is_tensor(self, name: str) -> bool:
-        return name not in self.types or self.types[name]._is_tensor
+        return name not in self.types or is_tensor_type(self.types[name])
 
     def is_static(self, name: str) -> bool:
         return name in self.static or name in self.constants
@@ -101,8 +109,8 @@ class Graph:
     def type_of(self, name: str) -> TensorInfo:
         """All that is known of a value, which may be nothing."""
         if constant := self.constants.get(name):
-            return TensorInfo._of(name, stand_in(constant.shape, constant.dtype))
-        return self.types.get(name) or TensorInfo._from_onnx(name, onnx.TypeProto())
+            return info_from_array(name, stand_in(constant.shape, constant.dtype))
+        return self.types.get(name) or info_from_onnx(name, onnx.TypeProto())
 
     def scalar(self, name: str) -> Array | None:
         """The value, if it is a constant with one element."""
@@ -133,7 +141,7 @@ class Links:
         self.producers = {name: layer for layer in graph.layers for name in layer.outputs if name}
         self.readers: defaultdict[str, list[Layer]] = defaultdict(list)
         for layer in graph.layers:
-            for name in dict.fromkeys(layer._reads):
+            for name in dict.fromkeys(reads_of(layer)):
                 self.readers[name].append(layer)
 
     def is_output(self, name: str) -> bool:

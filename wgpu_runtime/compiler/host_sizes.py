@@ -9,7 +9,7 @@ import numpy as np
 from wgpu_runtime.dtypes import Array
 from wgpu_runtime.errors import Error, OutOfMemoryError
 from wgpu_runtime.graph.inference import infer_types
-from wgpu_runtime.graph.layer import Layer, TensorInfo
+from wgpu_runtime.graph.layer import Layer, TensorInfo, guess_shape, operator_name, reads_of
 from wgpu_runtime.limits import MAX_HOST_BYTES, MAX_RANK, check_rank
 from wgpu_runtime.ops.elementwise.operators import FUSIBLE
 from wgpu_runtime.ops.host.evaluator import HostOperator
@@ -57,7 +57,7 @@ def bytes_beyond(limit: int, layer: Layer, opsets: Mapping[str, int], values: Se
 
     It is also 0 for a layer that cannot grow, or whose inputs the evaluator will refuse.
     """
-    op_type = layer._operator_name
+    op_type = operator_name(layer)
     if op_type in _NEVER_GROW or not all(isinstance(x, np.ndarray) for x in values):
         return 0
     # Shape arithmetic runs at each new length, so the common cases are settled without inference.
@@ -93,7 +93,7 @@ _BY_VALUE: dict[str, Any] = {
 
 
 def _most_elements(layer: Layer, values: Sequence[Array]) -> int | None:
-    op_type = layer._operator_name
+    op_type = operator_name(layer)
     if op_type == "Concat":
         return sum(x.size for x in values)
     if op_type in _GROW_BY_SHAPE:
@@ -111,7 +111,7 @@ def _inferred_bytes(
 ) -> int:
     """`count` is the number of elements of the one result, if that is known."""
     try:
-        given = dict(zip(layer._reads, values, strict=True))
+        given = dict(zip(reads_of(layer), values, strict=True))
         types = infer_types((), [layer], given, {**opsets, layer.domain: layer.opset})
     except (Error, ValueError):
         types = {}
@@ -119,5 +119,5 @@ def _inferred_bytes(
     widths = [8 if info.dtype is None else info.dtype.itemsize for info in results]
     if count is not None:
         return count * max(widths, default=8)
-    sizes = (math.prod(info._guess_shape(1) or ()) for info in results)
+    sizes = (math.prod(guess_shape(info, 1) or ()) for info in results)
     return sum(size * width for size, width in zip(sizes, widths, strict=True))

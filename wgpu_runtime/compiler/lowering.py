@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 from collections.abc import Mapping, Sequence
-from types import MappingProxyType
 
 from onnx import NodeProto, helper
 
@@ -18,7 +17,8 @@ from wgpu_runtime.dtypes import FLOATS
 from wgpu_runtime.errors import Error, UnsupportedError
 from wgpu_runtime.graph.bodies import SUBGRAPH_ATTRIBUTES
 from wgpu_runtime.graph.functions import function_body
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.graph.layer import Layer, node_of, onnx_type, operator_name, reads_of
+from wgpu_runtime.graph.nodes import to_layers
 from wgpu_runtime.graph.source import Source
 from wgpu_runtime.ops.registry import as_custom, find_operator
 
@@ -50,7 +50,7 @@ class Lowering:
         fold = self._folder.fold(graph, layer) if self._optimize else Fold.IMPOSSIBLE
         if fold is Fold.DONE:
             return []
-        is_derived = all(map(graph.is_static, layer._reads)) and can_precompute(layer)
+        is_derived = all(map(graph.is_static, reads_of(layer))) and can_precompute(layer)
         is_derived = is_derived and not (self._on_gpu and _has_only_a_shader(graph, layer))
         # What is too large to fold is data like any, and the device computes it.
         if (is_derived and fold is not Fold.TOO_LARGE) or reads_only_shape(layer):
@@ -82,7 +82,7 @@ class Lowering:
 
     def _expanded(self, graph: Graph, layer: Layer) -> Sequence[Layer]:
         """The layer's function body if all of that has shaders, and else the layer."""
-        input_types = [graph.type_of(name)._type for name in layer.inputs]
+        input_types = [onnx_type(graph.type_of(name)) for name in layer.inputs]
         prefix = layer.name + "/"
         function = function_body(layer, input_types, lambda x: graph.fresh_name(f"{prefix}{x}'"))
         return self._inlined(graph, layer, *function) if function else [layer]
@@ -100,7 +100,7 @@ class Lowering:
         body.outputs, body.opsets = outputs, {**graph.opsets, **opsets}
         known_constants = len(graph.constants)
         try:
-            body.layers = add_nodes(body, nodes, layer._reads, origin, layer.sources)
+            body.layers = add_nodes(body, nodes, reads_of(layer), origin, layer.sources)
             made = {name for node in nodes for name in node.output}
             self.lower(body)
             if made.issuperset(outputs) and (may_use_host or not _needs_host(body)):
@@ -115,16 +115,14 @@ class Lowering:
 
 def _plain_cast(graph: Graph, layer: Layer) -> Layer:
     """A Cast fuses and folds, where a CastLike waits for a second input that it never reads."""
-    dtype = graph.dtype(layer.inputs[1]) if layer._operator_name == "CastLike" else None
-    if dtype is None or layer._node is None:
+    dtype = graph.dtype(layer.inputs[1]) if operator_name(layer) == "CastLike" else None
+    if dtype is None or (original := node_of(layer)) is None:
         return layer
     to, inputs = helper.np_dtype_to_tensor_dtype(dtype), layer.inputs[:1]
     node = helper.make_node("Cast", inputs, layer.outputs, layer.name, to=to)
-    node.attribute.extend(layer._node.attribute)
-    attributes = MappingProxyType({**layer.attributes, "to": to})
-    return dataclasses.replace(
-        layer, op_type="Cast", inputs=inputs, attributes=attributes, _node=node
-    )
+    node.attribute.extend(original.attribute)
+    (cast,) = to_layers([node], {"": layer.opset})
+    return dataclasses.replace(cast, sources=layer.sources)
 
 
 def _has_only_a_shader(graph: Graph, layer: Layer) -> bool:

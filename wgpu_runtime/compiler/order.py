@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from wgpu_runtime.compiler.graph import Graph, Links, Site
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.graph.layer import Layer, guess_shape, reads_of
 from wgpu_runtime.memory.planner import Request, live_bytes
 
 #: Shapes are not known yet, so each open dimension is taken to be this long.
@@ -25,7 +25,7 @@ def _estimated_bytes(graph: Graph, name: str) -> int:
     info = graph.types.get(name)
     if info is None or info.dtype is None:
         return 0
-    shape = info._guess_shape(_OPEN_DIMENSION)
+    shape = guess_shape(info, _OPEN_DIMENSION)
     return math.prod((_OPEN_DIMENSION,) * 3 if shape is None else shape) * info.dtype.itemsize
 
 
@@ -38,13 +38,13 @@ def _depth_first(graph: Graph, links: Links, step: int) -> list[Layer]:
             order[layer] = None
         elif layer not in order:
             stack.append((layer, True))
-            reads = layer._reads[::step]
+            reads = reads_of(layer)[::step]
             stack += [(links.producers[name], False) for name in reads if name in links.producers]
     return list(order)
 
 
 def _peak(graph: Graph, order: Sequence[Layer], sizes: Mapping[str, int]) -> int:
-    last = {name: index for index, layer in enumerate(order) for name in layer._reads}
+    last = {name: index for index, layer in enumerate(order) for name in reads_of(layer)}
     last.update(dict.fromkeys(graph.outputs, len(order) - 1))
     requests = [
         Request(sizes[name], index, last.get(name, index))

@@ -4,8 +4,8 @@ from collections import defaultdict
 
 from wgpu_runtime.compiler.graph import Graph, Site
 from wgpu_runtime.dtypes import FLOATS
-from wgpu_runtime.errors import UnsupportedError
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.errors import UnsupportedError, unsupported_nodes
+from wgpu_runtime.graph.layer import Layer, captures_of, operator_name, reads_of
 from wgpu_runtime.ops.refusals import refusal
 from wgpu_runtime.ops.registry import find_operator
 
@@ -21,19 +21,18 @@ def host_reads(graph: Graph, layer: Layer) -> tuple[str, ...]:
     """The inputs and captures whose values the layer needs on the host."""
     operator = graph.control(layer) or (graph.site(layer) is Site.GPU and find_operator(layer))
     if not operator:
-        return () if reads_only_shape(layer) else layer._reads
+        return () if reads_only_shape(layer) else reads_of(layer)
     own = [name for i, name in enumerate(layer.inputs) if name and i in operator.host_inputs]
     bodies = graph.subgraphs.get(layer, {}).values()
     inner = {name for body in bodies for each in body.layers for name in host_reads(body, each)}
-    return (*own, *(name for name in layer._captures if name in inner))
+    return (*own, *(name for name in captures_of(layer) if name in inner))
 
 
 def choose_sites(graph: Graph, *, on_gpu: bool, host_fallback: bool) -> None:
     refused = _choose(graph, set(), on_gpu, host_fallback)
     if refused:
-        error = UnsupportedError(_list_refusals(graph, refused))
-        error._nodes = {node: why for layer, why in refused.items() for node in layer.sources}
-        raise error
+        reasons = {node: why for layer, why in refused.items() for node in layer.sources}
+        raise unsupported_nodes(_list_refusals(graph, refused), reasons)
 
 
 def _choose(
@@ -86,7 +85,7 @@ def summarize(reasons: dict[Layer, str]) -> str:
     """One line for each operator and reason, with the first layers that it concerns."""
     groups = defaultdict(list)
     for layer, reason in reasons.items():
-        groups[layer._operator_name, reason].append(repr(layer.name))
+        groups[operator_name(layer), reason].append(repr(layer.name))
     return "".join(
         f"\n  {operator} ({', '.join(names[:3])}"
         f"{f' and {len(names) - 3} more' if len(names) > 3 else ''}): {reason}"

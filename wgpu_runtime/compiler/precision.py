@@ -10,7 +10,7 @@ from wgpu_runtime.compiler.graph import Graph, Links, Site, fused_layer
 from wgpu_runtime.compiler.placement import reads_only_shape
 from wgpu_runtime.dtypes import FLOAT16, FLOAT32, Array
 from wgpu_runtime.graph.constant import Constant
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.graph.layer import Layer, operator_name
 from wgpu_runtime.ops.elementwise.casts import cast_formula
 from wgpu_runtime.ops.elementwise.formula import IDENTITY
 from wgpu_runtime.ops.elementwise.operators import FUSIBLE
@@ -55,16 +55,16 @@ def _kept_wide(graph: Graph) -> set[str]:
     wide, readers = set(graph.outputs), Links(graph).readers
     takers = _PRODUCTS | _FOLLOWERS | {_ELEMENTWISE, *FUSIBLE}
     for layer in reversed(graph.layers):
-        name, kind = layer.outputs[0], layer._operator_name
+        name, kind = layer.outputs[0], operator_name(layer)
         if kind in ("Softmax", "LogSoftmax"):
             wide.add(layer.inputs[0])
-        if not any(reader._operator_name in takers for reader in readers[name]):
+        if not any(operator_name(reader) in takers for reader in readers[name]):
             wide.add(name)
     return wide
 
 
 def _narrowed(graph: Graph, layer: Layer, narrow: dict[str, str], wide: set[str]) -> list[Layer]:
-    kind = layer._operator_name
+    kind = operator_name(layer)
     takes_narrow = any(name in narrow and name not in graph.constants for name in layer.inputs)
     if takes_narrow and kind in FUSIBLE and (fused := as_formula(graph, layer)):
         layer, kind = fused, _ELEMENTWISE

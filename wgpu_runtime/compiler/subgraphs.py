@@ -9,7 +9,7 @@ from onnx import helper
 from wgpu_runtime.compiler.fragments import add_nodes, literal
 from wgpu_runtime.compiler.graph import Graph
 from wgpu_runtime.graph.bodies import body_input_types
-from wgpu_runtime.graph.layer import Layer, TensorInfo
+from wgpu_runtime.graph.layer import Layer, TensorInfo, captures_of, info_from_onnx, onnx_type
 from wgpu_runtime.graph.nodes import rename_values
 from wgpu_runtime.graph.source import Source
 from wgpu_runtime.graph.weights import read_tensor
@@ -24,9 +24,9 @@ def open_subgraph(graph: Graph, layer: Layer, attribute: str, outputs: Sequence[
     weights = {x.name: literal(read_tensor(x, x.name, origin)) for x in proto.initializer}
     graph.constants.update(weights)
     inputs = [x for x in proto.input if x.name not in weights]
-    types = body_input_types(layer, inputs, lambda name: graph.type_of(name)._type)
+    types = body_input_types(layer, inputs, lambda name: onnx_type(graph.type_of(name)))
     for declared, given in zip(inputs, types, strict=True):
-        graph.types[declared.name] = TensorInfo._from_onnx(declared.name, given)
+        graph.types[declared.name] = info_from_onnx(declared.name, given)
     body.inputs = tuple(x.name for x in inputs)
     # A value from outside leaves through a layer, which decides whether host or device has it.
     made = {name for node in proto.node for name in node.output}
@@ -39,7 +39,7 @@ def open_subgraph(graph: Graph, layer: Layer, attribute: str, outputs: Sequence[
         names.append(name or output.name)
     for index, node in enumerate(proto.node):
         node.name = prefix + (node.name or f"{node.op_type}_{index}")
-    given_names = [*body.inputs, *weights, *layer._captures]
+    given_names = [*body.inputs, *weights, *captures_of(layer)]
     body.layers = add_nodes(body, proto.node, given_names, origin, layer.sources)
     body.outputs = tuple(names)
     body.declared_outputs = tuple(
@@ -59,4 +59,4 @@ def _renamed(graph: Graph, original: onnx.GraphProto, prefix: str) -> onnx.Graph
 
 def _best_type(inferred: TensorInfo, declared: onnx.ValueInfoProto) -> TensorInfo:
     is_known = inferred.shape is not None or not declared.type.tensor_type.elem_type
-    return TensorInfo._from_onnx(declared.name, inferred._type if is_known else declared.type)
+    return info_from_onnx(declared.name, onnx_type(inferred) if is_known else declared.type)

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from wgpu_runtime.compiler.graph import Site
 from wgpu_runtime.compiler.program import Options, compile_program
-from wgpu_runtime.errors import UnsupportedError
+from wgpu_runtime.errors import UnsupportedError, node_reasons
+from wgpu_runtime.graph.layer import operator_name
 from wgpu_runtime.graph.model import Model
 
 
@@ -24,7 +25,7 @@ def operator_support(model: Model) -> list[Support]:
         program = compile_program(model, [output.name for output in model.outputs], options)
     except UnsupportedError as error:
         default = "supported", ""
-        found = {node: ("unsupported", reason) for node, reason in (error._nodes or {}).items()}
+        found = {node: ("unsupported", reason) for node, reason in node_reasons(error).items()}
     else:
         default = "nothing", "folded or unused"
         places = {Site.STATIC: "shapes", Site.GPU: "gpu", Site.HOST: "host"}
@@ -32,4 +33,4 @@ def operator_support(model: Model) -> list[Support]:
         for step in sorted(program.all_steps(), key=lambda step: list(places).index(step.site)):
             entry = places[step.site], program.host_reasons.get(step.layer, "")
             found.update(dict.fromkeys(step.layer.sources, entry))
-    return [Support(x._operator_name, *found.get(x.name, default)) for x in model.layers]
+    return [Support(operator_name(x), *found.get(x.name, default)) for x in model.layers]

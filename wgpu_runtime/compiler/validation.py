@@ -15,7 +15,7 @@ import onnx
 from wgpu_runtime.compiler.graph import Graph
 from wgpu_runtime.dtypes import DType
 from wgpu_runtime.errors import ModelError, UnsupportedError
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.graph.layer import Layer, node_of, onnx_type, operator_name
 from wgpu_runtime.ops.registry import OPERATORS
 
 _REAL, _INTEGER, _BOOL = "floating-point numbers", "integers", "booleans"
@@ -111,7 +111,7 @@ def check_layer(graph: Graph, layer: Layer) -> None:
         return
     for problem in (*_of_attributes(signature, layer), *_of_inputs(signature, graph, layer)):
         raise ModelError(
-            f"The node {layer.name!r} ({layer._operator_name}) is not valid ONNX: {problem}. "
+            f"The node {layer.name!r} ({operator_name(layer)}) is not valid ONNX: {problem}. "
             "Export the model again."
         )
     if layer.domain != "ai.onnx.ml":
@@ -124,7 +124,7 @@ def _check_sizes(layer: Layer) -> None:
         for number in value if isinstance(value, tuple) else (value,):
             if isinstance(number, int) and abs(number) > _MAX_SIZE:
                 raise UnsupportedError(
-                    f"The attribute {name!r} of the node {layer.name!r} ({layer._operator_name}) "
+                    f"The attribute {name!r} of the node {layer.name!r} ({operator_name(layer)}) "
                     f"holds {number:,}, and the limit is {_MAX_SIZE:,}. Use a smaller value."
                 )
 
@@ -142,8 +142,8 @@ def _of_attributes(signature: _Signature, layer: Layer) -> Iterator[str]:
             yield f"its attribute {name!r} is {value}, which is no element type"
         elif wanted is int and name in _FLAG_NAMES and value not in (0, 1):
             yield f"its attribute {name!r} is {value}, and must be 0 or 1"
-        elif name == "num_outputs" and layer._node and value != len(layer._node.output):
-            yield f"its attribute {name!r} is {value}, and it has {len(layer._node.output)}"
+        elif name == "num_outputs" and (node := node_of(layer)) and value != len(node.output):
+            yield f"its attribute {name!r} is {value}, and it has {len(node.output)}"
 
 
 def _is_type_code(name: str, code: int) -> bool:
@@ -177,7 +177,7 @@ def _of_inputs(signature: _Signature, graph: Graph, layer: Layer) -> Iterator[st
 
 
 def _container(graph: Graph, name: str) -> str | None:
-    return graph.types[name]._type.WhichOneof("value")
+    return onnx_type(graph.types[name]).WhichOneof("value")
 
 
 @functools.cache

@@ -26,7 +26,7 @@ class Constant:
         self.shape = shape
         self.dtype = dtype
         self._compute = compute
-        self._parents = parents
+        self.parents = parents
         self._value = value
 
     @classmethod
@@ -57,10 +57,10 @@ class Constant:
             top = stack[-1]
             value = known.get(top, top._value)
             if value is None:
-                if missing := [parent for parent in top._parents if parent not in known]:
+                if missing := [parent for parent in top.parents if parent not in known]:
                     stack += missing
                     continue
-                value = top._compute(*(known[parent] for parent in top._parents))
+                value = top._compute(*(known[parent] for parent in top.parents))
                 if top.nbytes <= _SMALL_BYTES:
                     top._value = value
             known[stack.pop()] = value
@@ -76,5 +76,5 @@ class Constant:
             top = stack.pop()
             if top.nbytes > _SMALL_BYTES:
                 top._value = None
-            stack += [parent for parent in top._parents if parent not in seen]
-            seen.update(top._parents)
+            stack += [parent for parent in top.parents if parent not in seen]
+            seen.update(top.parents)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import onnx
 
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.graph.layer import Layer, node_of
 from wgpu_runtime.graph.nodes import nested_nodes, rename_values
 from wgpu_runtime.limits import MAX_RANK
 
@@ -15,17 +15,18 @@ def function_body(
     layer: Layer, input_types: Sequence[onnx.TypeProto], local_name: Callable[[str], str]
 ) -> tuple[list[onnx.NodeProto], dict[str, int]] | None:
     """Nodes that compute the layer's outputs from its inputs, and the opsets that they are in."""
-    if layer._node is None or not onnx.defs.has(layer.op_type, layer.opset, layer.domain):
+    call = node_of(layer)
+    if call is None or not onnx.defs.has(layer.op_type, layer.opset, layer.domain):
         return None
     schema = onnx.defs.get_schema(layer.op_type, layer.opset, layer.domain)
-    function = _function(schema, layer, input_types)
+    function = _function(schema, call, layer.opset, input_types)
     if function is None or not function.node:
         return None
     names = dict.fromkeys(["", *function.input], "")
     names.update(zip(function.input, layer.inputs, strict=False))
     names.update(pair for pair in zip(function.output, layer.outputs, strict=False) if pair[1])
     attributes = {name: a.default_value for name, a in schema.attributes.items()}
-    attributes.update((a.name, a) for a in layer._node.attribute)
+    attributes.update((a.name, a) for a in call.attribute)
     for index, node in enumerate(function.node):
         node.name = f"{layer.name}/{node.op_type}_{index}"
         rename_values(node, lambda name: names[name] if name in names else local_name(name))
@@ -57,22 +58,24 @@ def _label_guard(
 
 
 def _function(
-    schema: onnx.defs.OpSchema, layer: Layer, input_types: Sequence[onnx.TypeProto]
+    schema: onnx.defs.OpSchema,
+    call: onnx.NodeProto,
+    opset: int,
+    input_types: Sequence[onnx.TypeProto],
 ) -> onnx.FunctionProto | None:
-    assert layer._node is not None
     plain = schema.function_opset_versions  # type: ignore[attr-defined]
     versions = [*plain, *schema.context_dependent_function_opset_versions]  # type: ignore[attr-defined]
     if not versions:
         return None
     # A body for a newer opset means the same: its layers carry their own opset.
-    version = max((each for each in versions if each <= layer.opset), default=min(versions))
+    version = max((each for each in versions if each <= opset), default=min(versions))
     if version in plain:
         serialized = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
     else:
         try:
             serialized = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
                 version,
-                layer._node.SerializeToString(),
+                call.SerializeToString(),
                 [each.SerializeToString() for each in input_types],
             )
         except (RuntimeError, ValueError, IndexError, onnx.shape_inference.InferenceError):

@@ -20,7 +20,15 @@ from wgpu_runtime.graph.bodies import (
     without_shape,
 )
 from wgpu_runtime.graph.contrib_inference import for_inference
-from wgpu_runtime.graph.layer import Layer, TensorInfo
+from wgpu_runtime.graph.layer import (
+    Layer,
+    TensorInfo,
+    captures_of,
+    info_from_onnx,
+    node_of,
+    onnx_type,
+    renamed_info,
+)
 from wgpu_runtime.graph.literals import constant_value, is_constant
 from wgpu_runtime.graph.nodes import ONNX_ERRORS, sort_layers, to_layers
 from wgpu_runtime.graph.source import Source
@@ -45,11 +53,11 @@ def infer_types(
     """
     types: dict[str, bytes] = {}
     scope = _Scope(opsets, types, {}, {})
-    scope.declare((info.name, info._type) for info in inputs)
+    scope.declare((info.name, onnx_type(info)) for info in inputs)
     scope.add_weights(weights)
     scope.infer(layers)
-    parse = functools.cache(lambda data: TensorInfo._from_onnx("", onnx.TypeProto.FromString(data)))
-    return {name: parse(data)._named(name) for name, data in types.items() if data}
+    parse = functools.cache(lambda data: info_from_onnx("", onnx.TypeProto.FromString(data)))
+    return {name: renamed_info(parse(data), name) for name, data in types.items() if data}
 
 
 class _Scope:
@@ -79,16 +87,17 @@ class _Scope:
 
     def infer(self, layers: Iterable[Layer]) -> None:
         for layer in layers:
-            if layer._node is None or is_constant(layer._node):
+            node = node_of(layer)
+            if node is None or is_constant(node):
                 continue
-            attributes = self._attributes(layer, layer._node)
+            attributes = self._attributes(layer, node)
             given = [
                 (self._types.get(name, b""), self._values.get(name, b"")) if name else None
                 for name in layer.inputs
             ]
             # onnx takes for granted that a Loop has its two optional inputs.
             given += [None] * (2 * (layer.op_type == "Loop") - len(given))
-            wanted = tuple(map(bool, layer._node.output))
+            wanted = tuple(map(bool, node.output))
             key = layer.domain, layer.op_type, attributes, wanted, *given
             if key not in self._answers:
                 self._answers[key] = self._answer(layer, attributes, given, wanted)
@@ -117,7 +126,7 @@ class _Scope:
         inner.add_weights(weights)
         layers = to_layers([node for node in body.node if not is_constant(node)], self._opsets)
         made = {name for each in layers for name in each.outputs}
-        inner.infer(sort_layers(layers, {*names, *weights, *(set(layer._captures) - made)}))
+        inner.infer(sort_layers(layers, {*names, *weights, *(set(captures_of(layer)) - made)}))
         stub = onnx.GraphProto(name="stub")
         stub.input.extend(onnx.ValueInfoProto(name=f"in {i}") for i in range(len(inputs)))
         for index, output in enumerate(body.output):

@@ -11,9 +11,9 @@ from wgpu_runtime.errors import ModelError, UnsupportedError
 from wgpu_runtime.graph.hoisting import hoist_weights
 from wgpu_runtime.graph.inference import infer_types
 from wgpu_runtime.graph.inlining import inline_functions
-from wgpu_runtime.graph.layer import TensorInfo
+from wgpu_runtime.graph.layer import TensorInfo, info_from_onnx
 from wgpu_runtime.graph.literals import is_constant, open_constant
-from wgpu_runtime.graph.model import Model
+from wgpu_runtime.graph.model import Model, ModelData
 from wgpu_runtime.graph.nodes import nested_nodes, sort_layers, subgraphs, to_layers
 from wgpu_runtime.graph.source import ModelSource, Source, read_model, reread_model
 from wgpu_runtime.graph.weights import HostWeights, Weight, open_tensor, read_sparse, values_of
@@ -47,7 +47,7 @@ def assemble(name: str, skeleton: onnx.ModelProto, host: HostWeights) -> Model:
                 "Export the model again."
             )
     types = infer_types(inputs, layers, weights, opsets)
-    return Model(name, skeleton, inputs, outputs, tuple(layers), host, types)
+    return Model(ModelData(name, skeleton, inputs, outputs, tuple(layers), host, types))
 
 
 def _check_opsets(proto: onnx.ModelProto, origin: Source) -> None:
@@ -74,7 +74,7 @@ def _check_inputs(inputs: tuple[TensorInfo, ...], origin: Source) -> None:
 
 def _declared(value: onnx.ValueInfoProto, origin: Source) -> TensorInfo:
     try:
-        return TensorInfo._from_onnx(value.name, value.type)
+        return info_from_onnx(value.name, value.type)
     except KeyError as error:
         raise ModelError(
             f"{value.name!r} of {origin.name} has the unknown element type {error}. Upgrade onnx, "

@@ -1,75 +1,111 @@
-"""`Model`: a checked, immutable ONNX graph."""
+"""`Model`, a validated and immutable ONNX graph, and the `ModelData` behind it."""
 
 import copy
 import functools
 import os
-from collections import OrderedDict
 from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import Any, SupportsIndex
 
 import onnx
+from cachetools import LRUCache
 
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.graph.constant import Constant
-from wgpu_runtime.graph.layer import Layer, TensorInfo
+from wgpu_runtime.graph.layer import Layer, TensorInfo, format_shape, node_of, operator_name
 from wgpu_runtime.graph.weights import HostWeights
 from wgpu_runtime.graph.writing import write_model
+
+_MAX_PROGRAMS = 8
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ModelData:
+    """Everything that the runtime knows of a model. Get it with `model_data`."""
+
+    #: What messages call the model.
+    name: str
+    #: The ModelProto without its weights, and with its local functions inlined.
+    skeleton: onnx.ModelProto
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    layers: tuple[Layer, ...]
+    weights: HostWeights
+    #: The inferred type of each value. The shapes are only hints: a run never relies on them.
+    types: Mapping[str, TensorInfo]
+    #: Part of every constant's cache key. Models with one identity share their uploaded weights.
+    identity: object = field(default_factory=object)
+    #: By name, the cache keys of weights that come from another model and share its uploads.
+    weight_keys: Mapping[str, Hashable] = field(default_factory=dict)
+    #: The compiled programs, shared by the model's workers. The compiler holds a lock to use it.
+    programs: LRUCache[Hashable, Any] = field(
+        default_factory=lambda: LRUCache(_MAX_PROGRAMS), init=False
+    )
+
+    @functools.cached_property
+    def input_by_name(self) -> Mapping[str, TensorInfo]:
+        return {info.name: info for info in self.inputs}
+
+    @functools.cached_property
+    def opsets(self) -> Mapping[str, int]:
+        return {entry.domain: entry.version for entry in self.skeleton.opset_import}
+
+    def constants(self) -> dict[str, Constant]:
+        """The weights by name, each read only when its value is needed."""
+        return {
+            name: Constant(
+                self.weight_keys.get(name, (self.identity, name)),
+                shape,
+                dtype,
+                functools.partial(self.weights.array, name),
+            )
+            for name, (shape, dtype) in self.weights.layouts.items()
+        }
+
+    def without_weights(self) -> onnx.ModelProto:
+        """A sorted copy of the skeleton. It is valid ONNX once the weights are added to it."""
+        proto = onnx.ModelProto()
+        proto.CopyFrom(self.skeleton)
+        proto.producer_name = "wgpu-runtime"
+        # Before version 4, each initializer had to be an input too.
+        proto.ir_version = max(proto.ir_version, 4)
+        graph = proto.graph
+        graph.name = graph.name or "graph"
+        del graph.node[:], graph.input[:]
+        nodes = (node_of(layer) for layer in self.layers if operator_name(layer) != "Constant")
+        graph.node.extend(filter(None, nodes))
+        graph.input.extend(x for x in self.skeleton.graph.input if x.name in self.input_by_name)
+        return proto
 
 
 class Model:
     """The plain graph, as `load` returns it. One model serves many workers."""
 
-    def __init__(
-        self,
-        name: str,
-        skeleton: onnx.ModelProto,
-        inputs: tuple[TensorInfo, ...],
-        outputs: tuple[TensorInfo, ...],
-        layers: tuple[Layer, ...],
-        weights: HostWeights,
-        types: Mapping[str, TensorInfo],
-    ) -> None:
-        self._name = name
-        #: The model without its weights.
-        self._skeleton = skeleton
-        self._inputs = inputs
-        self._input_by_name = {info.name: info for info in inputs}
-        self._outputs = outputs
-        self._layers = layers
-        self._weights = weights
-        #: What inference found of each value. Shapes here are hints, and never trusted.
-        self._types = types
-        self._opsets = {entry.domain: entry.version for entry in skeleton.opset_import}
-        #: Part of every constant's key.
-        self._identity = object()
-        #: The latest compilations, shared by the model's workers.
-        self._programs: OrderedDict[Hashable, Any] = OrderedDict()
-
-    def _settled(self) -> "Model":
-        """The graph that this stands for now. That of a compiled function follows its calls."""
-        return self
+    def __init__(self, data: ModelData) -> None:
+        self._data = data
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
         """What a run must be given. Weights that the file also lists as inputs are left out."""
-        return self._inputs
+        return model_data(self).inputs
 
     @property
     def outputs(self) -> tuple[TensorInfo, ...]:
-        return self._outputs
+        return model_data(self).outputs
 
     @property
     def layers(self) -> tuple[Layer, ...]:
-        """The ONNX nodes, each after those that it reads from."""
-        return self._layers
+        """The ONNX nodes, in topological order."""
+        return model_data(self).layers
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write plain ONNX. Over 2 GB, the weights go into a data file beside it.
 
         If this fails, what was at `path` stays whole.
         """
-        write_model(self._without_weights(), self._weights, path)
+        data = model_data(self)
+        write_model(data.without_weights(), data.weights, path)
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """Run on tensors or arrays, or become part of a function that is being compiled.
@@ -80,48 +116,40 @@ class Model:
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         """A pickle holds the graph and every weight, so it opens without the model's files."""
-        return import_module("wgpu_runtime._pickles").reduce_model(self._settled(), protocol)
+        return import_module("wgpu_runtime._pickles").reduce_model(self, protocol)
 
     def __copy__(self) -> "Model":
         """Shares the read-only weights, but keeps them when a worker takes the original's over."""
-        if "_weights" not in vars(self):
+        if "_data" not in vars(self):
             return self  # A compiled function, which is copied as functions are.
-        graph = self._skeleton, self._inputs, self._outputs, self._layers
-        return Model(self._name, *graph, copy.copy(self._weights), self._types)
+        weights = copy.copy(self._data.weights)
+        return Model(replace(self._data, weights=weights, identity=object(), weight_keys={}))
 
     def __deepcopy__(self, memo: object) -> "Model":
         return self.__copy__()
 
-    def _without_weights(self) -> onnx.ModelProto:
-        """A copy, its nodes in order, that is valid once the weights are its initializers."""
-        proto = onnx.ModelProto()
-        proto.CopyFrom(self._skeleton)
-        proto.producer_name = "wgpu-runtime"
-        # Before version 4, each initializer had to be an input too.
-        proto.ir_version = max(proto.ir_version, 4)
-        graph = proto.graph
-        graph.name = graph.name or "graph"
-        del graph.node[:], graph.input[:]
-        graph.node.extend(
-            x._node for x in self._layers if x._node and x._operator_name != "Constant"
-        )
-        graph.input.extend(x for x in self._skeleton.graph.input if x.name in self._input_by_name)
-        return proto
-
-    def _constants(self) -> dict[str, Constant]:
-        read = self._weights.array
-        return {
-            name: Constant((self._identity, name), shape, dtype, functools.partial(read, name))
-            for name, (shape, dtype) in self._weights.layouts.items()
-        }
-
     def __repr__(self) -> str:
-        inputs = ", ".join(f"{x}: {x.dtype}{x._shape_text()}" for x in self._inputs)
-        outputs = ", ".join(self._outputs)
-        return f"Model({self._name!r}, {len(self._layers)} layers, [{inputs}] -> [{outputs}])"
+        data = model_data(self)
+        inputs = ", ".join(f"{x}: {x.dtype}{format_shape(x)}" for x in data.inputs)
+        outputs = ", ".join(data.outputs)
+        return f"Model({data.name!r}, {len(data.layers)} layers, [{inputs}] -> [{outputs}])"
 
     def _repr_html_(self) -> str:
         return import_module("wgpu_runtime.widgets.reprs").model_html(self)
+
+
+@functools.singledispatch
+def settled(model: Model) -> Model:
+    """The fixed graph that `model` stands for now: itself, or a compiled function's latest trace.
+
+    A subclass that has no `ModelData` of its own registers its answer with `settled.register`.
+    """
+    return model
+
+
+def model_data(model: Model) -> ModelData:
+    """The runtime's view of a model, or of a compiled function's latest trace."""
+    return (model if type(model) is Model else settled(model))._data
 
 
 def check_model(model: Model) -> None:

@@ -11,7 +11,7 @@ from onnx import numpy_helper
 
 from wgpu_runtime.errors import ModelError
 from wgpu_runtime.graph.bodies import SUBGRAPH_ATTRIBUTES
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.graph.layer import Layer, reads_of
 
 #: What onnx's C++ and its helpers raise for a bad node.
 ONNX_ERRORS = (
@@ -158,7 +158,7 @@ def sort_layers(layers: Sequence[Layer], given: Collection[str]) -> list[Layer]:
     readers = defaultdict(list)
     waiting = [0] * len(layers)
     for index, layer in enumerate(layers):
-        for name in layer._reads:
+        for name in reads_of(layer):
             if name in producers:
                 readers[producers[name]].append(index)
                 waiting[index] += 1

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from wgpu_runtime.dtypes import Array, as_bytes
 from wgpu_runtime.graph.constant import Constant
-from wgpu_runtime.graph.model import Model
+from wgpu_runtime.graph.model import ModelData
 from wgpu_runtime.graph.weights import ReadBytes
 
 _PIECE_BYTES = 2 << 20
@@ -16,10 +16,10 @@ class _Streamed(Constant):
         self.read_bytes = read_bytes
 
 
-def streamed_constants(model: Model) -> dict[str, Constant]:
+def streamed_constants(model: ModelData) -> dict[str, Constant]:
     """The model's weights."""
-    constants = model._constants()
-    for name, read_bytes in model._weights.byte_readers().items():
+    constants = model.constants()
+    for name, read_bytes in model.weights.byte_readers().items():
         constants[name] = _Streamed(constants[name], read_bytes)
     return constants
 

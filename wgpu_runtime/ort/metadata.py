@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import onnx
 
-from wgpu_runtime.graph.layer import Dimension, TensorInfo
-from wgpu_runtime.graph.model import Model
+from wgpu_runtime.graph.layer import Dimension, TensorInfo, is_tensor_type, onnx_type
+from wgpu_runtime.graph.model import Model, model_data
 
 #: What ONNX Runtime reports for a model that states no version.
 _NO_VERSION = 2**63 - 1
@@ -31,7 +31,7 @@ class ModelMetadata:
 
 
 def model_metadata(model: Model) -> ModelMetadata:
-    proto = model._skeleton
+    proto = model_data(model).skeleton
     return ModelMetadata(
         proto.producer_name,
         proto.graph.name,
@@ -44,15 +44,15 @@ def model_metadata(model: Model) -> ModelMetadata:
 
 
 def describe_input(info: TensorInfo) -> NodeArg:
-    return NodeArg(info.name, _type_text(info._type), _shape(info._type) or [])
+    return NodeArg(info.name, _type_text(onnx_type(info)), _shape(onnx_type(info)) or [])
 
 
 def describe_output(model: Model, info: TensorInfo) -> NodeArg:
     """What the model declares, completed by the types and lengths that inference found."""
-    found = model._types.get(info, info)._type
-    declared, inferred = _shape(info._type), _shape(found)
-    is_typed = info.dtype is not None or not info._is_tensor
-    text = _type_text(info._type if is_typed else found)
+    found = onnx_type(model_data(model).types.get(info, info))
+    declared, inferred = _shape(onnx_type(info)), _shape(found)
+    is_typed = info.dtype is not None or not is_tensor_type(info)
+    text = _type_text(onnx_type(info) if is_typed else found)
     return NodeArg(info.name, text, _merged(declared, inferred))
 
 

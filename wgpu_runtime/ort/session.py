@@ -3,6 +3,7 @@
 import copy
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -12,7 +13,7 @@ from wgpu_runtime.callers import warn
 from wgpu_runtime.errors import InputError, NotPicklableError, UnsupportedError
 from wgpu_runtime.gpu.adapters import NoAdapterError, list_adapters
 from wgpu_runtime.graph.loader import assemble, load
-from wgpu_runtime.graph.model import Model
+from wgpu_runtime.graph.model import Model, model_data, settled
 from wgpu_runtime.graph.source import ModelSource
 from wgpu_runtime.memory.device import default_device
 from wgpu_runtime.memory.tensor import Tensor
@@ -95,7 +96,7 @@ class InferenceSession:
         if disabled_optimizers:
             self._worker_options["optimize"] = False  # Ours do not map to ONNX Runtime's names.
         source = path_or_bytes
-        model = source._settled() if isinstance(source, Model) else load(source)
+        model = settled(source) if isinstance(source, Model) else load(source)
         if overrides := getattr(self._options, "_dimensions", None):
             model = _redeclared(model, lambda dim: _fix(dim, overrides))
         self._model = model
@@ -112,7 +113,8 @@ class InferenceSession:
         """The named outputs as a list of arrays, or all of them if no name is given."""
         model = self._model
         if run_options is not None:
-            check_run_options(run_options, len(model._skeleton.graph.input) > len(model.inputs))
+            declared = model_data(model).skeleton.graph.input
+            check_run_options(run_options, len(declared) > len(model.inputs))
         if not isinstance(input_feed, Mapping):
             raise InputError(
                 f"input_feed must be a dict by input name, not {type(input_feed).__name__}. Call "
@@ -239,10 +241,11 @@ def _fix(dim: _Dimension, overrides: Mapping[tuple[str, str], int]) -> None:
 
 def _redeclared(model: Model, change: Callable[[_Dimension], None]) -> Model:
     """The same graph and weights, after `change` of every dimension of its inputs."""
-    skeleton = copy.deepcopy(model._skeleton)
+    data = model_data(model)
+    skeleton = copy.deepcopy(data.skeleton)
     for value in skeleton.graph.input:
         for dim in value.type.tensor_type.shape.dim:
             change(dim)
-    result = assemble(model._name, skeleton, model._weights)
-    result._identity = model._identity  # So their workers share the uploaded weights.
-    return result
+    redeclared = model_data(assemble(data.name, skeleton, data.weights))
+    # With one identity, their workers share the uploaded weights.
+    return Model(replace(redeclared, identity=data.identity))

@@ -6,7 +6,7 @@ from types import MappingProxyType
 
 from wgpu_runtime.compiler.graph import Graph, Links, Site, fused_layer, sources_of
 from wgpu_runtime.dtypes import FLOATS
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.graph.layer import Layer, reads_of
 from wgpu_runtime.ops.elementwise.epilogue import MAX_EPILOGUE_OPERANDS
 from wgpu_runtime.ops.elementwise.formula import Argument, Formula, Input, Result, Scalar, Step
 from wgpu_runtime.ops.elementwise.kernel import MAX_FORMULA_INPUTS
@@ -25,7 +25,7 @@ class _Group:
         self.inputs: list[str] = []
 
     def inputs_with(self, graph: Graph, layer: Layer) -> list[str]:
-        own = [name for name in layer._reads if graph.scalar(name) is None]
+        own = [name for name in reads_of(layer) if graph.scalar(name) is None]
         return [name for name in dict.fromkeys(own + self.inputs) if name != layer.outputs[0]]
 
     def add(self, graph: Graph, layer: Layer) -> None:
@@ -46,7 +46,7 @@ def fuse_elementwise(graph: Graph) -> None:
         if producers:
             producer = max(producers, key=positions.__getitem__)
             replacements[group.layers[-1]] = [_with_epilogue(graph, producer, group)]
-        elif len(group.layers) > 1 or len(group.inputs) < len(group.layers[0]._reads):
+        elif len(group.layers) > 1 or len(group.inputs) < len(reads_of(group.layers[0])):
             replacements[group.layers[-1]] = [group.as_layer(graph)]
     graph.replace(replacements)
 
@@ -63,7 +63,7 @@ def _find_groups(graph: Graph, links: Links) -> list[_Group]:
     for layer in reversed(graph.layers):
         if not links.is_gpu(layer, layer.op_type) or layer.op_type not in FUSIBLE:
             continue
-        if len(layer._reads) > MAX_FORMULA_INPUTS or None in map(graph.dtype, layer._reads):
+        if len(reads_of(layer)) > MAX_FORMULA_INPUTS or None in map(graph.dtype, reads_of(layer)):
             continue
         result = layer.outputs[0]
         group, *others = {groups.get(reader) for reader in links.readers[result]} or {None}

@@ -5,7 +5,7 @@ import dataclasses
 from wgpu_runtime.compiler.graph import Graph, Links, fused_layer
 from wgpu_runtime.compiler.placement import reads_only_shape
 from wgpu_runtime.dtypes import FLOATS
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.graph.layer import Layer, renamed_info
 from wgpu_runtime.ops.registry import FUSED
 
 
@@ -41,7 +41,7 @@ def share_heads(graph: Graph) -> None:
 
 def _new_value(graph: Graph, like: str) -> str:
     name = graph.fresh_name(f"{like}/shared")
-    graph.types[name] = graph.type_of(like)._named(name)
+    graph.types[name] = renamed_info(graph.type_of(like), name)
     graph.types[name].shape = None
     return name
 

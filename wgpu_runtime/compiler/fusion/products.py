@@ -13,7 +13,7 @@ from wgpu_runtime.compiler.graph import Graph, Links, other_input, sources_of
 from wgpu_runtime.compiler.placement import reads_only_shape
 from wgpu_runtime.dtypes import FLOATS, INT64, Array, DType
 from wgpu_runtime.graph.constant import Constant
-from wgpu_runtime.graph.layer import Layer, TensorInfo
+from wgpu_runtime.graph.layer import Layer, info_from_array
 from wgpu_runtime.ops.elementwise.operators import FUSIBLE
 
 #: Merged weights stay well within one buffer of any device.
@@ -43,7 +43,7 @@ def _layer(
 
 def _new_value(graph: Graph, hint: str, dtype: DType) -> str:
     name = graph.fresh_name(hint)
-    graph.types[name] = TensorInfo._of(name, np.zeros((), dtype))
+    graph.types[name] = info_from_array(name, np.zeros((), dtype))
     graph.types[name].shape = None
     return name
 

@@ -11,7 +11,7 @@ from onnx import helper
 
 from wgpu_runtime.compiler.quantization.rounding import BLOCK, to_blocks, to_channels
 from wgpu_runtime.dtypes import FLOAT16, FLOAT32, FLOATS, Array, Shape
-from wgpu_runtime.graph.model import Model
+from wgpu_runtime.graph.model import ModelData
 from wgpu_runtime.graph.nodes import nested_nodes, subgraphs
 
 #: Smaller weights would save next to nothing.
@@ -37,15 +37,15 @@ def names_read(nodes: Iterable[onnx.NodeProto]) -> Iterator[str]:
 
 
 class Narrowing:
-    def __init__(self, model: Model, dtype: str) -> None:
+    def __init__(self, model: ModelData, dtype: str) -> None:
         self.weights: dict[str, Array] = {}
         #: The oldest opset that has what the new nodes need.
         self.opset = 0
-        self._originals = model._weights
+        self._originals = model.weights
         self._dtype = dtype
-        self._names = {*model.inputs, *model._weights.layouts} | {
+        self._names = {*model.inputs, *model.weights.layouts} | {
             name
-            for outer in model._skeleton.graph.node
+            for outer in model.skeleton.graph.node
             for node in nested_nodes(outer)
             for name in (node.name, *node.input, *node.output)
         }

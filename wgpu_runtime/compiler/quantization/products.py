@@ -19,7 +19,7 @@ from wgpu_runtime.compiler.quantization.weights import (
 )
 from wgpu_runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS, INT8, SMALL_INTEGERS, UINT8
 from wgpu_runtime.graph.constant import Constant
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.graph.layer import Layer, operator_name
 from wgpu_runtime.ops.conv.convolution import is_depthwise
 from wgpu_runtime.ops.quantization.quantized_weight import Weight
 
@@ -51,12 +51,12 @@ def keep_weights_narrow(graph: Graph) -> None:
             continue
         elif links.is_gpu(layer, "Gather"):
             new = _embedding(graph, links, layer)
-        elif layer._operator_name == "com.microsoft.MatMulNBits":
+        elif operator_name(layer) == "com.microsoft.MatMulNBits":
             new = _n_bits(graph, layer)
-        elif layer._operator_name == "com.microsoft.GatherBlockQuantized":
+        elif operator_name(layer) == "com.microsoft.GatherBlockQuantized":
             new = _blocked_embedding(graph, layer)
-        elif layer._operator_name in _INTEGER_FACTORS:
-            new = _integer_product(graph, layer, *_INTEGER_FACTORS[layer._operator_name])
+        elif operator_name(layer) in _INTEGER_FACTORS:
+            new = _integer_product(graph, layer, *_INTEGER_FACTORS[operator_name(layer)])
         replacements[layer] = [new or layer]
     graph.replace(replacements)
 
@@ -134,9 +134,9 @@ def _with_half_weight(graph: Graph, links: Links, layer: Layer) -> Layer:
     if cast and links.is_gpu(cast, "Cast") and graph.dtype(name) == FLOAT32:
         if cast.inputs[0] in graph.constants and _is_half(graph.constants[cast.inputs[0]]):
             return _with_input(layer, 1, cast.inputs[0], [cast])
-    elif (wide := graph.constants.get(name)) and wide.dtype == FLOAT32 and len(wide._parents) == 1:
+    elif (wide := graph.constants.get(name)) and wide.dtype == FLOAT32 and len(wide.parents) == 1:
         # Folding has been here first.
-        (half,) = wide._parents
+        (half,) = wide.parents
         if _is_half(half) and np.array_equal(half.array(), wide.array()):
             wide.forget()
             return _with_input(layer, 1, graph.add_constant(name, half))

@@ -1,11 +1,12 @@
 """`quantize`: the same model with smaller weights."""
 
+from dataclasses import replace
 from typing import Literal
 
 from wgpu_runtime.compiler.quantization.compression import Narrowing, names_read
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.graph.loader import load
-from wgpu_runtime.graph.model import Model, check_model
+from wgpu_runtime.graph.model import Model, check_model, model_data
 from wgpu_runtime.graph.writing import embed_weights, raise_opset
 
 
@@ -16,18 +17,16 @@ def quantize(model: Model, dtype: Literal["float16", "int8", "int4"]) -> Model:
     plain ONNX, and its weights stay narrow on the device.
     """
     check_model(model)
-    model = model._settled()
+    data = model_data(model)
     if not isinstance(dtype, str) or dtype not in ("float16", "int8", "int4"):
         raise InputError(
             f'Weights cannot be quantised to {dtype!r}. Pass "float16", "int8" or "int4".'
         )
-    proto, narrowing = model._without_weights(), Narrowing(model, dtype)
+    proto, narrowing = data.without_weights(), Narrowing(data, dtype)
     narrowing.rewrite(proto.graph)
-    read = {*model.outputs, *names_read(proto.graph.node)}
-    weights = {name: model._weights.array(name) for name in model._weights.layouts if name in read}
+    read = {*data.outputs, *names_read(proto.graph.node)}
+    weights = {name: data.weights.array(name) for name in data.weights.layouts if name in read}
     weights.update(narrowing.weights)
     proto = raise_opset(proto, weights, narrowing.opset)
     embed_weights(proto, weights)
-    result = load(proto)
-    result._name = f"{model._name} as {dtype}"
-    return result
+    return Model(replace(model_data(load(proto)), name=f"{data.name} as {dtype}"))

@@ -5,7 +5,7 @@ from types import MappingProxyType
 
 from wgpu_runtime.compiler.graph import Graph, Links, Site, fused_layer, sources_of
 from wgpu_runtime.dtypes import FLOAT32, UINT8
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.graph.layer import Layer, reads_of
 from wgpu_runtime.ops.elementwise.formula import IDENTITY, Formula, Input, Scalar
 from wgpu_runtime.ops.elementwise.operators import FUSIBLE
 from wgpu_runtime.ops.quantization.linear import named_type
@@ -59,7 +59,7 @@ def _joined(source: Layer, formula: Formula, layer: Layer) -> Layer | None:
     if (
         source.domain == ""
         and source.op_type in FUSIBLE
-        and len(source._reads) == len(source.inputs) <= 2
+        and len(reads_of(source)) == len(source.inputs) <= 2
     ):
         own = Formula.of(
             source.op_type, *map(Input, range(len(source.inputs))), **source.attributes
