@@ -18,6 +18,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import helper
 
+import wgpu_runtime.custom.kernel_operator  # noqa: F401 (a saved model may have Kernel nodes)
 from wgpu_runtime.dtypes import Array, Shape, as_bytes
 from wgpu_runtime.errors import ModelError
 from wgpu_runtime.graph.loader import assemble
