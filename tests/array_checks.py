@@ -72,7 +72,7 @@ def as_onnx(model):
     proto = model_data(model).without_weights()
     embed_weights(
         proto,
-        {name: model_data(model).weights.array(name) for name in model_data(model).weights.layouts},
+        {name: model_data(model).weights.array(name) for name in model_data(model).weights.specs},
     )
     return proto
 

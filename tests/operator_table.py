@@ -5,7 +5,7 @@ from pathlib import Path
 
 import onnx
 
-from wgpu_runtime.compiler.decompositions import COMPOSITIONS
+from wgpu_runtime.compiler.decompositions import DECOMPOSITIONS
 from wgpu_runtime.dtypes import BOOL, COMPUTABLE, FLOAT64, FLOATS, INTEGERS, STORABLE
 from wgpu_runtime.ops.control.runner import CONTROLS
 from wgpu_runtime.ops.registry import FUSED, OLDEST_OPSET, OPERATORS
@@ -91,7 +91,7 @@ def page():
             listing("As their function body", bodies),
             listing(
                 "From outside the standard, as a few other operators",
-                {op_type for _, op_type in COMPOSITIONS.keys() - OPERATORS.keys()},
+                {op_type for _, op_type in DECOMPOSITIONS.keys() - OPERATORS.keys()},
             ),
             listing("Default domain, on the host only", {x.name for x in rest} - bodies),
         ]

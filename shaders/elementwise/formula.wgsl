@@ -1,4 +1,4 @@
-{# Turns the `Code` of ops/elementwise/formula.py into WGSL. Import these `with context`. #}
+{# Turns the `FormulaCode` of ops/elementwise/formula.py into WGSL. Import these `with context`. #}
 
 # macro library()
   # include "elementwise/math.wgsl"

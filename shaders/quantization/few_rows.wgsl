@@ -7,7 +7,7 @@
 # endif
 {{ formulas.define("formula", formula) }}
 # include "linalg/gemm/columns_of_codes.wgsl"
-# set words = run * coding.bits // 32
+# set words = run * encoding.bits // 32
 # if tile.slices > 1
 var<workgroup> partial: array<array<vec4f, {{ threads }}>, {{ tile.rows }}>;
 # endif
@@ -21,12 +21,12 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let column = column_at(0u, vector);
     var sums: array<vec4f, {{ tile.rows }}>;
     for (var run = slice; run < p.k / {{ run }}u; run += {{ tile.slices }}u) {
-        let block = {{ "block_at(column.at, run / %du)" % (coding.block // run) if coding.block else "column.whole" }};
+        let block = {{ "block_at(column.at, run / %du)" % (encoding.block // run) if encoding.block else "column.whole" }};
 # for word in range(words)
         let words{{ word }} = load_b(column.at + (run * {{ words }}u + {{ word }}u) * p.b_width);
 # endfor
 # for quad in range(run // 4)
-  # set bit = 4 * quad * coding.bits
+  # set bit = 4 * quad * encoding.bits
         let b{{ quad }} = centered(words{{ bit // 32 }} >> vec4u({{ bit % 32 }}u), block.zero);
 # endfor
 # for m in range(tile.rows)

@@ -13,7 +13,7 @@
     if position < p.dim {
         if entry >= p.entries { return; }
         let at = entry / 4u / p.b_width * p.panel_step + entry / 4u % p.b_width;
-        let block = block_at(at, {{ "quad / %du" % (coding.block // 4) if coding.block else "0u" }});
+        let block = block_at(at, {{ "quad / %du" % (encoding.block // 4) if encoding.block else "0u" }});
         values = transpose(decode(at, quad, block))[entry % 4u];
     }
   # if operands.y.lanes == 4

@@ -14,7 +14,7 @@ from processes import ROOT, script
 import wgpu_runtime as wr
 from wgpu_runtime import limits
 from wgpu_runtime.compiler import folding
-from wgpu_runtime.graph import validation as screening
+from wgpu_runtime.graph import validation
 from wgpu_runtime.limits import MAX_NESTING, MAX_RANK
 
 X = noise(3)
@@ -150,7 +150,7 @@ def test_types_nest_up_to_the_limit():
 
 
 def test_the_node_count_includes_subgraphs(monkeypatch):
-    monkeypatch.setattr(screening, "MAX_NODES", 10)
+    monkeypatch.setattr(validation, "MAX_NODES", 10)
     wr.load(nested_ifs(4))
     with refused(wr.UnsupportedError, "has 11 nodes, and the limit is 10"):
         wr.load(nested_ifs(5))

@@ -16,13 +16,13 @@ from wgpu_runtime.compiler.fragments import add_nodes
 from wgpu_runtime.compiler.graph import Graph
 from wgpu_runtime.dtypes import FLOAT32, INT64, Array
 from wgpu_runtime.graph.layer import Layer, reads_of
-from wgpu_runtime.graph.source import Source
+from wgpu_runtime.graph.source import Origin
 from wgpu_runtime.ops.norm.contrib import MICROSOFT
 
 _OPSETS = {"": 21, MICROSOFT: 1}
 
 
-class Body:
+class NodeBuilder:
     """Collects nodes. An input is a value's name, "" if left out, or a constant."""
 
     def __init__(self, graph: Graph, layer: Layer) -> None:
@@ -51,7 +51,7 @@ class Body:
     def layers(self) -> list[Layer]:
         scope, layer = copy.copy(self.graph), self._layer
         scope.opsets = _OPSETS
-        return add_nodes(scope, self.nodes, reads_of(layer), Source(layer.name), layer.sources)
+        return add_nodes(scope, self.nodes, reads_of(layer), Origin(layer.name), layer.sources)
 
     def like(self, x: str, values: Any) -> str | Array:
         """A constant of the type of `x`."""
@@ -68,33 +68,33 @@ class Body:
 
 
 #: `function(body, *inputs, **attributes)` gives the results, or None for a form that it lacks.
-Composition = Callable[..., str | Sequence[str] | None]
-COMPOSITIONS: dict[tuple[str, str], Composition] = {}
-_Function = TypeVar("_Function", bound=Composition)
+Decomposition = Callable[..., str | Sequence[str] | None]
+DECOMPOSITIONS: dict[tuple[str, str], Decomposition] = {}
+_Function = TypeVar("_Function", bound=Decomposition)
 
 
-def composed(graph: Graph, layer: Layer) -> tuple[list[onnx.NodeProto], dict[str, int]] | None:
+def decompose(graph: Graph, layer: Layer) -> tuple[list[onnx.NodeProto], dict[str, int]] | None:
     """As `function_body`, for the operators of this module."""
-    function = COMPOSITIONS.get((layer.domain, layer.op_type))
+    function = DECOMPOSITIONS.get((layer.domain, layer.op_type))
     if function is None:
         return None
-    body = Body(graph, layer)
+    op = NodeBuilder(graph, layer)
     try:
-        results = function(body, *layer.inputs, **layer.attributes)
+        results = function(op, *layer.inputs, **layer.attributes)
     except (TypeError, ValueError):
         return None  # It has inputs or attributes other than those that are known.
     if results is None:
         return None
     names = dict(zip([results] if isinstance(results, str) else results, layer.outputs))  # noqa: B905
-    for node in body.nodes:
+    for node in op.nodes:
         for values in (node.input, node.output):
             values[:] = [names.get(name) or name for name in values]
-    return body.nodes, _OPSETS
+    return op.nodes, _OPSETS
 
 
-def _composition(*op_types: str, domain: str = MICROSOFT) -> Callable[[_Function], _Function]:
+def _decomposition(*op_types: str, domain: str = MICROSOFT) -> Callable[[_Function], _Function]:
     def register(function: _Function) -> _Function:
-        COMPOSITIONS.update({(domain, op_type): function for op_type in op_types})
+        DECOMPOSITIONS.update({(domain, op_type): function for op_type in op_types})
         return function
 
     return register
@@ -113,9 +113,9 @@ _ACTIVATIONS = {
 }
 
 
-@_composition("FusedConv")
+@_decomposition("FusedConv")
 def _fused_conv(
-    body: Body,
+    op: NodeBuilder,
     x: str,
     w: str,
     bias: str = "",
@@ -125,31 +125,33 @@ def _fused_conv(
     activation_params: Sequence[float] = (),
     **window: Any,
 ) -> str | None:
-    y = body.plus(body("Conv", x, w, bias, **window), addend)
+    y = op.plus(op("Conv", x, w, bias, **window), addend)
     if activation == "Clip":
         low, high = activation_params
-        return body("Clip", y, body.like(y, low), body.like(y, high))
+        return op("Clip", y, op.like(y, low), op.like(y, high))
     if activation in _ACTIVATIONS:
         parameters = zip(_ACTIVATIONS[activation], activation_params, strict=False)
-        return body(activation, y, **dict(parameters))
+        return op(activation, y, **dict(parameters))
     return None if activation else y
 
 
-@_composition("FusedGemm")
-def _fused_gemm(body: Body, *inputs: str, activation: str = "", **attributes: Any) -> str | None:
+@_decomposition("FusedGemm")
+def _fused_gemm(
+    op: NodeBuilder, *inputs: str, activation: str = "", **attributes: Any
+) -> str | None:
     given = {
         name: attributes.pop(f"activation_{name}", None) for name in ("alpha", "beta", "gamma")
     }
-    y = body("Gemm", *inputs, **attributes)
+    y = op("Gemm", *inputs, **attributes)
     if activation in _ACTIVATIONS:
         names = (name for name in _ACTIVATIONS[activation] if given[name] is not None)
-        return body(activation, y, **{name: given[name] for name in names})
+        return op(activation, y, **{name: given[name] for name in names})
     return None if activation else y
 
 
-@_composition("FusedMatMul", "TransposeMatMul")
+@_decomposition("FusedMatMul", "TransposeMatMul")
 def _fused_matmul(
-    body: Body,
+    op: NodeBuilder,
     a: str,
     b: str,
     *,
@@ -160,56 +162,56 @@ def _fused_matmul(
     transBatchB: int = 0,
 ) -> str:
     def factor(x: str, is_transposed: int, has_rows_first: int) -> str:
-        if body.graph.rank(x) == 1:
+        if op.graph.rank(x) == 1:
             return x
         source = "i...j" if has_rows_first else "...ij"
-        return body.arranged(x, source, "...ji" if is_transposed else "...ij")
+        return op.arranged(x, source, "...ji" if is_transposed else "...ij")
 
-    y = body("MatMul", factor(a, transA, transBatchA), factor(b, transB, transBatchB))
-    return y if alpha == 1 else body("Mul", y, body.like(y, alpha))
-
-
-@_composition("Gelu", "BiasGelu")
-def _gelu(body: Body, x: str, bias: str = "") -> str:
-    return body("Gelu", body.plus(x, bias))
+    y = op("MatMul", factor(a, transA, transBatchA), factor(b, transB, transBatchB))
+    return y if alpha == 1 else op("Mul", y, op.like(y, alpha))
 
 
-@_composition("FastGelu")
-def _fast_gelu(body: Body, x: str, bias: str = "") -> str:
-    return body("Gelu", body.plus(x, bias), approximate="tanh")
+@_decomposition("Gelu", "BiasGelu")
+def _gelu(op: NodeBuilder, x: str, bias: str = "") -> str:
+    return op("Gelu", op.plus(x, bias))
 
 
-@_composition("QuickGelu")
-def _quick_gelu(body: Body, x: str, *, alpha: float = 1.702) -> str:
-    return body("Mul", x, body("Sigmoid", body("Mul", x, body.like(x, alpha))))
+@_decomposition("FastGelu")
+def _fast_gelu(op: NodeBuilder, x: str, bias: str = "") -> str:
+    return op("Gelu", op.plus(x, bias), approximate="tanh")
 
 
-@_composition("GemmFastGelu")
-def _gemm_fast_gelu(body: Body, x: str, w: str, bias: str = "") -> str:
-    return _fast_gelu(body, body("MatMul", x, w), bias)
+@_decomposition("QuickGelu")
+def _quick_gelu(op: NodeBuilder, x: str, *, alpha: float = 1.702) -> str:
+    return op("Mul", x, op("Sigmoid", op("Mul", x, op.like(x, alpha))))
 
 
-@_composition("BiasAdd")
-def _bias_add(body: Body, x: str, bias: str, skip: str) -> str:
-    return body("Add", body("Add", x, bias), skip)
+@_decomposition("GemmFastGelu")
+def _gemm_fast_gelu(op: NodeBuilder, x: str, w: str, bias: str = "") -> str:
+    return _fast_gelu(op, op("MatMul", x, w), bias)
 
 
-@_composition("BiasSplitGelu")
-def _bias_split_gelu(body: Body, x: str, bias: str) -> str:
-    halves, biases = (body.many(2, "Split", each, axis=-1, num_outputs=2) for each in (x, bias))
-    left, right = (body("Add", *pair) for pair in zip(halves, biases, strict=True))
-    return body("Mul", left, body("Gelu", right))
+@_decomposition("BiasAdd")
+def _bias_add(op: NodeBuilder, x: str, bias: str, skip: str) -> str:
+    return op("Add", op("Add", x, bias), skip)
 
 
-@_composition("NhwcConv")
-def _nhwc_conv(body: Body, x: str, w: str, bias: str = "", **window: Any) -> str:
-    x, w = (body.arranged(each, "n...c", "nc...") for each in (x, w))
-    return body.arranged(body("Conv", x, w, bias, **window), "nc...", "n...c")
+@_decomposition("BiasSplitGelu")
+def _bias_split_gelu(op: NodeBuilder, x: str, bias: str) -> str:
+    halves, biases = (op.many(2, "Split", each, axis=-1, num_outputs=2) for each in (x, bias))
+    left, right = (op("Add", *pair) for pair in zip(halves, biases, strict=True))
+    return op("Mul", left, op("Gelu", right))
 
 
-@_composition("GroupNorm")
+@_decomposition("NhwcConv")
+def _nhwc_conv(op: NodeBuilder, x: str, w: str, bias: str = "", **window: Any) -> str:
+    x, w = (op.arranged(each, "n...c", "nc...") for each in (x, w))
+    return op.arranged(op("Conv", x, w, bias, **window), "nc...", "n...c")
+
+
+@_decomposition("GroupNorm")
 def _group_norm(
-    body: Body,
+    op: NodeBuilder,
     x: str,
     scale: str,
     shift: str,
@@ -221,50 +223,54 @@ def _group_norm(
 ) -> str:
     layout = "n...c" if channels_last else "nc..."
     # The factors may be float32 beside float16 images.
-    factors = (body("CastLike", each, x) for each in (scale, shift))
-    images = body.arranged(x, layout, "nc...")
-    y = body("GroupNormalization", images, *factors, num_groups=groups, epsilon=epsilon)
-    return body.arranged(body("Mul", y, body("Sigmoid", y)) if activation else y, "nc...", layout)
+    factors = (op("CastLike", each, x) for each in (scale, shift))
+    images = op.arranged(x, layout, "nc...")
+    y = op("GroupNormalization", images, *factors, num_groups=groups, epsilon=epsilon)
+    return op.arranged(op("Mul", y, op("Sigmoid", y)) if activation else y, "nc...", layout)
 
 
-@_composition("SkipGroupNorm")
+@_decomposition("SkipGroupNorm")
 def _skip_group_norm(
-    body: Body, x: str, scale: str, shift: str, skip: str, bias: str = "", **attributes: Any
+    op: NodeBuilder, x: str, scale: str, shift: str, skip: str, bias: str = "", **attributes: Any
 ) -> list[str] | None:
     if not attributes.get("channels_last", 1):
         return None
     # The skip is an image, or [batch, channels].
-    shape = body("Concat", body("Shape", skip, end=-1), _integers(1, 1), axis=0)
-    shape = body("Slice", shape, _integers(0), _integers(3))
-    skip = body("Reshape", skip, body("Concat", shape, body("Shape", skip, start=-1), axis=0))
-    total = body.plus(body("Add", x, skip), bias)
-    return [_group_norm(body, total, scale, shift, **attributes), total]
+    shape = op("Concat", op("Shape", skip, end=-1), _integers(1, 1), axis=0)
+    shape = op("Slice", shape, _integers(0), _integers(3))
+    skip = op("Reshape", skip, op("Concat", shape, op("Shape", skip, start=-1), axis=0))
+    total = op.plus(op("Add", x, skip), bias)
+    return [_group_norm(op, total, scale, shift, **attributes), total]
 
 
-@_composition("GridSample")
-def _grid_sample(body: Body, x: str, grid: str, *, mode: str = "bilinear", **others: Any) -> str:
-    return body("GridSample", x, grid, mode=mode.removeprefix("bi"), **others)
+@_decomposition("GridSample")
+def _grid_sample(
+    op: NodeBuilder, x: str, grid: str, *, mode: str = "bilinear", **others: Any
+) -> str:
+    return op("GridSample", x, grid, mode=mode.removeprefix("bi"), **others)
 
 
-@_composition("Trilu")
-def _trilu(body: Body, *inputs: str, upper: int = 1) -> str:
-    return body("Trilu", *inputs, upper=upper)
+@_decomposition("Trilu")
+def _trilu(op: NodeBuilder, *inputs: str, upper: int = 1) -> str:
+    return op("Trilu", *inputs, upper=upper)
 
 
-@_composition("Affine", domain="")
-def _affine(body: Body, x: str, *, alpha: float = 1.0, beta: float = 0.0) -> str:
-    return body("Add", body("Mul", x, body.like(x, alpha)), body.like(x, beta))
+@_decomposition("Affine", domain="")
+def _affine(op: NodeBuilder, x: str, *, alpha: float = 1.0, beta: float = 0.0) -> str:
+    return op("Add", op("Mul", x, op.like(x, alpha)), op.like(x, beta))
 
 
-@_composition("ImageScaler", domain="")
-def _image_scaler(body: Body, x: str, *, scale: float = 1.0, bias: Sequence[float] = (0,)) -> str:
-    shifts = body.like(x, np.reshape(bias, (-1, 1, 1)))
-    return body("Add", body("Mul", x, body.like(x, scale)), shifts)
+@_decomposition("ImageScaler", domain="")
+def _image_scaler(
+    op: NodeBuilder, x: str, *, scale: float = 1.0, bias: Sequence[float] = (0,)
+) -> str:
+    shifts = op.like(x, np.reshape(bias, (-1, 1, 1)))
+    return op("Add", op("Mul", x, op.like(x, scale)), shifts)
 
 
-@_composition("QAttention")
+@_decomposition("QAttention")
 def _quantized_attention(
-    body: Body,
+    op: NodeBuilder,
     x: str,
     w: str,
     bias: str,
@@ -282,18 +288,18 @@ def _quantized_attention(
     if do_rotary or past_present_share_buffer:
         return None
     inputs = x, w, x_scale, w_scale, x_zero, w_zero, bias
-    projected = body(f"{MICROSOFT}.MatMulIntegerToFloat", *inputs)
-    q, k, v = body.many(3, "Split", projected, axis=-1, num_outputs=3)
-    pasts = [body("Gather", past, np.array(index, INT64)) for index in range(2)] if past else []
-    y, *present = body.many(
+    projected = op(f"{MICROSOFT}.MatMulIntegerToFloat", *inputs)
+    q, k, v = op.many(3, "Split", projected, axis=-1, num_outputs=3)
+    pasts = [op("Gather", past, np.array(index, INT64)) for index in range(2)] if past else []
+    y, *present = op.many(
         3, f"{MICROSOFT}.MultiHeadAttention", q, k, v, "", mask, "", *pasts, **attributes
     )
-    return [y, body("Concat", *(body("Unsqueeze", each, _integers(0)) for each in present), axis=0)]
+    return [y, op("Concat", *(op("Unsqueeze", each, _integers(0)) for each in present), axis=0)]
 
 
-@_composition("QEmbedLayerNormalization")
+@_decomposition("QEmbedLayerNormalization")
 def _quantized_embedding(
-    body: Body, ids: str, segment_ids: str, *inputs: str, epsilon: float = 1e-12, **unused: Any
+    op: NodeBuilder, ids: str, segment_ids: str, *inputs: str, epsilon: float = 1e-12, **unused: Any
 ) -> list[str]:
     """The inputs are three tables, two factors, a mask, and the five's scales and zero points."""
     words, positions, segments, scale, shift = zip(
@@ -301,37 +307,37 @@ def _quantized_embedding(
     )
 
     def rows(table: Sequence[str], indices: str) -> str:
-        return body("DequantizeLinear", body("Gather", table[0], indices), *table[1:])
+        return op("DequantizeLinear", op("Gather", table[0], indices), *table[1:])
 
-    length = body("Squeeze", body("Shape", ids, start=1))
-    counting = body("Range", np.array(0, INT64), length, np.array(1, INT64))
-    total = body("Add", rows(words, ids), rows(positions, counting))
-    total = body.plus(total, segment_ids and rows(segments, segment_ids))
-    factors = (_as_floats(body, *factor) for factor in (scale, shift))
-    y = body("LayerNormalization", total, *factors, epsilon=epsilon)
-    mask = inputs[5] or body("Sub", ids, ids)
-    tokens = body("Cast", body("Equal", mask, np.array(1, np.int32)), to=TensorProto.INT32)
-    return [y, body("ReduceSum", tokens, _integers(1), keepdims=0)]
+    length = op("Squeeze", op("Shape", ids, start=1))
+    numbers = op("Range", np.array(0, INT64), length, np.array(1, INT64))
+    total = op("Add", rows(words, ids), rows(positions, numbers))
+    total = op.plus(total, segment_ids and rows(segments, segment_ids))
+    factors = (_as_floats(op, *factor) for factor in (scale, shift))
+    y = op("LayerNormalization", total, *factors, epsilon=epsilon)
+    mask = inputs[5] or op("Sub", ids, ids)
+    tokens = op("Cast", op("Equal", mask, np.array(1, np.int32)), to=TensorProto.INT32)
+    return [y, op("ReduceSum", tokens, _integers(1), keepdims=0)]
 
 
-def _as_floats(body: Body, codes: str, scale: str, zero: str) -> str:
+def _as_floats(op: NodeBuilder, codes: str, scale: str, zero: str) -> str:
     """Unlike DequantizeLinear, these layers fold."""
-    codes, zero = (body("Cast", each, to=TensorProto.FLOAT) for each in (codes, zero))
-    return body("Mul", body("Sub", codes, zero), scale)
+    codes, zero = (op("Cast", each, to=TensorProto.FLOAT) for each in (codes, zero))
+    return op("Mul", op("Sub", codes, zero), scale)
 
 
-@_composition("DynamicQuantizeLSTM")
-def _quantized_lstm(body: Body, x: str, *inputs: str, **attributes: Any) -> list[str]:
+@_decomposition("DynamicQuantizeLSTM")
+def _quantized_lstm(op: NodeBuilder, x: str, *inputs: str, **attributes: Any) -> list[str]:
     """Only the weights are taken as quantised: the states keep their precision."""
     w, r, *optional, w_scale, w_zero, r_scale, r_zero = inputs
 
     def weight(codes: str, *parameters: str) -> str:
         # There is a value for each direction, or for each of its columns.
-        columns = (body("Reshape", each, _integers(0, -1, 1)) for each in parameters)
-        return _as_floats(body, body("Transpose", codes, perm=(0, 2, 1)), *columns)
+        columns = (op("Reshape", each, _integers(0, -1, 1)) for each in parameters)
+        return _as_floats(op, op("Transpose", codes, perm=(0, 2, 1)), *columns)
 
     weights = weight(w, w_scale, w_zero), weight(r, r_scale, r_zero)
-    return body.many(3, "LSTM", x, *weights, *optional, **attributes)
+    return op.many(3, "LSTM", x, *weights, *optional, **attributes)
 
 
 _FP4 = np.array([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / 12
@@ -347,9 +353,9 @@ _BNB4_VALUES = {
 }  # fmt: skip
 
 
-@_composition("MatMulBnb4")
+@_decomposition("MatMulBnb4")
 def _matmul_bnb4(
-    body: Body,
+    op: NodeBuilder,
     a: str,
     codes: str,
     scales: str,
@@ -364,11 +370,11 @@ def _matmul_bnb4(
     if quant_type not in _BNB4_VALUES or not transB:
         return None
     values = _BNB4_VALUES[quant_type]
-    pairs = body.like(a, [(high, low) for high in values for low in values])
+    pairs = op.like(a, [(high, low) for high in values for low in values])
     parts = (
-        body("Gather", pairs, body("Cast", codes, to=TensorProto.INT32)),
-        body("Expand", body("Reshape", scales, _integers(-1, 1)), _integers(1, block_size)),
+        op("Gather", pairs, op("Cast", codes, to=TensorProto.INT32)),
+        op("Expand", op("Reshape", scales, _integers(-1, 1)), _integers(1, block_size)),
     )
-    flat = (body("Reshape", part, _integers(-1)) for part in parts)
-    weight = body("Mul", *(body("Slice", x, _integers(0), _integers(N * K)) for x in flat))
-    return body("MatMul", a, body("Transpose", body("Reshape", weight, _integers(N, K))))
+    flat = (op("Reshape", part, _integers(-1)) for part in parts)
+    weight = op("Mul", *(op("Slice", x, _integers(0), _integers(N * K)) for x in flat))
+    return op("MatMul", a, op("Transpose", op("Reshape", weight, _integers(N, K))))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from wgpu_runtime.compiler.graph import Graph
-from wgpu_runtime.compiler.host_sizes import bytes_beyond
+from wgpu_runtime.compiler.host_sizes import oversized_result_bytes
 from wgpu_runtime.compiler.placement import reads_only_shape
 from wgpu_runtime.dtypes import Array, stand_in
 from wgpu_runtime.errors import Error
@@ -20,7 +20,7 @@ from wgpu_runtime.ops.host.evaluator import HostOperator
 #: Results up to this size are always folded, and are kept as they are.
 _SMALL_BYTES = 4096
 #: A larger one is computed again when it is needed, through at most this many layers.
-_LONGEST_RECIPE = 32
+_LONGEST_CHAIN = 32
 #: Of those, this much waits on the host for its upload. The rest is computed again then.
 _MAX_WAITING_BYTES = 256 << 20
 #: Each weight may be folded this often, say cast, transposed and scaled, on top of the total limit.
@@ -58,27 +58,27 @@ def drop_dead_layers(graph: Graph) -> None:
     graph.layers = kept[::-1]
 
 
-class Fold(enum.Enum):
+class FoldResult(enum.Enum):
     DONE = enum.auto()
     IMPOSSIBLE = enum.auto()
     TOO_LARGE = enum.auto()
 
 
-class Folder:
+class ConstantFolder:
     """Folds the layers of one model, within the limits."""
 
     def __init__(self, graph: Graph) -> None:
         weights = sum(constant.nbytes for constant in graph.constants.values())
         self._room = MAX_TOTAL_FOLDED_BYTES + _FOLDS_PER_WEIGHT * weights
         self._waiting_bytes = 0
-        self._recipe_lengths: dict[Constant, int] = {}
+        self._chain_lengths: dict[Constant, int] = {}
 
-    def fold(self, graph: Graph, layer: Layer) -> Fold:
+    def fold(self, graph: Graph, layer: Layer) -> FoldResult:
         """Make its outputs constants, if it reads nothing else."""
         if not all(name in graph.constants for name in reads_of(layer)) or not can_precompute(
             layer
         ):
-            return Fold.IMPOSSIBLE
+            return FoldResult.IMPOSSIBLE
         parents = [graph.constants[name] for name in reads_of(layer)]
         read = sum(parent.nbytes for parent in set(parents))
         limit = max(min(max(MAX_FOLDED_BYTES, read), self._room), _SMALL_BYTES)
@@ -87,20 +87,20 @@ class Folder:
         else:
             arrays = [parent.array() for parent in parents]
         try:
-            if bytes_beyond(limit, layer, graph.opsets, arrays):
-                return Fold.TOO_LARGE
+            if oversized_result_bytes(limit, layer, graph.opsets, arrays):
+                return FoldResult.TOO_LARGE
             operator = graph.host_operator(layer)
             results = operator(*arrays)
         except Error:
-            return Fold.IMPOSSIBLE  # It is reported later, with whatever else is wrong.
+            return FoldResult.IMPOSSIBLE  # It is reported later, with whatever else is wrong.
         if not all(isinstance(result, np.ndarray) for result in results):
-            return Fold.IMPOSSIBLE
+            return FoldResult.IMPOSSIBLE
         # Those that cannot grow may still copy, or have met the total limit.
         if (nbytes := sum(result.nbytes for result in results)) > limit:
-            return Fold.TOO_LARGE
+            return FoldResult.TOO_LARGE
         self._room -= nbytes
         self._store(graph, layer, operator, parents, results)
-        return Fold.DONE
+        return FoldResult.DONE
 
     def _store(
         self,
@@ -110,10 +110,10 @@ class Folder:
         parents: Sequence[Constant],
         results: Sequence[Array],
     ) -> None:
-        length = 1 + max((self._recipe_lengths.get(parent, 0) for parent in parents), default=0)
+        length = 1 + max((self._chain_lengths.get(parent, 0) for parent in parents), default=0)
         for index, (name, result) in enumerate(zip(layer.outputs, results, strict=True)):
             identity = (graph.identity, name), result.shape, result.dtype
-            if result.nbytes <= _SMALL_BYTES or length > _LONGEST_RECIPE:
+            if result.nbytes <= _SMALL_BYTES or length > _LONGEST_CHAIN:
                 # A copy, since a view would keep all of its input alive.
                 kept = result.copy()
                 graph.constants[name] = Constant(*identity, functools.partial(np.asarray, kept))
@@ -122,7 +122,7 @@ class Folder:
                 self._waiting_bytes += result.nbytes
                 waiting = result if self._waiting_bytes <= _MAX_WAITING_BYTES else None
                 graph.constants[name] = Constant(*identity, compute, parents, waiting)
-                self._recipe_lengths[graph.constants[name]] = length
+                self._chain_lengths[graph.constants[name]] = length
         graph.constants.pop("", None)
 
 

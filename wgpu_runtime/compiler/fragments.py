@@ -13,7 +13,7 @@ from wgpu_runtime.graph.inference import SMALL_ELEMENTS, infer_types
 from wgpu_runtime.graph.layer import Layer, onnx_type
 from wgpu_runtime.graph.literals import constant_value, is_constant
 from wgpu_runtime.graph.nodes import sort_layers, to_layers
-from wgpu_runtime.graph.source import Source
+from wgpu_runtime.graph.source import Origin
 
 
 def literal(array: Array) -> Constant:
@@ -27,7 +27,7 @@ def add_nodes(
     graph: Graph,
     nodes: Sequence[onnx.NodeProto],
     given: Sequence[str],
-    origin: Source,
+    origin: Origin,
     sources: tuple[str, ...],
 ) -> list[Layer]:
     """The nodes as layers that read `given`. Their constants and types go into the graph."""

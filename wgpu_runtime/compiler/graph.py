@@ -29,7 +29,7 @@ from wgpu_runtime.ops.registry import FUSED
 _HOST_BYTES = 4096
 
 
-class Site(enum.Enum):
+class Placement(enum.Enum):
     GPU = enum.auto()
     #: On the host, because it derives from shapes and constants alone.
     STATIC = enum.auto()
@@ -56,7 +56,7 @@ class Graph:
         self.opsets: Mapping[str, int] = data.opsets
         self.identity = data.identity
         #: Layers that are not here run on the GPU.
-        self.sites: dict[Layer, Site] = {}
+        self.placements: dict[Layer, Placement] = {}
         self.host_reasons: dict[Layer, str] = {}
         #: By attribute name.
         self.subgraphs: dict[Layer, Mapping[str, Graph]] = {}
@@ -87,8 +87,8 @@ class Graph:
         constant = self.constants.get(name)
         return constant is not None and constant.dtype in STORABLE and constant.nbytes > _HOST_BYTES
 
-    def site(self, layer: Layer) -> Site:
-        return self.sites.get(layer, Site.GPU)
+    def placement(self, layer: Layer) -> Placement:
+        return self.placements.get(layer, Placement.GPU)
 
     def host_operator(self, layer: Layer) -> HostOperator:
         if layer not in self._host_operators:
@@ -132,7 +132,7 @@ class Graph:
         self.layers = [new for old in self.layers for new in replacements.get(old, (old,))]
 
 
-class Links:
+class UseDef:
     """Who makes and who reads each value, as of when this was made."""
 
     def __init__(self, graph: Graph) -> None:
@@ -149,15 +149,15 @@ class Links:
 
     def is_gpu(self, layer: Layer, *op_types: str) -> bool:
         is_match = layer.domain == "" and layer.op_type in op_types
-        return is_match and self._graph.site(layer) is Site.GPU
+        return is_match and self._graph.placement(layer) is Placement.GPU
 
-    def made_by(self, name: str, *op_types: str, readers: int = 1) -> Layer | None:
+    def match_producer(self, name: str, *op_types: str, readers: int = 1) -> Layer | None:
         """The GPU layer that makes `name`, if it is of such a type and fusion may hide `name`."""
         layer = self.producers.get(name)
         is_private = len(self.readers[name]) == readers and not self.is_output(name)
         return layer if layer and is_private and self.is_gpu(layer, *op_types) else None
 
-    def read_by(self, name: str, *op_types: str) -> Layer | None:
+    def match_reader(self, name: str, *op_types: str) -> Layer | None:
         """The only reader of `name`, on the same terms."""
         readers = self.readers[name]
         is_private = len(readers) == 1 and not self.is_output(name)

@@ -37,7 +37,7 @@ class BoundedHostOperator(HostOperator):
 
     def __call__(self, *values: Any) -> list[Any]:
         layer = self._bounded_layer
-        if nbytes := bytes_beyond(MAX_HOST_BYTES, layer, self._bounded_opsets, values):
+        if nbytes := oversized_result_bytes(MAX_HOST_BYTES, layer, self._bounded_opsets, values):
             limit = max([MAX_HOST_BYTES, *(x.nbytes for x in values if isinstance(x, np.ndarray))])
             if nbytes > limit:
                 raise OutOfMemoryError(
@@ -52,7 +52,9 @@ class BoundedHostOperator(HostOperator):
         return results
 
 
-def bytes_beyond(limit: int, layer: Layer, opsets: Mapping[str, int], values: Sequence[Any]) -> int:
+def oversized_result_bytes(
+    limit: int, layer: Layer, opsets: Mapping[str, int], values: Sequence[Any]
+) -> int:
     """The size of the layer's results if that is over `limit`, and else 0.
 
     It is also 0 for a layer that cannot grow, or whose inputs the evaluator will refuse.

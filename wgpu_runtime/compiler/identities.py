@@ -2,29 +2,29 @@
 
 import dataclasses
 
-from wgpu_runtime.compiler.graph import Graph, Links, Site
+from wgpu_runtime.compiler.graph import Graph, Placement, UseDef
 from wgpu_runtime.dtypes import COMPUTABLE
 from wgpu_runtime.graph.layer import Layer
 
 
 def skip_identities(graph: Graph) -> None:
     """PyTorch's tracer keeps every `x.to(dtype)` as a Cast, even to the type that x has."""
-    links = Links(graph)
+    use_def = UseDef(graph)
     origins: dict[str, str] = {}
     for index, layer in enumerate(graph.layers):
         if not origins.keys().isdisjoint(layer.inputs):
             inputs = tuple(origins.get(name, name) for name in layer.inputs)
             graph.layers[index] = dataclasses.replace(layer, inputs=inputs)
-        if links.is_gpu(layer, "Cast", "Identity") and _can_skip(graph, links, layer):
+        if use_def.is_gpu(layer, "Cast", "Identity") and _can_skip(graph, use_def, layer):
             origins[layer.outputs[0]] = graph.layers[index].inputs[0]
 
 
-def _can_skip(graph: Graph, links: Links, layer: Layer) -> bool:
+def _can_skip(graph: Graph, use_def: UseDef, layer: Layer) -> bool:
     source, result = layer.inputs[0], layer.outputs[0]
     is_same = graph.dtype(source) in COMPUTABLE and graph.dtype(source) == graph.dtype(result)
     # Tables know the other kinds of reader by their identity, so those cannot be replaced.
     has_plain_readers = all(
-        graph.site(reader) is Site.GPU and not graph.control(reader)
-        for reader in links.readers[result]
+        graph.placement(reader) is Placement.GPU and not graph.control(reader)
+        for reader in use_def.readers[result]
     )
-    return is_same and has_plain_readers and not links.is_output(result)
+    return is_same and has_plain_readers and not use_def.is_output(result)

@@ -6,8 +6,13 @@ from collections.abc import Mapping, Sequence
 
 from onnx import NodeProto, helper
 
-from wgpu_runtime.compiler.decompositions import composed
-from wgpu_runtime.compiler.folding import Fold, Folder, can_precompute, drop_dead_layers
+from wgpu_runtime.compiler.decompositions import decompose
+from wgpu_runtime.compiler.folding import (
+    ConstantFolder,
+    FoldResult,
+    can_precompute,
+    drop_dead_layers,
+)
 from wgpu_runtime.compiler.fragments import add_nodes
 from wgpu_runtime.compiler.graph import Graph
 from wgpu_runtime.compiler.placement import reads_only_shape, why_no_shader
@@ -19,7 +24,7 @@ from wgpu_runtime.graph.bodies import SUBGRAPH_ATTRIBUTES
 from wgpu_runtime.graph.functions import function_body
 from wgpu_runtime.graph.layer import Layer, node_of, onnx_type, operator_name, reads_of
 from wgpu_runtime.graph.nodes import to_layers
-from wgpu_runtime.graph.source import Source
+from wgpu_runtime.graph.source import Origin
 from wgpu_runtime.ops.registry import as_custom, find_operator
 
 
@@ -27,7 +32,7 @@ class Lowering:
     """One walk in order, because each step of it depends on what was folded before."""
 
     def __init__(self, graph: Graph, *, on_gpu: bool, optimize: bool) -> None:
-        self._folder = Folder(graph)
+        self._folder = ConstantFolder(graph)
         self._on_gpu = on_gpu
         self._optimize = optimize
 
@@ -44,16 +49,16 @@ class Lowering:
             graph.static.update(layer.outputs if control.is_static else ())
             return self._with_subgraphs(graph, layer)
         has_kernel = self._on_gpu and not self._optimize and find_operator(layer)
-        if not has_kernel and (composition := composed(graph, layer)):
-            return self._inlined(graph, layer, *composition, may_use_host=True)
+        if not has_kernel and (decomposition := decompose(graph, layer)):
+            return self._inlined(graph, layer, *decomposition, may_use_host=True)
         layer = _plain_cast(graph, layer) if self._optimize else layer
-        fold = self._folder.fold(graph, layer) if self._optimize else Fold.IMPOSSIBLE
-        if fold is Fold.DONE:
+        fold = self._folder.fold(graph, layer) if self._optimize else FoldResult.IMPOSSIBLE
+        if fold is FoldResult.DONE:
             return []
         is_derived = all(map(graph.is_static, reads_of(layer))) and can_precompute(layer)
         is_derived = is_derived and not (self._on_gpu and _has_only_a_shader(graph, layer))
         # What is too large to fold is data like any, and the device computes it.
-        if (is_derived and fold is not Fold.TOO_LARGE) or reads_only_shape(layer):
+        if (is_derived and fold is not FoldResult.TOO_LARGE) or reads_only_shape(layer):
             graph.static.update(filter(None, layer.outputs))
         elif self._on_gpu and why_no_shader(graph, layer):
             return self._expanded(graph, layer)
@@ -96,7 +101,7 @@ class Lowering:
         may_use_host: bool = False,
     ) -> Sequence[Layer]:
         outputs = tuple(filter(None, layer.outputs))
-        body, origin = copy.copy(graph), Source(f"the body of {layer.op_type}")
+        body, origin = copy.copy(graph), Origin(f"the body of {layer.op_type}")
         body.outputs, body.opsets = outputs, {**graph.opsets, **opsets}
         known_constants = len(graph.constants)
         try:

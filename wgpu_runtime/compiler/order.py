@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from wgpu_runtime.compiler.graph import Graph, Links, Site
+from wgpu_runtime.compiler.graph import Graph, Placement, UseDef
 from wgpu_runtime.graph.layer import Layer, guess_shape, reads_of
 from wgpu_runtime.memory.planner import Request, live_bytes
 
@@ -13,11 +13,11 @@ _OPEN_DIMENSION = 64
 
 def order_for_memory(graph: Graph) -> None:
     """Try depth-first orders, which finish one branch before they start another."""
-    if any(graph.site(layer) is Site.HOST for layer in graph.layers):
+    if any(graph.placement(layer) is Placement.HOST for layer in graph.layers):
         return  # Moving these could add round trips to the host.
-    links = Links(graph)
-    sizes = {name: _estimated_bytes(graph, name) for name in links.producers}
-    orders = [graph.layers, *(_depth_first(graph, links, step) for step in (1, -1))]
+    use_def = UseDef(graph)
+    sizes = {name: _estimated_bytes(graph, name) for name in use_def.producers}
+    orders = [graph.layers, *(_depth_first(graph, use_def, step) for step in (1, -1))]
     graph.layers = min(orders, key=lambda order: _peak(graph, order, sizes))
 
 
@@ -29,9 +29,11 @@ def _estimated_bytes(graph: Graph, name: str) -> int:
     return math.prod((_OPEN_DIMENSION,) * 3 if shape is None else shape) * info.dtype.itemsize
 
 
-def _depth_first(graph: Graph, links: Links, step: int) -> list[Layer]:
+def _depth_first(graph: Graph, use_def: UseDef, step: int) -> list[Layer]:
     order: dict[Layer, None] = {}
-    stack = [(links.producers[name], False) for name in graph.outputs if name in links.producers]
+    stack = [
+        (use_def.producers[name], False) for name in graph.outputs if name in use_def.producers
+    ]
     while stack:
         layer, is_ready = stack.pop()
         if is_ready:
@@ -39,7 +41,9 @@ def _depth_first(graph: Graph, links: Links, step: int) -> list[Layer]:
         elif layer not in order:
             stack.append((layer, True))
             reads = reads_of(layer)[::step]
-            stack += [(links.producers[name], False) for name in reads if name in links.producers]
+            stack += [
+                (use_def.producers[name], False) for name in reads if name in use_def.producers
+            ]
     return list(order)
 
 

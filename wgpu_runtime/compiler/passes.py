@@ -3,19 +3,19 @@
 from wgpu_runtime.compiler.folding import drop_dead_layers
 from wgpu_runtime.compiler.fusion.attention import fuse_attention
 from wgpu_runtime.compiler.fusion.elementwise import fuse_elementwise
-from wgpu_runtime.compiler.fusion.grouped_query import share_heads
+from wgpu_runtime.compiler.fusion.grouped_query import fuse_grouped_query
 from wgpu_runtime.compiler.fusion.normalization import fold_batch_norm, fuse_normalization
 from wgpu_runtime.compiler.fusion.products import merge_projections, reshape_before_gemm
-from wgpu_runtime.compiler.fusion.rotary import fuse_rotation
-from wgpu_runtime.compiler.fusion.slice_updates import fuse_pasting
+from wgpu_runtime.compiler.fusion.rotary import fuse_rotary_embeddings
+from wgpu_runtime.compiler.fusion.slice_updates import fuse_slice_updates
 from wgpu_runtime.compiler.graph import Graph
 from wgpu_runtime.compiler.identities import skip_identities
 from wgpu_runtime.compiler.lowering import Lowering
 from wgpu_runtime.compiler.order import order_for_memory
-from wgpu_runtime.compiler.phases import settle_phases
-from wgpu_runtime.compiler.placement import choose_sites
+from wgpu_runtime.compiler.phases import guard_phases
+from wgpu_runtime.compiler.placement import place_layers
 from wgpu_runtime.compiler.precision import store_as_float16
-from wgpu_runtime.compiler.quantization.products import keep_weights_narrow
+from wgpu_runtime.compiler.quantization.products import keep_weights_quantized
 from wgpu_runtime.compiler.quantization.requantization import fuse_requantization
 
 _FUSIONS = (
@@ -23,12 +23,12 @@ _FUSIONS = (
     fold_batch_norm,
     fuse_normalization,
     fuse_attention,
-    keep_weights_narrow,
+    keep_weights_quantized,
     reshape_before_gemm,
     merge_projections,
-    share_heads,
-    fuse_rotation,
-    fuse_pasting,
+    fuse_grouped_query,
+    fuse_rotary_embeddings,
+    fuse_slice_updates,
     fuse_elementwise,
     fuse_requantization,
 )
@@ -39,8 +39,8 @@ def run_passes(
 ) -> None:
     Lowering(graph, on_gpu=on_gpu, optimize=optimize).lower(graph)
     for each in graph.with_subgraphs():
-        settle_phases(each)
-    choose_sites(graph, on_gpu=on_gpu, host_fallback=host_fallback)
+        guard_phases(each)
+    place_layers(graph, on_gpu=on_gpu, host_fallback=host_fallback)
     for each in graph.with_subgraphs() if optimize and on_gpu else ():
         for fuse in _FUSIONS:
             fuse(each)

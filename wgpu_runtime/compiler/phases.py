@@ -7,8 +7,8 @@ fill their whole output. No result changes that would have been a number.
 
 import dataclasses
 
-from wgpu_runtime.compiler.decompositions import Body
-from wgpu_runtime.compiler.graph import Graph, Links
+from wgpu_runtime.compiler.decompositions import NodeBuilder
+from wgpu_runtime.compiler.graph import Graph, UseDef
 from wgpu_runtime.graph.layer import Layer
 
 _SELECTIONS = (
@@ -23,24 +23,24 @@ _SELECTIONS = (
 )
 
 
-def settle_phases(graph: Graph) -> None:
-    links = Links(graph)
+def guard_phases(graph: Graph) -> None:
+    use_def = UseDef(graph)
     replacements: dict[Layer, list[Layer]] = {}
     for layer in graph.layers:
-        ratio = links.is_gpu(layer, "Atan") and links.made_by(layer.inputs[0], "Div")
-        spectra = {_spectrum(links, name) for name in ratio.inputs} if ratio else set()
+        ratio = use_def.is_gpu(layer, "Atan") and use_def.match_producer(layer.inputs[0], "Div")
+        spectra = {_spectrum(use_def, name) for name in ratio.inputs} if ratio else set()
         if not ratio or None in spectra or len(spectra) != 1:
             continue
-        body, (imaginary, real) = Body(graph, ratio), ratio.inputs
-        is_empty = body("And", *(body("Equal", x, body.like(real, 0)) for x in ratio.inputs))
-        divisor = body("Where", is_empty, body.like(real, 1), real)
+        op, (imaginary, real) = NodeBuilder(graph, ratio), ratio.inputs
+        is_empty = op("And", *(op("Equal", x, op.like(real, 0)) for x in ratio.inputs))
+        divisor = op("Where", is_empty, op.like(real, 1), real)
         guarded = dataclasses.replace(ratio, inputs=(imaginary, divisor))
-        replacements[ratio] = [*body.layers(), guarded]
+        replacements[ratio] = [*op.layers(), guarded]
     graph.replace(replacements)
 
 
-def _spectrum(links: Links, name: str) -> Layer | None:
+def _spectrum(use_def: UseDef, name: str) -> Layer | None:
     """The transform whose result `name` is a part of."""
-    while (layer := links.producers.get(name)) and links.is_gpu(layer, *_SELECTIONS):
+    while (layer := use_def.producers.get(name)) and use_def.is_gpu(layer, *_SELECTIONS):
         name = layer.inputs[0]
-    return layer if layer and links.is_gpu(layer, "DFT", "STFT") else None
+    return layer if layer and use_def.is_gpu(layer, "DFT", "STFT") else None

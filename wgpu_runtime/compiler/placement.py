@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from wgpu_runtime.compiler.graph import Graph, Site
+from wgpu_runtime.compiler.graph import Graph, Placement
 from wgpu_runtime.dtypes import FLOATS
 from wgpu_runtime.errors import UnsupportedError, unsupported_nodes
 from wgpu_runtime.graph.layer import Layer, captures_of, operator_name, reads_of
@@ -19,7 +19,9 @@ def reads_only_shape(layer: Layer) -> bool:
 
 def host_reads(graph: Graph, layer: Layer) -> tuple[str, ...]:
     """The inputs and captures whose values the layer needs on the host."""
-    operator = graph.control(layer) or (graph.site(layer) is Site.GPU and find_operator(layer))
+    operator = graph.control(layer) or (
+        graph.placement(layer) is Placement.GPU and find_operator(layer)
+    )
     if not operator:
         return () if reads_only_shape(layer) else reads_of(layer)
     own = [name for i, name in enumerate(layer.inputs) if name and i in operator.host_inputs]
@@ -28,14 +30,14 @@ def host_reads(graph: Graph, layer: Layer) -> tuple[str, ...]:
     return (*own, *(name for name in captures_of(layer) if name in inner))
 
 
-def choose_sites(graph: Graph, *, on_gpu: bool, host_fallback: bool) -> None:
-    refused = _choose(graph, set(), on_gpu, host_fallback)
+def place_layers(graph: Graph, *, on_gpu: bool, host_fallback: bool) -> None:
+    refused = _place(graph, set(), on_gpu, host_fallback)
     if refused:
         reasons = {node: why for layer, why in refused.items() for node in layer.sources}
         raise unsupported_nodes(_list_refusals(graph, refused), reasons)
 
 
-def _choose(
+def _place(
     graph: Graph, wanted_on_host: set[str], on_gpu: bool, host_fallback: bool
 ) -> dict[Layer, str]:
     """Returns the layers that cannot run, from the last to the first."""
@@ -44,7 +46,7 @@ def _choose(
         for body in reversed(list(graph.subgraphs.get(layer, {}).values())):
             pairs = zip(body.outputs, layer.outputs, strict=False)
             promised = {inner for inner, outer in pairs if outer in graph.static}
-            refused.update(_choose(body, promised, on_gpu, host_fallback))
+            refused.update(_place(body, promised, on_gpu, host_fallback))
         reason = why_no_shader(graph, layer) if on_gpu else "the backend is the CPU"
         is_control = graph.control(layer) is not None
         is_static = not is_control and not graph.static.isdisjoint(layer.outputs)
@@ -54,13 +56,13 @@ def _choose(
             or not wanted_on_host.isdisjoint(layer.outputs)
             or graph.dtype(layer.outputs[0]) not in FLOATS
         ):
-            graph.sites[layer] = Site.STATIC
+            graph.placements[layer] = Placement.STATIC
         elif reason:
-            graph.sites[layer] = Site.HOST
+            graph.placements[layer] = Placement.HOST
             graph.host_reasons[layer] = reason
             if on_gpu and not host_fallback:
                 refused[layer] = reason
-        if layer in graph.sites and not is_control:
+        if layer in graph.placements and not is_control:
             try:
                 graph.host_operator(layer)
             except UnsupportedError as error:

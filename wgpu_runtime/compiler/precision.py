@@ -6,7 +6,7 @@ from types import MappingProxyType
 import numpy as np
 
 from wgpu_runtime.compiler.fusion.elementwise import as_formula
-from wgpu_runtime.compiler.graph import Graph, Links, Site, fused_layer
+from wgpu_runtime.compiler.graph import Graph, Placement, UseDef, fused_layer
 from wgpu_runtime.compiler.placement import reads_only_shape
 from wgpu_runtime.dtypes import FLOAT16, FLOAT32, Array
 from wgpu_runtime.graph.constant import Constant
@@ -19,7 +19,7 @@ from wgpu_runtime.ops.registry import FUSED
 _ELEMENTWISE = f"{FUSED}.Elementwise"
 _PRODUCTS = frozenset({"MatMul", "Gemm", "Conv"})
 #: These take floats of any widths, and give the type of their first input.
-_FOLLOWERS = frozenset(
+_TYPE_PRESERVING = frozenset(
     {
         *(f"{FUSED}.Attention", f"{FUSED}.Normalization", "LayerNormalization", "Softmax"),
         *("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool", "ReduceMean"),
@@ -43,17 +43,17 @@ def store_as_float16(graph: Graph) -> None:
     for layer in graph.layers:
         if reads_only_shape(layer) and layer.inputs[0] in narrow:
             replacement = dataclasses.replace(layer, inputs=(narrow[layer.inputs[0]],))
-            graph.sites[replacement] = graph.site(layer)
+            graph.placements[replacement] = graph.placement(layer)
             replacements[layer] = [replacement]
-        elif graph.site(layer) is Site.GPU and graph.dtype(layer.outputs[0]) == FLOAT32:
+        elif graph.placement(layer) is Placement.GPU and graph.dtype(layer.outputs[0]) == FLOAT32:
             replacements[layer] = _narrowed(graph, layer, narrow, wide)
     graph.replace(replacements)
 
 
 def _kept_wide(graph: Graph) -> set[str]:
     """Outputs, scores that a mask may have put out of range, and what would only be cast back."""
-    wide, readers = set(graph.outputs), Links(graph).readers
-    takers = _PRODUCTS | _FOLLOWERS | {_ELEMENTWISE, *FUSIBLE}
+    wide, readers = set(graph.outputs), UseDef(graph).readers
+    takers = _PRODUCTS | _TYPE_PRESERVING | {_ELEMENTWISE, *FUSIBLE}
     for layer in reversed(graph.layers):
         name, kind = layer.outputs[0], operator_name(layer)
         if kind in ("Softmax", "LogSoftmax"):
@@ -80,7 +80,7 @@ def _narrowed(graph: Graph, layer: Layer, narrow: dict[str, str], wide: set[str]
             FLOAT16 if is_narrow else FLOAT32,
         )
         attributes[key] = attributes.get(key, IDENTITY).then(cast_formula(cast))
-    elif kind in _FOLLOWERS:
+    elif kind in _TYPE_PRESERVING:
         is_narrow = inputs[0] != layer.inputs[0]
     else:
         return [layer]

@@ -11,14 +11,14 @@ from wgpu_runtime.compiler.graph import Graph
 from wgpu_runtime.graph.bodies import body_input_types
 from wgpu_runtime.graph.layer import Layer, TensorInfo, captures_of, info_from_onnx, onnx_type
 from wgpu_runtime.graph.nodes import rename_values
-from wgpu_runtime.graph.source import Source
+from wgpu_runtime.graph.source import Origin
 from wgpu_runtime.graph.weights import read_tensor
 
 
 def open_subgraph(graph: Graph, layer: Layer, attribute: str, outputs: Sequence[str] = ()) -> Graph:
     """Its values get names that are unique in the model, or `outputs` where those are given."""
     prefix = f"{layer.name}/{attribute}/"
-    origin = Source(f"the subgraph {prefix[:-1]!r}")
+    origin = Origin(f"the subgraph {prefix[:-1]!r}")
     proto = _renamed(graph, layer.attributes[attribute], prefix)
     body = copy.copy(graph)
     weights = {x.name: literal(read_tensor(x, x.name, origin)) for x in proto.initializer}

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from wgpu_runtime.compiler.graph import Site
+from wgpu_runtime.compiler.graph import Placement
 from wgpu_runtime.compiler.program import Options, compile_program
 from wgpu_runtime.errors import UnsupportedError, node_reasons
 from wgpu_runtime.graph.layer import operator_name
@@ -28,7 +28,7 @@ def operator_support(model: Model) -> list[Support]:
         found = {node: ("unsupported", reason) for node, reason in node_reasons(error).items()}
     else:
         default = "nothing", "folded or unused"
-        places = {Site.STATIC: "shapes", Site.GPU: "gpu", Site.HOST: "host"}
+        places = {Placement.STATIC: "shapes", Placement.GPU: "gpu", Placement.HOST: "host"}
         # A node that became several layers is reported by the least favourable.
         for step in sorted(program.all_steps(), key=lambda step: list(places).index(step.site)):
             entry = places[step.site], program.host_reasons.get(step.layer, "")

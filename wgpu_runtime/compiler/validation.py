@@ -58,7 +58,7 @@ _MAX_SIZE = 1 << 30
 #: The inputs of the operators that onnx has no schema for. `r`, `i` and `b` are any real, integer
 #: or boolean, and `.` is anything. Inputs marked `T` share a real type, and `P` or `Q` an integer.
 _LETTERS = {"r": _REAL, "T": _REAL, "i": _INTEGER, "P": _INTEGER, "Q": _INTEGER, "b": _BOOL}
-_FOREIGN_INPUTS = {
+_CONTRIB_INPUTS = {
     "Attention": "TTTiTTi",
     "BiasGelu": "TT",
     "DequantizeLinear": ".r.",
@@ -87,7 +87,7 @@ _WRAPPERS = {
 }
 
 
-class _Slot(NamedTuple):
+class _Formal(NamedTuple):
     is_required: bool
     #: None for any.
     kinds: frozenset[str] | None
@@ -95,8 +95,8 @@ class _Slot(NamedTuple):
     group: str | None
 
 
-class _Signature(NamedTuple):
-    inputs: tuple[_Slot, ...]
+class _OpSignature(NamedTuple):
+    inputs: tuple[_Formal, ...]
     #: The last input repeats.
     is_variadic: bool
     attributes: Mapping[str, Any]
@@ -129,7 +129,7 @@ def _check_sizes(layer: Layer) -> None:
                 )
 
 
-def _of_attributes(signature: _Signature, layer: Layer) -> Iterator[str]:
+def _of_attributes(signature: _OpSignature, layer: Layer) -> Iterator[str]:
     for name in sorted(signature.required_attributes - layer.attributes.keys()):
         yield f"it lacks the attribute {name!r}"
     for name, value in layer.attributes.items():
@@ -150,16 +150,16 @@ def _is_type_code(name: str, code: int) -> bool:
     return code in onnx.helper.get_all_tensor_dtypes() or (name, code) == ("output_dtype", 0)
 
 
-def _of_inputs(signature: _Signature, graph: Graph, layer: Layer) -> Iterator[str]:
-    slots, count = signature.inputs, len(layer.inputs)
-    if count > len(slots) and not signature.is_variadic:
-        yield f"it has {count} inputs, and takes at most {len(slots)}"
-    slots += slots[-1:] * (count - len(slots))
+def _of_inputs(signature: _OpSignature, graph: Graph, layer: Layer) -> Iterator[str]:
+    formals, count = signature.inputs, len(layer.inputs)
+    if count > len(formals) and not signature.is_variadic:
+        yield f"it has {count} inputs, and takes at most {len(formals)}"
+    formals += formals[-1:] * (count - len(formals))
     groups: dict[str, tuple[str, DType]] = {}
-    for index, slot in enumerate(slots):
+    for index, formal in enumerate(formals):
         name = layer.inputs[index] if index < count else ""
         if not name:
-            if slot.is_required:
+            if formal.is_required:
                 yield f"its input {index} is missing"
             continue
         dtype = graph.dtype(name)
@@ -167,11 +167,11 @@ def _of_inputs(signature: _Signature, graph: Graph, layer: Layer) -> Iterator[st
             kind = _kind(dtype.name)
         else:
             kind = None if graph.is_tensor(name) else _kind(str(_container(graph, name)))
-        if kind and slot.kinds is not None and kind not in slot.kinds:
-            wanted = " or ".join(sorted(slot.kinds))
+        if kind and formal.kinds is not None and kind not in formal.kinds:
+            wanted = " or ".join(sorted(formal.kinds))
             yield f"its input {name!r} is {kind if dtype is None else dtype}, and it takes {wanted}"
-        if dtype is not None and slot.group:
-            other, like = groups.setdefault(slot.group, (name, dtype))
+        if dtype is not None and formal.group:
+            other, like = groups.setdefault(formal.group, (name, dtype))
             if like != dtype:
                 yield f"its inputs {other!r} and {name!r} differ in type: {like} and {dtype}"
 
@@ -188,15 +188,15 @@ def _kind(type_name: str) -> str | None:
 
 
 @functools.lru_cache(maxsize=4096)
-def _signature(domain: str, op_type: str, opset: int) -> _Signature | None:
+def _signature(domain: str, op_type: str, opset: int) -> _OpSignature | None:
     versions = _schemas().get((domain, op_type))
     if versions:
         # An operator that is used before its time is held to its first form.
         earlier = [schema for schema in versions if schema.since_version <= opset]
         found = _from_schema(earlier[-1] if earlier else versions[0], versions)
         return found._replace(is_closed=not earlier)
-    is_foreign = domain in ("", "com.microsoft") and (domain, op_type) in OPERATORS
-    return _from_function(op_type, OPERATORS[domain, op_type].run) if is_foreign else None
+    is_contrib = domain in ("", "com.microsoft") and (domain, op_type) in OPERATORS
+    return _from_function(op_type, OPERATORS[domain, op_type].run) if is_contrib else None
 
 
 @functools.cache
@@ -207,34 +207,36 @@ def _schemas() -> dict[tuple[str, str], list[onnx.defs.OpSchema]]:
     return found
 
 
-def _from_schema(schema: onnx.defs.OpSchema, versions: list[onnx.defs.OpSchema]) -> _Signature:
-    slots = []
+def _from_schema(schema: onnx.defs.OpSchema, versions: list[onnx.defs.OpSchema]) -> _OpSignature:
+    formals = []
     for index, formal in enumerate(schema.inputs):
         namesakes = [x for each in versions for x in each.inputs if x.name == formal.name]
         kinds = frozenset(filter(None, (_kind(name) for x in namesakes for name in x.types)))
         is_required = formal.option == _Option.Single or (
             formal.option == _Option.Variadic and index < schema.min_input and formal.is_homogeneous
         )
-        slots.append(_Slot(is_required, kinds, formal.type_str if formal.is_homogeneous else None))
+        formals.append(
+            _Formal(is_required, kinds, formal.type_str if formal.is_homogeneous else None)
+        )
     attributes = schema.attributes
-    return _Signature(
-        tuple(slots),
-        schema.max_input > len(slots),
+    return _OpSignature(
+        tuple(formals),
+        schema.max_input > len(formals),
         {name: _ATTRIBUTE_TYPES.get(x.type, object) for name, x in attributes.items()},
         frozenset(name for name, x in attributes.items() if x.required),
     )
 
 
-def _from_function(op_type: str, function: Any) -> _Signature:
+def _from_function(op_type: str, function: Any) -> _OpSignature:
     parameters = list(inspect.signature(function).parameters.values())[1:]
     required = [
         p.default is p.empty and type(None) not in typing.get_args(p.annotation)
         for p in parameters
         if p.kind is p.POSITIONAL_OR_KEYWORD
     ]
-    letters = _FOREIGN_INPUTS.get(op_type, "").ljust(len(required), ".")
-    slots = [
-        _Slot(
+    letters = _CONTRIB_INPUTS.get(op_type, "").ljust(len(required), ".")
+    formals = [
+        _Formal(
             is_required,
             frozenset({_LETTERS[letter]}) if letter in _LETTERS else None,
             letter if letter.isupper() else None,
@@ -249,8 +251,8 @@ def _from_function(op_type: str, function: Any) -> _Signature:
         assert inner is not None
         attributes, needed = {**inner.attributes, **attributes}, inner.required_attributes
     is_variadic = any(p.kind is p.VAR_POSITIONAL for p in parameters)
-    slots += [_Slot(True, None, None)] * is_variadic
-    return _Signature(tuple(slots), is_variadic, attributes, needed, op_type in _WRAPPERS)
+    formals += [_Formal(True, None, None)] * is_variadic
+    return _OpSignature(tuple(formals), is_variadic, attributes, needed, op_type in _WRAPPERS)
 
 
 def _attribute_type(annotation: Any) -> Any:

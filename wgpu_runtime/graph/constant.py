@@ -32,14 +32,14 @@ class Constant:
     @classmethod
     def derive(
         cls,
-        recipe: Hashable,
+        transform: Hashable,
         shape: Shape,
         dtype: DType,
         compute: Callable[..., Array],
         parents: Sequence["Constant"],
     ) -> "Constant":
-        """`compute(*parents' arrays)`, run when needed. `recipe` tells it from other functions."""
-        return cls((recipe, *(parent.key for parent in parents)), shape, dtype, compute, parents)
+        """A lazy `compute(*parent arrays)`. `transform` identifies `compute` in the cache key."""
+        return cls((transform, *(parent.key for parent in parents)), shape, dtype, compute, parents)
 
     @property
     def size(self) -> int:

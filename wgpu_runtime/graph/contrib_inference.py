@@ -55,7 +55,7 @@ _OUTPUTS: dict[tuple[str, str], tuple[_Like, ...]] = {
 }
 
 
-def for_inference(node: onnx.NodeProto, opset: int) -> Iterator[onnx.NodeProto]:
+def as_standard_nodes(node: onnx.NodeProto, opset: int) -> Iterator[onnx.NodeProto]:
     outputs = _OUTPUTS.get((node.domain, node.op_type), ())
     if (node.domain, node.op_type) == _USERS_KERNEL:
         outputs = tuple(_Like(index, has_same_shape=True) for index in range(len(node.output)))

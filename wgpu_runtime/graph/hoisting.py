@@ -8,11 +8,11 @@ import onnx
 from wgpu_runtime.graph.inference import SMALL_ELEMENTS
 from wgpu_runtime.graph.literals import is_constant, open_constant
 from wgpu_runtime.graph.nodes import defined_names, nested_nodes, rename_values, subgraphs
-from wgpu_runtime.graph.source import Source
+from wgpu_runtime.graph.source import Origin
 from wgpu_runtime.graph.weights import Weight, open_tensor, read_sparse
 
 
-def hoist_weights(main: onnx.GraphProto, weights: dict[str, Weight], origin: Source) -> None:
+def hoist_weights(main: onnx.GraphProto, weights: dict[str, Weight], origin: Origin) -> None:
     """Small ones stay, since type inference sees no values from outside a subgraph."""
     graphs = [g for top in main.node for node in nested_nodes(top) for g in subgraphs(node)]
     if not graphs:
@@ -38,7 +38,7 @@ def hoist_weights(main: onnx.GraphProto, weights: dict[str, Weight], origin: Sou
                 graph.node.add(op_type="Identity", input=[source], output=[output.name])
 
 
-def _take_weights(graph: onnx.GraphProto, origin: Source) -> dict[str, Weight]:
+def _take_weights(graph: onnx.GraphProto, origin: Origin) -> dict[str, Weight]:
     taken: dict[str, Weight] = {
         x.values.name: read_sparse(x, x.values.name, origin) for x in graph.sparse_initializer
     }

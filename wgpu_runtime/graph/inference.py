@@ -19,7 +19,7 @@ from wgpu_runtime.graph.bodies import (
     check_signature,
     without_shape,
 )
-from wgpu_runtime.graph.contrib_inference import for_inference
+from wgpu_runtime.graph.contrib_inference import as_standard_nodes
 from wgpu_runtime.graph.layer import (
     Layer,
     TensorInfo,
@@ -31,14 +31,14 @@ from wgpu_runtime.graph.layer import (
 )
 from wgpu_runtime.graph.literals import constant_value, is_constant
 from wgpu_runtime.graph.nodes import ONNX_ERRORS, sort_layers, to_layers
-from wgpu_runtime.graph.source import Source
+from wgpu_runtime.graph.source import Origin
 from wgpu_runtime.graph.validation import check_type_nesting
 from wgpu_runtime.graph.weights import Weight, open_tensor, values_of
 from wgpu_runtime.limits import check_rank
 
 #: Weights up to this size may be shapes or axes, so inference gets their values.
 SMALL_ELEMENTS = 64
-_STAND_IN_OPSET = 21
+_STANDARD_OPSET = 21
 
 
 def infer_types(
@@ -52,7 +52,7 @@ def infer_types(
     Open dimensions lose their names, so that the many alike nodes of a model share one answer.
     """
     types: dict[str, bytes] = {}
-    scope = _Scope(opsets, types, {}, {})
+    scope = _TypeInference(opsets, types, {}, {})
     scope.declare((info.name, onnx_type(info)) for info in inputs)
     scope.add_weights(weights)
     scope.infer(layers)
@@ -60,7 +60,7 @@ def infer_types(
     return {name: renamed_info(parse(data), name) for name, data in types.items() if data}
 
 
-class _Scope:
+class _TypeInference:
     """Types and small values are kept serialised, which makes them keys. b"" is no knowledge."""
 
     def __init__(
@@ -115,12 +115,12 @@ class _Scope:
         """A graph without nodes that declares what the subgraph gives."""
         check_signature(layer, attribute)
         body: onnx.GraphProto = layer.attributes[attribute]
-        origin = Source(f"the subgraph '{layer.name}/{attribute}'")
+        origin = Origin(f"the subgraph '{layer.name}/{attribute}'")
         weights = {x.name: open_tensor(x, x.name, origin) for x in body.initializer}
         weights.update(constant_value(x, origin) for x in body.node if is_constant(x))
         inputs = [x for x in body.input if x.name not in weights]
         types, values = ChainMap({}, self._types), ChainMap({}, self._values)
-        inner = _Scope(self._opsets, types, values, self._answers)
+        inner = _TypeInference(self._opsets, types, values, self._answers)
         names = [x.name for x in inputs]
         inner.declare(zip(names, body_input_types(layer, inputs, self._type_of), strict=True))
         inner.add_weights(weights)
@@ -166,7 +166,7 @@ class _Scope:
         if layer.domain in self._opsets:
             model.opset_import.add(domain=layer.domain, version=self._opsets[layer.domain])
         if layer.domain:
-            model.opset_import.add(domain="", version=_STAND_IN_OPSET)
+            model.opset_import.add(domain="", version=_STANDARD_OPSET)
         for index, each in enumerate(given):
             node.input.append(name := f"x{index}" if each else "")
             if each and each[0]:
@@ -174,7 +174,7 @@ class _Scope:
             if each and each[1]:
                 model.graph.initializer.append(onnx.TensorProto.FromString(each[1]))
                 model.graph.initializer[-1].name = name
-        model.graph.node.extend(for_inference(node, layer.opset))
+        model.graph.node.extend(as_standard_nodes(node, layer.opset))
         try:
             found = {
                 x.name: x.type for x in onnx.shape_inference.infer_shapes(model).graph.value_info

@@ -7,7 +7,7 @@ import onnx
 
 from wgpu_runtime.dtypes import Array
 from wgpu_runtime.errors import ModelError
-from wgpu_runtime.graph.source import Source
+from wgpu_runtime.graph.source import Origin
 from wgpu_runtime.graph.weights import Weight, open_tensor, read_sparse, values_of
 
 _CONSTANT_TYPES = {"float": np.float32, "int": np.int64, "string": object}
@@ -17,13 +17,13 @@ def is_constant(node: onnx.NodeProto) -> bool:
     return node.op_type == "Constant" and node.domain in ("", "ai.onnx")
 
 
-def constant_value(node: onnx.NodeProto, origin: Source) -> tuple[str, Array]:
+def constant_value(node: onnx.NodeProto, origin: Origin) -> tuple[str, Array]:
     name, weight = open_constant(node, origin, ())
     return name, values_of(weight)
 
 
 def open_constant(
-    node: onnx.NodeProto, origin: Source, taken: Container[str]
+    node: onnx.NodeProto, origin: Origin, taken: Container[str]
 ) -> tuple[str, Weight]:
     if len(node.attribute) == len(node.output) == 1 and node.output[0] not in taken:
         name, attribute = node.output[0], node.attribute[0]

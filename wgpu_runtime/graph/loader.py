@@ -15,7 +15,7 @@ from wgpu_runtime.graph.layer import TensorInfo, info_from_onnx
 from wgpu_runtime.graph.literals import is_constant, open_constant
 from wgpu_runtime.graph.model import Model, ModelData
 from wgpu_runtime.graph.nodes import nested_nodes, sort_layers, subgraphs, to_layers
-from wgpu_runtime.graph.source import ModelSource, Source, read_model, reread_model
+from wgpu_runtime.graph.source import ModelSource, Origin, read_model, reread_model
 from wgpu_runtime.graph.weights import HostWeights, Weight, open_tensor, read_sparse, values_of
 from wgpu_runtime.limits import MAX_PROTO_BYTES
 
@@ -31,7 +31,7 @@ def load(source: ModelSource) -> Model:
 
 def assemble(name: str, skeleton: onnx.ModelProto, host: HostWeights) -> Model:
     """From a model whose functions are inlined and whose weights were taken out. It stays as is."""
-    graph, origin, weights = skeleton.graph, Source(name), host.unread()
+    graph, origin, weights = skeleton.graph, Origin(name), host.unread()
     opsets = {entry.domain: entry.version for entry in skeleton.opset_import}
     inputs = tuple(_declared(value, origin) for value in graph.input if value.name not in weights)
     _check_inputs(inputs, origin)
@@ -50,7 +50,7 @@ def assemble(name: str, skeleton: onnx.ModelProto, host: HostWeights) -> Model:
     return Model(ModelData(name, skeleton, inputs, outputs, tuple(layers), host, types))
 
 
-def _check_opsets(proto: onnx.ModelProto, origin: Source) -> None:
+def _check_opsets(proto: onnx.ModelProto, origin: Origin) -> None:
     newest = onnx.defs.onnx_opset_version()
     for entry in (entry for holder in (proto, *proto.functions) for entry in holder.opset_import):
         if entry.domain in ("", "ai.onnx") and entry.version > newest:
@@ -65,14 +65,14 @@ def _check_opsets(proto: onnx.ModelProto, origin: Source) -> None:
             )
 
 
-def _check_inputs(inputs: tuple[TensorInfo, ...], origin: Source) -> None:
+def _check_inputs(inputs: tuple[TensorInfo, ...], origin: Origin) -> None:
     for name, count in Counter(info.name for info in inputs).items():
         if count > 1 or not name:
             fault = f"declares the input {name!r} twice" if name else "has an input with no name"
             raise ModelError(f"{origin.name} {fault}. Export the model again.")
 
 
-def _declared(value: onnx.ValueInfoProto, origin: Source) -> TensorInfo:
+def _declared(value: onnx.ValueInfoProto, origin: Origin) -> TensorInfo:
     try:
         return info_from_onnx(value.name, value.type)
     except KeyError as error:
@@ -82,7 +82,7 @@ def _declared(value: onnx.ValueInfoProto, origin: Source) -> TensorInfo:
         ) from error
 
 
-def _split(proto: onnx.ModelProto, origin: Source) -> tuple[onnx.ModelProto, dict[str, Weight]]:
+def _split(proto: onnx.ModelProto, origin: Origin) -> tuple[onnx.ModelProto, dict[str, Weight]]:
     """A copy of the model without its weights, and those as arrays. `proto` stays as it is."""
     graph = proto.graph
     weights = {t.name: open_tensor(t, t.name, origin) for t in graph.initializer}
@@ -117,7 +117,7 @@ def _split(proto: onnx.ModelProto, origin: Source) -> tuple[onnx.ModelProto, dic
     return onnx.ModelProto.FromString(skeleton.SerializeToString()), weights
 
 
-def _embed_external_data(graph: onnx.GraphProto, origin: Source) -> None:
+def _embed_external_data(graph: onnx.GraphProto, origin: Origin) -> None:
     """That of attributes and of the weights that stay in subgraphs."""
     nodes = (inner for outer in graph.node for inner in nested_nodes(outer))
     tensors = [x for node in nodes for x in _tensors(node) if x.data_location == x.EXTERNAL]
@@ -144,7 +144,7 @@ def _tensors(node: onnx.NodeProto) -> Iterator[onnx.TensorProto]:
         yield from graph.initializer
 
 
-def _reread_weights(origin: Source) -> dict[str, Weight]:
+def _reread_weights(origin: Origin) -> dict[str, Weight]:
     again = origin.version and reread_model(origin)
     if not again:
         state = "its file has changed" if origin.version else "there is no file to read again"

@@ -60,7 +60,7 @@ class ModelData:
                 dtype,
                 functools.partial(self.weights.array, name),
             )
-            for name, (shape, dtype) in self.weights.layouts.items()
+            for name, (shape, dtype) in self.weights.specs.items()
         }
 
     def without_weights(self) -> onnx.ModelProto:

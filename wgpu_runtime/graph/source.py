@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from wgpu_runtime.errors import ModelError, UnsupportedError
 from wgpu_runtime.files import open_regular, reason
 from wgpu_runtime.graph.data_file import DataFile, FileVersion
-from wgpu_runtime.graph.validation import screened
+from wgpu_runtime.graph.validation import validate_proto
 from wgpu_runtime.limits import MAX_NESTING, MAX_PROTO_BYTES
 
 ModelSource: TypeAlias = (
@@ -26,7 +26,7 @@ _HEAD_BYTES = 256
 
 
 @dataclass
-class Source:
+class Origin:
     """Where a model comes from, and what one reading of it has opened and allocated."""
 
     #: What errors call it.
@@ -52,19 +52,19 @@ class Source:
         return path
 
 
-def read_model(source: ModelSource) -> tuple[onnx.ModelProto, Source]:
+def read_model(source: ModelSource) -> tuple[onnx.ModelProto, Origin]:
     if isinstance(source, onnx.ModelProto):
-        origin = Source("the ModelProto")
+        origin = Origin("the ModelProto")
         return _checked(source, b"", origin), origin
     if isinstance(source, bytes | bytearray | memoryview):
-        content, origin = bytes(source), Source("the given bytes")
+        content, origin = bytes(source), Origin("the given bytes")
     elif isinstance(source, str | os.PathLike):
         origin = _locate(os.fsdecode(source))
         content = _read_file(origin)
     elif hasattr(source, "read"):
         name = getattr(source, "name", None)
         is_file = isinstance(name, str) and os.path.isfile(name)
-        origin = Source(str(name), Path(str(name)).absolute()) if is_file else Source("the stream")
+        origin = Origin(str(name), Path(str(name)).absolute()) if is_file else Origin("the stream")
         content = _read_stream(source, origin)
         origin.version = _version_if_whole(origin.path, len(content))
     else:
@@ -75,9 +75,9 @@ def read_model(source: ModelSource) -> tuple[onnx.ModelProto, Source]:
     return _parse(content, origin), origin
 
 
-def reread_model(origin: Source) -> tuple[onnx.ModelProto, Source] | None:
+def reread_model(origin: Origin) -> tuple[onnx.ModelProto, Origin] | None:
     """None if the file is no longer what it was."""
-    again = Source(origin.name, origin.path, origin.hub, data_files=dict(origin.data_files))
+    again = Origin(origin.name, origin.path, origin.hub, data_files=dict(origin.data_files))
     try:
         content = _read_file(again)
     except ModelError:
@@ -94,15 +94,15 @@ def _version_if_whole(path: Path | None, length: int) -> FileVersion | None:
     return None
 
 
-def _locate(text: str) -> Source:
+def _locate(text: str) -> Origin:
     if not text.startswith(_HUB_PREFIX):
-        return Source(text, Path(os.path.expanduser(text)).absolute())
+        return Origin(text, Path(os.path.expanduser(text)).absolute())
     parts = text.removeprefix(_HUB_PREFIX).split("/", 2)
     if len(parts) < 3 or not all(parts):
         raise ModelError(f"{text} names no file. Write it as hf://OWNER/NAME[@REVISION]/FILE.onnx.")
     name, _, revision = parts[1].partition("@")
     hub = f"{parts[0]}/{name}", revision or None, parts[2]
-    return Source(text, _download(*hub), hub)
+    return Origin(text, _download(*hub), hub)
 
 
 def _download(repository: str, revision: str | None, file: str) -> Path:
@@ -121,7 +121,7 @@ def _download(repository: str, revision: str | None, file: str) -> Path:
         ) from error
 
 
-def _read_file(origin: Source) -> bytes:
+def _read_file(origin: Origin) -> bytes:
     assert origin.path is not None
     try:
         with open_regular(origin.path) as file:
@@ -135,7 +135,7 @@ def _read_file(origin: Source) -> bytes:
         ) from error
 
 
-def _read_stream(stream: IO[bytes], origin: Source) -> bytes:
+def _read_stream(stream: IO[bytes], origin: Origin) -> bytes:
     try:
         return b"" + stream.read()
     except (OSError, ValueError, TypeError) as error:
@@ -144,7 +144,7 @@ def _read_stream(stream: IO[bytes], origin: Source) -> bytes:
         ) from error
 
 
-def _parse(content: bytes, origin: Source) -> onnx.ModelProto:
+def _parse(content: bytes, origin: Origin) -> onnx.ModelProto:
     if not content:
         raise ModelError(f"{origin.name} is empty. Download or export the model again.")
     if len(content) > MAX_PROTO_BYTES:
@@ -161,9 +161,9 @@ def _parse(content: bytes, origin: Source) -> onnx.ModelProto:
     return _checked(model, content[:_HEAD_BYTES], origin)
 
 
-def _checked(model: onnx.ModelProto, head: bytes, origin: Source) -> onnx.ModelProto:
+def _checked(model: onnx.ModelProto, head: bytes, origin: Origin) -> onnx.ModelProto:
     if model.graph.output and model.opset_import:
-        return screened(model, origin.name)
+        return validate_proto(model, origin.name)
     if model.HasField("graph"):
         lacks = "operator set" if model.graph.output else "outputs"
         cause = f"declares no {lacks}: it is truncated or incomplete. Export the model again."
@@ -172,7 +172,7 @@ def _checked(model: onnx.ModelProto, head: bytes, origin: Source) -> onnx.ModelP
     raise ModelError(f"{origin.name} {_other_format(head) or cause}")
 
 
-def _too_long(size: int, head: bytes, origin: Source) -> ModelError:
+def _too_long(size: int, head: bytes, origin: Origin) -> ModelError:
     cause = (
         f"has {size:,} bytes, and an ONNX file holds at most {MAX_PROTO_BYTES:,}. If it is "
         "external data, load the .onnx file beside it."

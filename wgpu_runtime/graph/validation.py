@@ -38,7 +38,7 @@ def check_type_nesting(depth: int, label: str) -> None:
         )
 
 
-def screened(proto: onnx.ModelProto, name: str) -> onnx.ModelProto:
+def validate_proto(proto: onnx.ModelProto, name: str) -> onnx.ModelProto:
     """`proto`, or a copy in which the bytes of a name that are not UTF-8 read like \\xff."""
     check_node_count(len(proto.graph.node), name)
     if not list(_broken_texts(proto, name)):

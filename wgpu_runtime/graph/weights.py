@@ -15,7 +15,7 @@ from wgpu_runtime.dtypes import COMPUTABLE, FLOAT64, Array, DType, Shape
 from wgpu_runtime.errors import ModelError, UnsupportedError
 from wgpu_runtime.files import reason
 from wgpu_runtime.graph.data_file import DataFile
-from wgpu_runtime.graph.source import Source
+from wgpu_runtime.graph.source import Origin
 from wgpu_runtime.limits import MAX_HOST_BYTES, check_rank
 
 _ALWAYS_KEPT_BYTES = 4096
@@ -79,20 +79,20 @@ class HostWeights(Mapping[str, Array]):
     def __init__(
         self, arrays: Mapping[str, Weight], reread: Callable[[], Mapping[str, Weight]] = _gone
     ) -> None:
-        self.layouts = {name: (array.shape, array.dtype) for name, array in arrays.items()}
+        self.specs = {name: (array.shape, array.dtype) for name, array in arrays.items()}
         self._arrays = arrays
         self._reread = reread
 
     def array(self, name: str) -> Array:
         arrays = self._arrays
-        if name not in arrays and name in self.layouts:
+        if name not in arrays and name in self.specs:
             arrays = self._arrays = {**self._reread(), **arrays}
         return values_of(arrays[name])
 
     def unread(self) -> dict[str, StoredWeight]:
         return {
             name: StoredWeight(shape, dtype, functools.partial(self.array, name))
-            for name, (shape, dtype) in self.layouts.items()
+            for name, (shape, dtype) in self.specs.items()
         }
 
     def byte_readers(self) -> dict[str, ReadBytes]:
@@ -110,52 +110,52 @@ class HostWeights(Mapping[str, Array]):
         return self.array(name)
 
     def __contains__(self, name: object) -> bool:
-        return name in self.layouts
+        return name in self.specs
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.layouts)
+        return iter(self.specs)
 
     def __len__(self) -> int:
-        return len(self.layouts)
+        return len(self.specs)
 
 
-def read_tensor(tensor: onnx.TensorProto, name: str, source: Source) -> Array:
-    return values_of(open_tensor(tensor, name, source))
+def read_tensor(tensor: onnx.TensorProto, name: str, origin: Origin) -> Array:
+    return values_of(open_tensor(tensor, name, origin))
 
 
-def open_tensor(tensor: onnx.TensorProto, name: str, source: Source) -> Weight:
+def open_tensor(tensor: onnx.TensorProto, name: str, origin: Origin) -> Weight:
     """Checks it, but leaves large external data unread."""
-    check_rank(len(tensor.dims), f"The weight {name!r} of {source.name}")
+    check_rank(len(tensor.dims), f"The weight {name!r} of {origin.name}")
     try:
         if any(dim < 0 for dim in tensor.dims):
             raise ValueError("a dimension is negative")
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            return _open_external(tensor, dtype, name, source)
+            return _open_external(tensor, dtype, name, origin)
         if dtype.name in _PACKED_BITS and tensor.HasField("raw_data"):
             _check_length(len(tensor.raw_data), tensor, dtype)
         array = numpy_helper.to_array(tensor)
     except (ValueError, TypeError, KeyError, OverflowError) as error:
         cause = f"the type {error} is unknown" if isinstance(error, KeyError) else error
         raise ModelError(
-            f"The weight {name!r} of {source.name} has data that does not match its shape "
+            f"The weight {name!r} of {origin.name} has data that does not match its shape "
             f"{tuple(tensor.dims)} and type: {cause}. Export the model again."
         ) from error
     array.flags.writeable = False
     return array
 
 
-def read_sparse(sparse: onnx.SparseTensorProto, name: str, source: Source) -> Array:
-    label, shape = f"The sparse weight {name!r} of {source.name}", tuple(sparse.dims)
+def read_sparse(sparse: onnx.SparseTensorProto, name: str, origin: Origin) -> Array:
+    label, shape = f"The sparse weight {name!r} of {origin.name}", tuple(sparse.dims)
     check_rank(len(shape), label)
-    values = read_tensor(sparse.values, name, source)
-    indices = read_tensor(sparse.indices, name, source) if values.size else np.empty(0, np.int64)
+    values = read_tensor(sparse.values, name, origin)
+    indices = read_tensor(sparse.indices, name, origin) if values.size else np.empty(0, np.int64)
     size = math.prod(shape)
-    source.dense_bytes += size * values.itemsize
-    if source.dense_bytes > MAX_HOST_BYTES and min(shape, default=0) >= 0:
+    origin.dense_bytes += size * values.itemsize
+    if origin.dense_bytes > MAX_HOST_BYTES and min(shape, default=0) >= 0:
         raise UnsupportedError(
             f"{label} has the shape {shape}. With it the sparse weights take "
-            f"{source.dense_bytes:,} bytes once dense, and the limit is {MAX_HOST_BYTES:,}. Store "
+            f"{origin.dense_bytes:,} bytes once dense, and the limit is {MAX_HOST_BYTES:,}. Store "
             "them dense, as external data."
         )
     try:
@@ -187,11 +187,11 @@ def _check_length(length: int, tensor: onnx.TensorProto, dtype: DType) -> None:
         raise ValueError(f"it has {length:,} bytes, and needs {needed:,}")
 
 
-def _open_external(tensor: onnx.TensorProto, dtype: DType, name: str, source: Source) -> Weight:
+def _open_external(tensor: onnx.TensorProto, dtype: DType, name: str, origin: Origin) -> Weight:
     if dtype.kind == "O":
         raise ValueError("strings cannot be external data")
     entries = {entry.key: entry.value for entry in tensor.external_data}
-    file = _data_file(entries.get("location", ""), name, source)
+    file = _data_file(entries.get("location", ""), name, origin)
     offset = int(entries.get("offset", 0))
     length = int(entries.get("length", _stored_length(tensor, dtype)))
     _check_length(length, tensor, dtype)
@@ -218,12 +218,12 @@ def _open_external(tensor: onnx.TensorProto, dtype: DType, name: str, source: So
     return stored if length > _ALWAYS_KEPT_BYTES else stored.array()
 
 
-def _data_file(location: str, name: str, source: Source) -> DataFile:
-    if location in source.data_files:
-        return source.data_files[location]
-    if source.path is None:
+def _data_file(location: str, name: str, origin: Origin) -> DataFile:
+    if location in origin.data_files:
+        return origin.data_files[location]
+    if origin.path is None:
         raise ModelError(
-            f"The weight {name!r} is external data in {location!r}, but {source.name} has no "
+            f"The weight {name!r} is external data in {location!r}, but {origin.name} has no "
             "folder to look in. Pass the model's path to load()."
         )
     relative = PurePosixPath(location.replace("\\", "/"))
@@ -234,18 +234,18 @@ def _data_file(location: str, name: str, source: Source) -> DataFile:
     if relative.is_absolute() or PureWindowsPath(location).drive or ".." in relative.parts:
         raise escapes
     # In the Hugging Face cache, model and data are both links into one folder of blobs.
-    folders = (source.path.parent.resolve(), source.path.resolve().parent)
-    path = source.path.parent / relative
+    folders = (origin.path.parent.resolve(), origin.path.resolve().parent)
+    path = origin.path.parent / relative
     try:
-        real = source.sibling(str(relative)).resolve(strict=True)
+        real = origin.sibling(str(relative)).resolve(strict=True)
         if not any(real.is_relative_to(folder) for folder in folders):
             raise escapes
-        file = DataFile(real, stays_open=len(source.data_files) < _MAX_OPEN_FILES)
+        file = DataFile(real, stays_open=len(origin.data_files) < _MAX_OPEN_FILES)
     except (OSError, ValueError, RuntimeError) as error:
         is_missing = isinstance(error, FileNotFoundError)
         state = "is missing" if is_missing else f"cannot be read: {reason(error)}"
         raise ModelError(
             f"The external data {path} of the weight {name!r} {state}. Copy it beside the model."
         ) from error
-    source.data_files[location] = file
+    origin.data_files[location] = file
     return file

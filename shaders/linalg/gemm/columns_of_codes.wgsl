@@ -3,7 +3,7 @@
 
 struct Column {
     at: u32,
-# if not coding.block
+# if not encoding.block
     whole: Block,
 # endif
 }
@@ -11,12 +11,12 @@ struct Column {
 fn column_at(base: u32, vector: u32) -> Column {
     let kept = min(vector, (p.n - 1u) / 4u);
     let at = (base + kept / p.b_width * p.b_steps_0) / 4u + kept % p.b_width;
-    return Column(at{{ ", block_at(at, 0u)" if not coding.block }});
+    return Column(at{{ ", block_at(at, 0u)" if not encoding.block }});
 }
 
 fn right(column: Column, quad: u32) -> mat4x4f {
-# if coding.block
-    return decode(column.at, quad, block_at(column.at, quad / {{ coding.block // 4 }}u));
+# if encoding.block
+    return decode(column.at, quad, block_at(column.at, quad / {{ encoding.block // 4 }}u));
 # else
     return decode(column.at, quad, column.whole);
 # endif

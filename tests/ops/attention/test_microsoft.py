@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import wgpu_runtime as wr
-from wgpu_runtime.graph.contrib_inference import for_inference
+from wgpu_runtime.graph.contrib_inference import as_standard_nodes
 
 DOMAIN = "com.microsoft"
 check_theirs = functools.partial(check_op, domain=DOMAIN)
@@ -231,7 +231,7 @@ def test_stand_ins_carry_types_past_these_operators(software_device):
     inputs = {"x": noise(2, 5, 8, dtype=np.float16)}
     constants = {"scale": noise(8, dtype=np.float16)}
     check(build(nodes, inputs, "y", constants), inputs, software_device, tolerance=4e-3)
-    seen = [stand_in for each in nodes for stand_in in for_inference(each, 21)]
+    seen = [stand_in for each in nodes for stand_in in as_standard_nodes(each, 21)]
     inferred = onnx.shape_inference.infer_shapes(build(seen, inputs, "y", constants))
     types = {value.name: value.type.tensor_type.elem_type for value in inferred.graph.value_info}
     assert {types[name] for name in "abcdef"} == {onnx.TensorProto.FLOAT16}

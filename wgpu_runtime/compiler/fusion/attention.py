@@ -2,41 +2,41 @@
 
 import math
 
-from wgpu_runtime.compiler.graph import Graph, Links, fused_layer, other_input
+from wgpu_runtime.compiler.graph import Graph, UseDef, fused_layer, other_input
 from wgpu_runtime.dtypes import FLOATS
 from wgpu_runtime.graph.layer import Layer
 
 
 def fuse_attention(graph: Graph) -> None:
     """MatMul, scaling on either side of it, an added mask, Softmax, a guard for NaN, and MatMul."""
-    links = Links(graph)
+    use_def = UseDef(graph)
     replacements: dict[Layer, list[Layer]] = {}
     for layer in graph.layers:
-        if links.is_gpu(layer, "Softmax") and (found := _attention_at(graph, links, layer)):
+        if use_def.is_gpu(layer, "Softmax") and (found := _attention_at(graph, use_def, layer)):
             replacements[found[0]] = [found[1]]
     graph.replace(replacements)
 
 
-def _attention_at(graph: Graph, links: Links, softmax: Layer) -> tuple[Layer, Layer] | None:
+def _attention_at(graph: Graph, use_def: UseDef, softmax: Layer) -> tuple[Layer, Layer] | None:
     scores, rank = softmax.inputs[0], graph.rank(softmax.inputs[0])
     axis = softmax.attributes.get("axis", 1 if softmax.opset < 13 else -1)
-    guard = _nan_guard(graph, links, softmax.outputs[0])
+    guard = _nan_guard(graph, use_def, softmax.outputs[0])
     weights = guard[-1].outputs[0] if guard else softmax.outputs[0]
-    last = links.read_by(weights, "MatMul")
+    last = use_def.match_reader(weights, "MatMul")
     # Where the rank is unknown, the operator finds out whether the axis is the last.
     is_last = axis in (-1, rank - 1) if rank else axis >= -1
     if not is_last or not last or last.inputs[1] == weights:
         return None
-    add = links.made_by(scores, "Add")
+    add = use_def.match_producer(scores, "Add")
     for scaled in add.inputs if add else (scores,):
-        products, scale, scalings = _unscaled(graph, links, scaled)
-        first = links.made_by(products, "MatMul")
+        products, scale, scalings = _unscaled(graph, use_def, scaled)
+        first = use_def.match_producer(products, "MatMul")
         # Against a weight, the prepacked product is faster.
         if first is None or not graph.constants.keys().isdisjoint(
             (first.inputs[1], last.inputs[1])
         ):
             continue
-        factors = [_unscaled(graph, links, name) for name in first.inputs]
+        factors = [_unscaled(graph, use_def, name) for name in first.inputs]
         inputs = [factor[0] for factor in factors] + [last.inputs[1]]
         inputs += [other_input(add, scaled)] if add else []
         scale *= math.prod(factor[1] for factor in factors)
@@ -57,11 +57,11 @@ def _attention_at(graph: Graph, links: Links, softmax: Layer) -> tuple[Layer, La
     return None
 
 
-def _unscaled(graph: Graph, links: Links, name: str) -> tuple[str, float, list[Layer]]:
+def _unscaled(graph: Graph, use_def: UseDef, name: str) -> tuple[str, float, list[Layer]]:
     """The value before any products with constants, their total, and their layers."""
     scale = 1.0
     layers: list[Layer] = []
-    while layer := links.made_by(name, "Mul", "Div"):
+    while layer := use_def.match_producer(name, "Mul", "Div"):
         candidates = layer.inputs[::-1] if layer.op_type == "Mul" else layer.inputs[1:]
         factor = next((x for x in candidates if graph.scalar(x) is not None), None)
         if factor is None or len(graph.constants[factor].shape) > 1:
@@ -75,13 +75,13 @@ def _unscaled(graph: Graph, links: Links, name: str) -> tuple[str, float, list[L
     return name, scale, layers
 
 
-def _nan_guard(graph: Graph, links: Links, name: str) -> list[Layer]:
+def _nan_guard(graph: Graph, use_def: UseDef, name: str) -> list[Layer]:
     """Where(IsNaN(x), 0, x), if nothing else reads x."""
-    readers = links.readers[name]
-    if len(readers) != 2 or links.is_output(name) or not links.is_gpu(readers[0], "IsNaN"):
+    readers = use_def.readers[name]
+    if len(readers) != 2 or use_def.is_output(name) or not use_def.is_gpu(readers[0], "IsNaN"):
         return []
     test, where = readers
-    if links.read_by(test.outputs[0], "Where") is not where or where.inputs[2] != name:
+    if use_def.match_reader(test.outputs[0], "Where") is not where or where.inputs[2] != name:
         return []
     zero = graph.scalar(where.inputs[1])
     return readers if zero is not None and zero.ndim <= 1 and zero.item() == 0 else []

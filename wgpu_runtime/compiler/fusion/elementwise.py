@@ -4,17 +4,24 @@ import dataclasses
 from collections.abc import Sequence
 from types import MappingProxyType
 
-from wgpu_runtime.compiler.graph import Graph, Links, Site, fused_layer, sources_of
+from wgpu_runtime.compiler.graph import Graph, Placement, UseDef, fused_layer, sources_of
 from wgpu_runtime.dtypes import FLOATS
 from wgpu_runtime.graph.layer import Layer, reads_of
 from wgpu_runtime.ops.elementwise.epilogue import MAX_EPILOGUE_OPERANDS
-from wgpu_runtime.ops.elementwise.formula import Argument, Formula, Input, Result, Scalar, Step
+from wgpu_runtime.ops.elementwise.formula import (
+    Argument,
+    Formula,
+    Input,
+    Instruction,
+    Intermediate,
+    Scalar,
+)
 from wgpu_runtime.ops.elementwise.kernel import MAX_FORMULA_INPUTS
 from wgpu_runtime.ops.elementwise.operators import FUSIBLE
 from wgpu_runtime.ops.registry import find_operator
 
 #: Longer formulas would take long to compile, and overflow a dispatch's uniforms.
-_MAX_STEPS = 24
+_MAX_INSTRUCTIONS = 24
 
 
 class _Group:
@@ -38,11 +45,13 @@ class _Group:
 
 
 def fuse_elementwise(graph: Graph) -> None:
-    links = Links(graph)
+    use_def = UseDef(graph)
     positions = {layer: index for index, layer in enumerate(graph.layers)}
     replacements: dict[Layer, list[Layer]] = {}
-    for group in _find_groups(graph, links):
-        producers = [p for name in group.inputs if (p := _host_for(graph, links, group, name))]
+    for group in _find_groups(graph, use_def):
+        producers = [
+            p for name in group.inputs if (p := _epilogue_producer(graph, use_def, group, name))
+        ]
         if producers:
             producer = max(producers, key=positions.__getitem__)
             replacements[group.layers[-1]] = [_with_epilogue(graph, producer, group)]
@@ -58,20 +67,20 @@ def as_formula(graph: Graph, layer: Layer) -> Layer | None:
     return group.as_layer(graph) if len(group.inputs) <= MAX_FORMULA_INPUTS else None
 
 
-def _find_groups(graph: Graph, links: Links) -> list[_Group]:
+def _find_groups(graph: Graph, use_def: UseDef) -> list[_Group]:
     groups: dict[Layer, _Group] = {}
     for layer in reversed(graph.layers):
-        if not links.is_gpu(layer, layer.op_type) or layer.op_type not in FUSIBLE:
+        if not use_def.is_gpu(layer, layer.op_type) or layer.op_type not in FUSIBLE:
             continue
         if len(reads_of(layer)) > MAX_FORMULA_INPUTS or None in map(graph.dtype, reads_of(layer)):
             continue
         result = layer.outputs[0]
-        group, *others = {groups.get(reader) for reader in links.readers[result]} or {None}
+        group, *others = {groups.get(reader) for reader in use_def.readers[result]} or {None}
         if (
             group is None
             or others
-            or links.is_output(result)
-            or len(group.layers) >= _MAX_STEPS
+            or use_def.is_output(result)
+            or len(group.layers) >= _MAX_INSTRUCTIONS
             or len(group.inputs_with(graph, layer)) > MAX_FORMULA_INPUTS
         ):
             group = _Group()
@@ -80,17 +89,17 @@ def _find_groups(graph: Graph, links: Links) -> list[_Group]:
     return list(dict.fromkeys(groups.values()))
 
 
-def _host_for(graph: Graph, links: Links, group: _Group, name: str) -> Layer | None:
+def _epilogue_producer(graph: Graph, use_def: UseDef, group: _Group, name: str) -> Layer | None:
     """The layer that makes `name`, if it can run the group as its epilogue."""
-    layer = links.producers.get(name)
-    if layer is None or graph.site(layer) is not Site.GPU or links.is_output(name):
+    layer = use_def.producers.get(name)
+    if layer is None or graph.placement(layer) is not Placement.GPU or use_def.is_output(name):
         return None
     operator = find_operator(layer)
     fits = (
         operator is not None
         and operator.takes_epilogue
         and len(group.inputs) - 1 <= MAX_EPILOGUE_OPERANDS
-        and all(reader in group.layers for reader in links.readers[name])
+        and all(reader in group.layers for reader in use_def.readers[name])
         and graph.dtype(group.layers[-1].outputs[0]) in FLOATS
     )
     return layer if fits else None
@@ -112,7 +121,7 @@ def _with_epilogue(graph: Graph, producer: Layer, group: _Group) -> Layer:
 
 def _formula(graph: Graph, layers: Sequence[Layer], inputs: Sequence[str]) -> Formula:
     known: dict[str, Argument] = {"": None, **{name: Input(i) for i, name in enumerate(inputs)}}
-    steps, rank = [], 0
+    instructions, rank = [], 0
     for index, layer in enumerate(layers):
         for name in layer.inputs:
             if name not in known:
@@ -120,6 +129,6 @@ def _formula(graph: Graph, layers: Sequence[Layer], inputs: Sequence[str]) -> Fo
                 known[name] = Scalar(scalar.tobytes(), scalar.dtype)
                 rank = max(rank, 0 if layer.op_type == "Clip" else scalar.ndim)
         arguments = tuple(known[name] for name in layer.inputs)
-        steps.append(Step(layer.op_type, arguments, tuple(layer.attributes.items())))
-        known[layer.outputs[0]] = Result(index)
-    return Formula(len(inputs), tuple(steps), rank)
+        instructions.append(Instruction(layer.op_type, arguments, tuple(layer.attributes.items())))
+        known[layer.outputs[0]] = Intermediate(index)
+    return Formula(len(inputs), tuple(instructions), rank)

@@ -5,17 +5,19 @@ import functools
 
 import numpy as np
 
-from wgpu_runtime.compiler.graph import Graph, Links, fused_layer, other_input, sources_of
+from wgpu_runtime.compiler.graph import Graph, UseDef, fused_layer, other_input, sources_of
 from wgpu_runtime.dtypes import FLOAT32, FLOAT64, FLOATS, Array
 from wgpu_runtime.graph.constant import Constant
 from wgpu_runtime.graph.layer import Layer
 
 
 def fold_batch_norm(graph: Graph) -> None:
-    links = Links(graph)
+    use_def = UseDef(graph)
     replacements: dict[Layer, list[Layer]] = {}
     for norm in graph.layers:
-        conv = links.is_gpu(norm, "BatchNormalization") and links.made_by(norm.inputs[0], "Conv")
+        conv = use_def.is_gpu(norm, "BatchNormalization") and use_def.match_producer(
+            norm.inputs[0], "Conv"
+        )
         if not conv or not all(
             name in graph.constants for name in conv.inputs[1:] + norm.inputs[1:]
         ):
@@ -70,33 +72,33 @@ def _shifted(gain: Array, shift: Array, mean: Array, bias: Array | float = 0.0) 
 
 def fuse_normalization(graph: Graph) -> None:
     """x / sqrt(mean(x²) + epsilon), with x centred first or not, then any scale and bias."""
-    links = Links(graph)
+    use_def = UseDef(graph)
     replacements: dict[Layer, list[Layer]] = {}
     for layer in graph.layers:
-        if links.is_gpu(layer, "Sqrt") and (found := _normalization_at(graph, links, layer)):
+        if use_def.is_gpu(layer, "Sqrt") and (found := _normalization_at(graph, use_def, layer)):
             replacements[found[0]] = [found[1]]
     graph.replace(replacements)
 
 
-def _normalization_at(graph: Graph, links: Links, root: Layer) -> tuple[Layer, Layer] | None:
+def _normalization_at(graph: Graph, use_def: UseDef, root: Layer) -> tuple[Layer, Layer] | None:
     """The last layer of the pattern around this square root, and what replaces it."""
-    add = links.made_by(root.inputs[0], "Add")
+    add = use_def.match_producer(root.inputs[0], "Add")
     epsilons = [name for name in add.inputs if graph.scalar(name) is not None] if add else []
     if add is None or len(epsilons) != 1 or graph.constants[epsilons[0]].shape not in ((), (1,)):
         return None
-    variance = links.made_by(other_input(add, epsilons[0]), "ReduceMean")
-    square = variance and links.made_by(variance.inputs[0], "Pow", "Mul")
+    variance = use_def.match_producer(other_input(add, epsilons[0]), "ReduceMean")
+    square = variance and use_def.match_producer(variance.inputs[0], "Pow", "Mul")
     if variance is None or square is None:
         return None
     x, second = square.inputs
     axes = _kept_axes(graph, variance)
     is_square = second == x if square.op_type == "Mul" else _is_plainly(graph, second, 2)
-    division = _division(graph, links, x, root.outputs[0])
+    division = _division(graph, use_def, x, root.outputs[0])
     if not axes or not is_square or not division or graph.dtype(x) not in FLOATS:
         return None
     parts = [square, variance, add, root, *division]
-    centring = links.made_by(x, "Sub", readers=2)
-    mean = centring and links.made_by(centring.inputs[1], "ReduceMean")
+    centring = use_def.match_producer(x, "Sub", readers=2)
+    mean = centring and use_def.match_producer(centring.inputs[1], "ReduceMean")
     centered = False
     if centring and mean and mean.inputs[0] == centring.inputs[0]:
         centered = _kept_axes(graph, mean) == axes
@@ -105,7 +107,7 @@ def _normalization_at(graph: Graph, links: Links, root: Layer) -> tuple[Layer, L
     factors = []
     for op_type in ("Mul", "Add"):
         result = parts[-1].outputs[0]
-        reader = links.read_by(result, op_type)
+        reader = use_def.match_reader(result, op_type)
         if reader and other_input(reader, result) in graph.constants:
             parts.append(reader)
             factors.append(other_input(reader, result))
@@ -121,15 +123,15 @@ def _is_plainly(graph: Graph, name: str, value: float) -> bool:
     return scalar is not None and scalar.ndim <= 1 and bool(scalar.item() == value)
 
 
-def _division(graph: Graph, links: Links, x: str, root: str) -> list[Layer]:
+def _division(graph: Graph, use_def: UseDef, x: str, root: str) -> list[Layer]:
     """The layers that divide `x` by `root`, directly or by way of a reciprocal."""
-    first = links.read_by(root, "Div", "Reciprocal")
+    first = use_def.match_reader(root, "Div", "Reciprocal")
     if first is None:
         return []
     if first.inputs == (x, root):
         return [first]
     is_reciprocal = first.op_type == "Reciprocal" or _is_plainly(graph, first.inputs[0], 1)
-    product = links.read_by(first.outputs[0], "Mul")
+    product = use_def.match_reader(first.outputs[0], "Mul")
     is_match = is_reciprocal and product and other_input(product, first.outputs[0]) == x
     return [first, product] if product and is_match else []
 

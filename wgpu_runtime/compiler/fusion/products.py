@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wgpu_runtime.compiler.graph import Graph, Links, other_input, sources_of
+from wgpu_runtime.compiler.graph import Graph, UseDef, other_input, sources_of
 from wgpu_runtime.compiler.placement import reads_only_shape
 from wgpu_runtime.dtypes import FLOATS, INT64, Array, DType
 from wgpu_runtime.graph.constant import Constant
@@ -61,15 +61,15 @@ def _matrix(graph: Graph, name: str) -> Constant | None:
 
 def reshape_before_gemm(graph: Graph) -> None:
     """Exporters flatten a tensor for Gemm and restore its shape after, which blocks an epilogue."""
-    links = Links(graph)
+    use_def = UseDef(graph)
     replacements: dict[Layer, list[Layer]] = {}
     for gemm in graph.layers:
-        if not links.is_gpu(gemm, "Gemm") or len(gemm.inputs) != 3:
+        if not use_def.is_gpu(gemm, "Gemm") or len(gemm.inputs) != 3:
             continue
         x, w, b = gemm.inputs
         plain = {"alpha": 1, "beta": 1, "transA": 0, "transB": 0}
         weight, bias = _matrix(graph, w), graph.constants.get(b)
-        reshape = links.read_by(gemm.outputs[0], "Reshape")
+        reshape = use_def.match_reader(gemm.outputs[0], "Reshape")
         shape = reshape and graph.constants.get(reshape.inputs[1])
         if not (weight and bias and reshape and shape and gemm.attributes.items() <= plain.items()):
             continue
@@ -95,12 +95,12 @@ class _Projection(NamedTuple):
 
 def merge_projections(graph: Graph) -> None:
     """Products of one input with several weights, such as Q, K and V, become one and a split."""
-    links = Links(graph)
+    use_def = UseDef(graph)
     siblings = defaultdict(list)
     for layer in graph.layers:
-        if links.is_gpu(layer, "MatMul") and (found := _projection(graph, links, layer)):
+        if use_def.is_gpu(layer, "MatMul") and (found := _projection(graph, use_def, layer)):
             # Results that meet in one layer are alive together anyway, so the peak stays.
-            meeting = _destination(links, found.layers[-1])
+            meeting = _destination(use_def, found.layers[-1])
             siblings[layer.inputs[0], meeting, found.weight.shape[0], found.weight.dtype].append(
                 found
             )
@@ -112,28 +112,28 @@ def merge_projections(graph: Graph) -> None:
     graph.replace(replacements)
 
 
-def _destination(links: Links, layer: Layer) -> Layer:
+def _destination(use_def: UseDef, layer: Layer) -> Layer:
     """The first layer downstream that does more than rearrange or adjust the result."""
     for _ in range(_MAX_DISTANCE):
-        readers = [x for x in links.readers[layer.outputs[0]] if not reads_only_shape(x)]
+        readers = [x for x in use_def.readers[layer.outputs[0]] if not reads_only_shape(x)]
         layer = readers[-1] if readers else layer
         if layer.op_type not in _PASSED_THROUGH:
             break
     return layer
 
 
-def _projection(graph: Graph, links: Links, product: Layer) -> _Projection | None:
+def _projection(graph: Graph, use_def: UseDef, product: Layer) -> _Projection | None:
     weight, result = _matrix(graph, product.inputs[1]), product.outputs[0]
     if weight is None or weight.shape[1] % 4:
         return None
-    add = links.read_by(result, "Add")
+    add = use_def.match_reader(result, "Add")
     bias = add and graph.constants.get(other_input(add, result))
     found = _Projection([product], weight, None)
     if add and bias and (bias.shape, bias.dtype) == (weight.shape[1:], weight.dtype):
         found, result = _Projection([product, add], weight, bias), add.outputs[0]
     # Merging would cost it its epilogue, or a copy.
-    has_more_work = any(reader.op_type in FUSIBLE for reader in links.readers[result])
-    return None if has_more_work or links.is_output(result) else found
+    has_more_work = any(reader.op_type in FUSIBLE for reader in use_def.readers[result])
+    return None if has_more_work or use_def.is_output(result) else found
 
 
 def _merged(graph: Graph, group: Sequence[_Projection]) -> list[Layer]:

@@ -1,24 +1,28 @@
 """Finds rotary embeddings as exporters spell them out, and makes each one layer."""
 
-from wgpu_runtime.compiler.graph import Graph, Links, fused_layer, other_input
+from wgpu_runtime.compiler.graph import Graph, UseDef, fused_layer, other_input
 from wgpu_runtime.dtypes import FLOATS
 from wgpu_runtime.graph.layer import Layer
 
 
-def fuse_rotation(graph: Graph) -> None:
+def fuse_rotary_embeddings(graph: Graph) -> None:
     """x * cos + Concat(-high, low) * sin, where `low` and `high` are the halves of x."""
-    links = Links(graph)
+    use_def = UseDef(graph)
     replacements: dict[Layer, list[Layer]] = {}
     for join in graph.layers:
-        if not links.is_gpu(join, "Concat") or len(join.inputs) != 2:
+        if not use_def.is_gpu(join, "Concat") or len(join.inputs) != 2:
             continue
-        negation = links.made_by(join.inputs[0], "Neg")
-        turned = links.read_by(join.outputs[0], "Mul")
-        total = turned and links.read_by(turned.outputs[0], "Add")
-        kept = turned and total and links.made_by(other_input(total, turned.outputs[0]), "Mul")
+        negation = use_def.match_producer(join.inputs[0], "Neg")
+        turned = use_def.match_reader(join.outputs[0], "Mul")
+        total = turned and use_def.match_reader(turned.outputs[0], "Add")
+        kept = (
+            turned
+            and total
+            and use_def.match_producer(other_input(total, turned.outputs[0]), "Mul")
+        )
         if not (negation and turned and total and kept):
             continue
-        high, low = (_plain_slice(graph, links, x) for x in (negation.inputs[0], join.inputs[1]))
+        high, low = (_plain_slice(graph, use_def, x) for x in (negation.inputs[0], join.inputs[1]))
         if not high or not low or (x := high.inputs[0]) != low.inputs[0] or x not in kept.inputs:
             continue
         factors = x, other_input(kept, x), other_input(turned, join.outputs[0])
@@ -30,9 +34,9 @@ def fuse_rotation(graph: Graph) -> None:
     graph.replace(replacements)
 
 
-def _plain_slice(graph: Graph, links: Links, name: str) -> Layer | None:
+def _plain_slice(graph: Graph, use_def: UseDef, name: str) -> Layer | None:
     """The Slice that makes `name`, if it names its axes and takes steps of 1."""
-    layer = links.made_by(name, "Slice")
+    layer = use_def.match_producer(name, "Slice")
     if not layer or len(layer.inputs) < 4 or not layer.inputs[3]:
         return None
     return layer if all(graph.scalar(step) == 1 for step in layer.inputs[4:] if step) else None

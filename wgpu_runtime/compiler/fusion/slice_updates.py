@@ -2,18 +2,24 @@
 
 import numpy as np
 
-from wgpu_runtime.compiler.graph import Graph, Links, fused_layer
+from wgpu_runtime.compiler.graph import Graph, UseDef, fused_layer
 from wgpu_runtime.dtypes import BOOL
 from wgpu_runtime.graph.layer import Layer
 
 
-def fuse_pasting(graph: Graph) -> None:
-    links = Links(graph)
-    found = (_paste(graph, links, layer) for layer in graph.layers if links.is_gpu(layer, "Pad"))
+def fuse_slice_updates(graph: Graph) -> None:
+    use_def = UseDef(graph)
+    found = (
+        _slice_update(graph, use_def, layer)
+        for layer in graph.layers
+        if use_def.is_gpu(layer, "Pad")
+    )
     graph.replace(dict(filter(None, found)))
 
 
-def _paste(graph: Graph, links: Links, padding: Layer) -> tuple[Layer, list[Layer]] | None:
+def _slice_update(
+    graph: Graph, use_def: UseDef, padding: Layer
+) -> tuple[Layer, list[Layer]] | None:
     """Where the Wheres after a Pad put another tensor in place of exactly its padding."""
     if len(padding.inputs) != 2 or padding.attributes or padding.inputs[1] not in graph.constants:
         return None
@@ -25,7 +31,7 @@ def _paste(graph: Graph, links: Links, padding: Layer) -> tuple[Layer, list[Laye
     pending = {rank: pair for rank, pair in enumerate(ends, 1) if any(pair)}
     chain = [padding]
     while pending:
-        choice = links.read_by(chain[-1].outputs[0], "Where")
+        choice = use_def.match_reader(chain[-1].outputs[0], "Where")
         mask = choice and graph.constants.get(choice.inputs[0])
         if not (choice and mask) or mask.dtype != BOOL or len(mask.shape) not in pending:
             return None

@@ -23,7 +23,7 @@ _WEIGHT_INPUTS = {"MatMul": 1, "Gemm": 1, "Conv": 1, "Gather": 0}
 _Sources = ChainMap[str, tuple[str, bool]]
 
 
-class _Narrow(NamedTuple):
+class _Compressed(NamedTuple):
     """The inputs and attributes of a DequantizeLinear, or one float16 weight and None."""
 
     names: list[str]
@@ -36,24 +36,24 @@ def names_read(nodes: Iterable[onnx.NodeProto]) -> Iterator[str]:
         yield from (value.name for graph in subgraphs(node) for value in graph.output)
 
 
-class Narrowing:
+class WeightCompressor:
     def __init__(self, model: ModelData, dtype: str) -> None:
         self.weights: dict[str, Array] = {}
         #: The oldest opset that has what the new nodes need.
         self.opset = 0
         self._originals = model.weights
         self._dtype = dtype
-        self._names = {*model.inputs, *model.weights.layouts} | {
+        self._names = {*model.inputs, *model.weights.specs} | {
             name
             for outer in model.skeleton.graph.node
             for node in nested_nodes(outer)
             for name in (node.name, *node.input, *node.output)
         }
-        self._stored: dict[tuple[str, int], _Narrow | None] = {}
+        self._stored: dict[tuple[str, int], _Compressed | None] = {}
 
     def rewrite(self, graph: onnx.GraphProto, outer: _Sources | None = None) -> None:
         """In place, with its subgraphs. Each reader gets nodes of its own, next to it."""
-        outer = outer or ChainMap({name: (name, False) for name in self._originals.layouts})
+        outer = outer or ChainMap({name: (name, False) for name in self._originals.specs})
         own = {value.name: ("", False) for value in (*graph.input, *graph.initializer)}
         sources = outer.new_child(own)
         nodes: list[onnx.NodeProto] = []
@@ -65,7 +65,7 @@ class Narrowing:
             if source and node.op_type in ("Identity", "Transpose"):
                 swaps = node.op_type == "Transpose" and _attribute(node, "perm", [1, 0]) != [0, 1]
                 sources[node.output[0]] = source[0], source[1] != swaps
-                if swaps and len(self._originals.layouts.get(source[0], ((),))[0]) != 2:
+                if swaps and len(self._originals.specs.get(source[0], ((),))[0]) != 2:
                     del sources[node.output[0]]
             has_weight = is_standard and len(node.input) > 1 and node.op_type in _WEIGHT_INPUTS
             nodes += self._rewired(node, sources) if has_weight else [node]
@@ -80,7 +80,7 @@ class Narrowing:
     def _rewired(self, node: onnx.NodeProto, sources: _Sources) -> list[onnx.NodeProto]:
         index, is_table = _WEIGHT_INPUTS[node.op_type], node.op_type == "Gather"
         name, is_transposed = sources.get(node.input[index], ("", False))
-        shape, dtype = self._originals.layouts.get(name, ((), None))
+        shape, dtype = self._originals.specs.get(name, ((), None))
         if dtype not in FLOATS or math.prod(shape) < _MIN_ELEMENTS or not _suits(node, shape):
             return [node]
         if is_table and _is_rotary_table(self._originals.array(name)):
@@ -89,7 +89,7 @@ class Narrowing:
         key = name, 1 if self._dtype == "float16" else int(reads_rows != is_transposed)
         if key not in self._stored:
             self._stored[key] = self._store(*key)
-        if (narrow := self._stored[key]) is None:
+        if (compressed := self._stored[key]) is None:
             return [node]
         nodes: list[onnx.NodeProto] = []
 
@@ -98,9 +98,9 @@ class Narrowing:
             nodes.append(helper.make_node(op_type, list(inputs), [result], result, **attributes))
             return [result]
 
-        value, is_half = narrow.names, narrow.attributes is None
-        if narrow.attributes:
-            value = add("DequantizeLinear", value, **narrow.attributes)
+        value, is_half = compressed.names, compressed.attributes is None
+        if compressed.attributes:
+            value = add("DequantizeLinear", value, **compressed.attributes)
         if is_transposed:
             value = add("Transpose", value, perm=[1, 0])
         if is_half and not is_table:
@@ -112,7 +112,7 @@ class Narrowing:
             nodes.append(helper.make_node("Cast", node.output, [result], to=onnx.TensorProto.FLOAT))
         return nodes
 
-    def _store(self, name: str, k_axis: int) -> _Narrow | None:
+    def _store(self, name: str, k_axis: int) -> _Compressed | None:
         """The narrow form of a weight whose products sum over `k_axis`, if it has one."""
         array = self._originals.array(name)
         if not math.isfinite(peak := _peak(array)):
@@ -120,7 +120,7 @@ class Narrowing:
         if self._dtype == "float16":
             if array.dtype != FLOAT32 or peak > float(np.finfo(FLOAT16).max):
                 return None
-            return _Narrow([self._add_weight(f"{name}_float16", array.astype(FLOAT16))], None)
+            return _Compressed([self._add_weight(f"{name}_float16", array.astype(FLOAT16))], None)
         has_whole_blocks = math.prod(array.shape[2:]) == 1 or array.shape[1] % BLOCK == 0
         if self._dtype == "int4" and has_whole_blocks:
             parts, opset = to_blocks(array, k_axis), 21
@@ -131,7 +131,7 @@ class Narrowing:
         self.opset = max(self.opset, opset)
         roles = zip(("quantized", "scale", "zero_point"), parts, strict=False)
         names = [self._add_weight(f"{name}_{role}", part) for role, part in roles]
-        return _Narrow(names, attributes)
+        return _Compressed(names, attributes)
 
     def _fresh(self, hint: str) -> str:
         name, count = hint, 1

@@ -7,21 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from wgpu_runtime.compiler.graph import Graph, Links, Site, fused_layer, sources_of
+from wgpu_runtime.compiler.graph import Graph, Placement, UseDef, fused_layer, sources_of
 from wgpu_runtime.compiler.quantization.weights import (
-    Quantized,
+    QuantizedConstant,
     as_integers,
     as_quantized,
-    coded,
     dequantized,
     from_n_bits,
-    reach,
+    max_l1_norm,
+    pack_weight,
 )
 from wgpu_runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS, INT8, SMALL_INTEGERS, UINT8
 from wgpu_runtime.graph.constant import Constant
 from wgpu_runtime.graph.layer import Layer, operator_name
 from wgpu_runtime.ops.conv.convolution import is_depthwise
-from wgpu_runtime.ops.quantization.quantized_weight import Weight
+from wgpu_runtime.ops.quantization.quantized_weight import QuantizedWeight
 
 _SMALL_ELEMENTS = 1 << 14
 #: The positions of each integer product's right factor and of its zero point.
@@ -36,21 +36,21 @@ _INTEGER_FACTORS = {
 }
 
 
-def keep_weights_narrow(graph: Graph) -> None:
-    links = Links(graph)
+def keep_weights_quantized(graph: Graph) -> None:
+    use_def = UseDef(graph)
     replacements: dict[Layer, list[Layer]] = {}
     for layer in graph.layers:
         new: Layer | None = None
-        if graph.site(layer) is not Site.GPU:
+        if graph.placement(layer) is not Placement.GPU:
             continue
-        if links.is_gpu(layer, "MatMul", "Gemm", "Conv"):
-            new = _product(graph, links, _with_plain_bias(graph, links, layer))
-        elif links.is_gpu(layer, "DequantizeLinear") and (vector := _vector(graph, layer)):
+        if use_def.is_gpu(layer, "MatMul", "Gemm", "Conv"):
+            new = _product(graph, use_def, _with_plain_bias(graph, use_def, layer))
+        elif use_def.is_gpu(layer, "DequantizeLinear") and (vector := _vector(graph, layer)):
             graph.constants[layer.outputs[0]] = vector
             replacements[layer] = []
             continue
-        elif links.is_gpu(layer, "Gather"):
-            new = _embedding(graph, links, layer)
+        elif use_def.is_gpu(layer, "Gather"):
+            new = _embedding(graph, use_def, layer)
         elif operator_name(layer) == "com.microsoft.MatMulNBits":
             new = _n_bits(graph, layer)
         elif operator_name(layer) == "com.microsoft.GatherBlockQuantized":
@@ -70,15 +70,21 @@ def _vector(graph: Graph, layer: Layer) -> Constant | None:
     return dequantized(weight) if is_small and weight.dtype == FLOAT32 else None
 
 
-def _weight_behind(graph: Graph, links: Links, name: str) -> tuple[Quantized, list[Layer]] | None:
+def _weight_behind(
+    graph: Graph, use_def: UseDef, name: str
+) -> tuple[QuantizedConstant, list[Layer]] | None:
     """The weight that `name` is, and the layers between: DequantizeLinear, and any Transpose."""
     parts = []
-    layer = links.producers.get(name)
-    if layer and links.is_gpu(layer, "Transpose") and graph.rank(name) == 2:
+    layer = use_def.producers.get(name)
+    if layer and use_def.is_gpu(layer, "Transpose") and graph.rank(name) == 2:
         if layer.attributes.get("perm", (1, 0)) != (1, 0):
             return None
-        parts, layer = [layer], links.producers.get(layer.inputs[0])
-    if not layer or layer.op_type != "DequantizeLinear" or graph.site(layer) is not Site.GPU:
+        parts, layer = [layer], use_def.producers.get(layer.inputs[0])
+    if (
+        not layer
+        or layer.op_type != "DequantizeLinear"
+        or graph.placement(layer) is not Placement.GPU
+    ):
         return None
     weight = as_quantized(graph, layer)
     return (weight, [layer, *parts]) if weight else None
@@ -89,49 +95,54 @@ def _with_input(layer: Layer, index: int, name: str, parts: Sequence[Layer] = ()
     return dataclasses.replace(layer, inputs=inputs, sources=sources_of([*parts, layer]))
 
 
-def _with_plain(graph: Graph, layer: Layer, index: int, weight: Quantized, by: Layer) -> Layer:
+def _with_plain(
+    graph: Graph, layer: Layer, index: int, weight: QuantizedConstant, by: Layer
+) -> Layer:
     if weight.block:
         return layer
     return _with_input(layer, index, graph.add_constant(by.outputs[0], dequantized(weight)), [by])
 
 
-def _with_plain_bias(graph: Graph, links: Links, layer: Layer) -> Layer:
+def _with_plain_bias(graph: Graph, use_def: UseDef, layer: Layer) -> Layer:
     """A quantised bias is int32, so it is no larger as a float."""
-    found = _weight_behind(graph, links, layer.inputs[2]) if len(layer.inputs) > 2 else None
+    found = _weight_behind(graph, use_def, layer.inputs[2]) if len(layer.inputs) > 2 else None
     if not found or len(found[1]) > 1 or found[0].codes.dtype.itemsize < 4:
         return layer
     return _with_plain(graph, layer, 2, found[0], found[1][0])
 
 
-def _product(graph: Graph, links: Links, layer: Layer) -> Layer:
-    found = _weight_behind(graph, links, layer.inputs[1])
+def _product(graph: Graph, use_def: UseDef, layer: Layer) -> Layer:
+    found = _weight_behind(graph, use_def, layer.inputs[1])
     if not found:
-        return _with_half_weight(graph, links, layer)
+        return _with_half_weight(graph, use_def, layer)
     weight, parts = found
     is_transposed = len(parts) > 1
     shape = weight.codes.shape[:: -1 if is_transposed else 1]
     if layer.op_type != "Conv":
         n_axis = int(is_transposed == bool(layer.attributes.get("transB")))
-        panels = coded(weight, n_axis) if len(shape) == 2 else None
+        panels = pack_weight(weight, n_axis) if len(shape) == 2 else None
     elif (groups := layer.attributes.get("group", 1)) < 1 or len(shape) < 3 or shape[0] % groups:
         return layer
     elif is_depthwise(shape, groups):
         # These few taps are read by a kernel of their own.
         return _with_plain(graph, layer, 1, weight, parts[0])
     else:
-        panels = coded(weight, 0, groups)
+        panels = pack_weight(weight, 0, groups)
     if not panels:
         return layer
     inputs = layer.inputs[0], graph.add_constant(parts[0].inputs[0], panels[1]), *layer.inputs[2:]
-    details: dict[str, Any] = {"weight": Weight(panels[0], shape, weight.dtype), **layer.attributes}
+    details: dict[str, Any] = {
+        "weight": QuantizedWeight(panels[0], shape, weight.dtype),
+        **layer.attributes,
+    }
     return fused_layer("QuantizedProduct", [*parts, layer], inputs, kind=layer.op_type, **details)
 
 
-def _with_half_weight(graph: Graph, links: Links, layer: Layer) -> Layer:
+def _with_half_weight(graph: Graph, use_def: UseDef, layer: Layer) -> Layer:
     """The product's kernels load any float type, so a Cast up to float32 is not needed."""
     name = layer.inputs[1]
-    cast = links.producers.get(name)
-    if cast and links.is_gpu(cast, "Cast") and graph.dtype(name) == FLOAT32:
+    cast = use_def.producers.get(name)
+    if cast and use_def.is_gpu(cast, "Cast") and graph.dtype(name) == FLOAT32:
         if cast.inputs[0] in graph.constants and _is_half(graph.constants[cast.inputs[0]]):
             return _with_input(layer, 1, cast.inputs[0], [cast])
     elif (wide := graph.constants.get(name)) and wide.dtype == FLOAT32 and len(wide.parents) == 1:
@@ -147,8 +158,8 @@ def _is_half(constant: Constant) -> bool:
     return constant.dtype in (FLOAT16, BFLOAT16)
 
 
-def _embedding(graph: Graph, links: Links, layer: Layer) -> Layer | None:
-    found = _weight_behind(graph, links, layer.inputs[0])
+def _embedding(graph: Graph, use_def: UseDef, layer: Layer) -> Layer | None:
+    found = _weight_behind(graph, use_def, layer.inputs[0])
     if (
         not found
         or len(found[0].codes.shape) != 2
@@ -157,10 +168,10 @@ def _embedding(graph: Graph, links: Links, layer: Layer) -> Layer | None:
         return None
     weight, parts = found
     n_axis = len(parts) - 1
-    if not (panels := coded(weight, n_axis)):
+    if not (panels := pack_weight(weight, n_axis)):
         return None
     inputs = graph.add_constant(parts[0].inputs[0], panels[1]), layer.inputs[1]
-    table = Weight(panels[0], weight.codes.shape[:: -1 if n_axis else 1], weight.dtype)
+    table = QuantizedWeight(panels[0], weight.codes.shape[:: -1 if n_axis else 1], weight.dtype)
     return fused_layer("QuantizedGather", [*parts, layer], inputs, weight=table)
 
 
@@ -171,23 +182,23 @@ def _blocked_embedding(graph: Graph, layer: Layer) -> Layer | None:
     axes = layer.attributes.get("gather_axis", 0), layer.attributes.get("quantize_axis", 1)
     if not codes or not scales or None in parts or codes.dtype not in SMALL_INTEGERS:
         return None
-    weight = Quantized(
+    weight = QuantizedConstant(
         codes, scales, zeros, 1, layer.attributes.get("block_size", 128), scales.dtype
     )
     is_table = len(codes.shape) == 2 and axes in ((0, 1), (0, -1)) and scales.dtype in FLOATS
-    if not is_table or not (panels := coded(weight, 0)):
+    if not is_table or not (panels := pack_weight(weight, 0)):
         return None
     inputs = graph.add_constant(layer.inputs[0], panels[1]), layer.inputs[1]
-    table = Weight(panels[0], codes.shape, weight.dtype)
+    table = QuantizedWeight(panels[0], codes.shape, weight.dtype)
     return fused_layer("QuantizedGather", [layer], inputs, weight=table)
 
 
 def _n_bits(graph: Graph, layer: Layer) -> Layer | None:
     weight = from_n_bits(graph, layer)
-    if not weight or not (panels := coded(weight, 0)):
+    if not weight or not (panels := pack_weight(weight, 0)):
         return None
     inputs = layer.inputs[0], graph.add_constant(layer.inputs[1], panels[1]), *layer.inputs[5:]
-    matrix = Weight(panels[0], weight.codes.shape[::-1], weight.dtype)
+    matrix = QuantizedWeight(panels[0], weight.codes.shape[::-1], weight.dtype)
     return fused_layer("QuantizedProduct", [layer], inputs, kind="MatMul", weight=matrix)
 
 
@@ -206,8 +217,11 @@ def _integer_product(graph: Graph, layer: Layer, at: int, zero_at: int) -> Layer
     elif layer.attributes.get("transB"):
         shape, n_axis = shape[::-1], 0
     weight = as_integers(codes, zeros, n_axis)
-    if not (panels := coded(weight, n_axis, groups)):
+    if not (panels := pack_weight(weight, n_axis, groups)):
         return None
     layer = _with_input(layer, at, graph.add_constant(name, panels[1]))
-    attributes = {**layer.attributes, "weight": Weight(panels[0], shape, FLOAT32, reach(weight))}
+    attributes = {
+        **layer.attributes,
+        "weight": QuantizedWeight(panels[0], shape, FLOAT32, max_l1_norm(weight)),
+    }
     return dataclasses.replace(layer, attributes=MappingProxyType(attributes))

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Literal
 
-from wgpu_runtime.compiler.quantization.compression import Narrowing, names_read
+from wgpu_runtime.compiler.quantization.compression import WeightCompressor, names_read
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.graph.loader import load
 from wgpu_runtime.graph.model import Model, check_model, model_data
@@ -22,11 +22,11 @@ def quantize(model: Model, dtype: Literal["float16", "int8", "int4"]) -> Model:
         raise InputError(
             f'Weights cannot be quantised to {dtype!r}. Pass "float16", "int8" or "int4".'
         )
-    proto, narrowing = data.without_weights(), Narrowing(data, dtype)
-    narrowing.rewrite(proto.graph)
+    proto, compressor = data.without_weights(), WeightCompressor(data, dtype)
+    compressor.rewrite(proto.graph)
     read = {*data.outputs, *names_read(proto.graph.node)}
-    weights = {name: data.weights.array(name) for name in data.weights.layouts if name in read}
-    weights.update(narrowing.weights)
-    proto = raise_opset(proto, weights, narrowing.opset)
+    weights = {name: data.weights.array(name) for name in data.weights.specs if name in read}
+    weights.update(compressor.weights)
+    proto = raise_opset(proto, weights, compressor.opset)
     embed_weights(proto, weights)
     return Model(replace(model_data(load(proto)), name=f"{data.name} as {dtype}"))

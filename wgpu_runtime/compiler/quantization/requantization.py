@@ -3,7 +3,7 @@
 import dataclasses
 from types import MappingProxyType
 
-from wgpu_runtime.compiler.graph import Graph, Links, Site, fused_layer, sources_of
+from wgpu_runtime.compiler.graph import Graph, Placement, UseDef, fused_layer, sources_of
 from wgpu_runtime.dtypes import FLOAT32, UINT8
 from wgpu_runtime.graph.layer import Layer, reads_of
 from wgpu_runtime.ops.elementwise.formula import IDENTITY, Formula, Input, Scalar
@@ -12,20 +12,20 @@ from wgpu_runtime.ops.quantization.linear import named_type
 from wgpu_runtime.ops.registry import FUSED, find_operator
 
 #: A longer formula would overflow a dispatch's uniforms.
-_MAX_STEPS = 28
+_MAX_INSTRUCTIONS = 28
 
 
 def fuse_requantization(graph: Graph) -> None:
-    links = Links(graph)
+    use_def = UseDef(graph)
     replacements: dict[Layer, list[Layer]] = {}
     for layer in graph.layers:
-        if not (formula := _as_formula(graph, links, layer)):
+        if not (formula := _as_formula(graph, use_def, layer)):
             continue
         name = layer.inputs[0]
-        source = links.producers.get(name)
+        source = use_def.producers.get(name)
         joined = None
-        if source and len(links.readers[name]) == 1 and not links.is_output(name):
-            is_on_gpu = graph.site(source) is Site.GPU
+        if source and len(use_def.readers[name]) == 1 and not use_def.is_output(name):
+            is_on_gpu = graph.placement(source) is Placement.GPU
             joined = (
                 _joined(replacements.get(source, [source])[0], formula, layer)
                 if is_on_gpu
@@ -37,9 +37,9 @@ def fuse_requantization(graph: Graph) -> None:
     graph.replace(replacements)
 
 
-def _as_formula(graph: Graph, links: Links, layer: Layer) -> Formula | None:
+def _as_formula(graph: Graph, use_def: UseDef, layer: Layer) -> Formula | None:
     """If it has one constant float32 scale and one zero point, which can travel as uniforms."""
-    if not links.is_gpu(layer, "QuantizeLinear", "DequantizeLinear"):
+    if not use_def.is_gpu(layer, "QuantizeLinear", "DequantizeLinear"):
         return None
     values = [value for name in layer.inputs[1:] if (value := graph.scalar(name)) is not None]
     if len(values) < len(layer.inputs) - 1 or values[0].dtype != FLOAT32:
@@ -72,7 +72,7 @@ def _joined(source: Layer, formula: Formula, layer: Layer) -> Layer | None:
     else:
         return None
     whole = source.attributes.get(key, IDENTITY).then(formula)
-    if len(whole.steps) > _MAX_STEPS:
+    if len(whole.instructions) > _MAX_INSTRUCTIONS:
         return None
     attributes = MappingProxyType({**source.attributes, key: whole})
     sources = sources_of([source, layer])

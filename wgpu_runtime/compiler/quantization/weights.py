@@ -11,13 +11,13 @@ from wgpu_runtime.dtypes import FLOAT32, FLOATS, INT8, UINT8, UINT32, Array, DTy
 from wgpu_runtime.graph.constant import Constant
 from wgpu_runtime.graph.layer import Layer
 from wgpu_runtime.ops.linalg.gemm import panel_shape, to_panels
-from wgpu_runtime.ops.quantization.encoding import Coding
+from wgpu_runtime.ops.quantization.encoding import Encoding
 from wgpu_runtime.ops.quantization.linear import named_type
 from wgpu_runtime.ops.quantization.rules import CODE_BITS, code_range
 from wgpu_runtime.sizes import ceil_div
 
 
-class Quantized(NamedTuple):
+class QuantizedConstant(NamedTuple):
     """The inputs and attributes of a DequantizeLinear, all constant."""
 
     codes: Constant
@@ -46,13 +46,13 @@ class Quantized(NamedTuple):
         return grid if given == {grid} else None
 
 
-def as_quantized(graph: Graph, layer: Layer) -> Quantized | None:
+def as_quantized(graph: Graph, layer: Layer) -> QuantizedConstant | None:
     """What a DequantizeLinear makes, if that is a weight."""
     if not all(name in graph.constants for name in layer.inputs):
         return None
     codes, scales, *zeros = (graph.constants[name] for name in layer.inputs)
     axis = layer.attributes.get("axis", 1)
-    weight = Quantized(
+    weight = QuantizedConstant(
         codes,
         scales,
         zeros[0] if zeros else None,
@@ -63,7 +63,7 @@ def as_quantized(graph: Graph, layer: Layer) -> Quantized | None:
     return weight if weight.grid is not None and weight.dtype in FLOATS else None
 
 
-def from_n_bits(graph: Graph, layer: Layer) -> Quantized | None:
+def from_n_bits(graph: Graph, layer: Layer) -> QuantizedConstant | None:
     """The [N, K] weight of a MatMulNBits, if it is constant and in the usual form."""
     names = (*layer.inputs[1:], "", "")[:4]
     packed, scales, zeros = (graph.constants.get(name) for name in names[:3])
@@ -91,7 +91,7 @@ def from_n_bits(graph: Graph, layer: Layer) -> Quantized | None:
     grid = Constant.derive(
         ("grid", n), (n, blocks), scales.dtype, lambda x: x.reshape(n, -1), [scales]
     )
-    return Quantized(codes, grid, zeros, 1, block, scales.dtype)
+    return QuantizedConstant(codes, grid, zeros, 1, block, scales.dtype)
 
 
 def _unpack(shape: Shape, dtype: DType, packed: Array) -> Array:
@@ -100,13 +100,13 @@ def _unpack(shape: Shape, dtype: DType, packed: Array) -> Array:
     return codes.reshape(shape[0], -1)[:, : shape[1]].view(dtype)
 
 
-def as_integers(codes: Constant, zeros: Constant | None, n_axis: int) -> Quantized:
+def as_integers(codes: Constant, zeros: Constant | None, n_axis: int) -> QuantizedConstant:
     """The factor of an integer product: its scale is 1."""
     one = Constant("one", (), FLOAT32, functools.partial(np.ones, (), FLOAT32))
-    return Quantized(codes, one, zeros, n_axis, 0, FLOAT32)
+    return QuantizedConstant(codes, one, zeros, n_axis, 0, FLOAT32)
 
 
-def reach(weight: Quantized) -> int:
+def max_l1_norm(weight: QuantizedConstant) -> int:
     """Of such a factor, the largest sum of a column's magnitudes."""
     values = weight.codes.array().astype(np.int16)
     if weight.zeros:
@@ -115,11 +115,11 @@ def reach(weight: Quantized) -> int:
     return int(np.abs(values, out=values).sum(others, np.int64).max())
 
 
-def dequantized(weight: Quantized) -> Constant:
+def dequantized(weight: QuantizedConstant) -> Constant:
     """Of a weight that is not in blocks."""
-    recipe = "dequantized", weight.grid, weight.dtype
+    transform = "dequantized", weight.grid, weight.dtype
     compute = functools.partial(_dequantize, weight.grid or (), weight.dtype)
-    return Constant.derive(recipe, weight.codes.shape, weight.dtype, compute, weight.parts)
+    return Constant.derive(transform, weight.codes.shape, weight.dtype, compute, weight.parts)
 
 
 def _dequantize(grid: Shape, dtype: DType, codes: Array, *parameters: Array) -> Array:
@@ -131,7 +131,9 @@ def _on_grid(parameter: Array, grid: Shape) -> Array:
     return np.broadcast_to(parameter.reshape(grid if parameter.size > 1 else ()), grid)
 
 
-def coded(weight: Quantized, n_axis: int, groups: int = 0) -> tuple[Coding, Constant] | None:
+def pack_weight(
+    weight: QuantizedConstant, n_axis: int, groups: int = 0
+) -> tuple[Encoding, Constant] | None:
     """Its panels, with columns along `n_axis`, if they can hold it. Filters have `groups`."""
     shape, grid, dtype = weight.codes.shape, weight.grid, weight.codes.dtype
     bits = CODE_BITS.get(dtype, 32)
@@ -147,15 +149,15 @@ def coded(weight: Quantized, n_axis: int, groups: int = 0) -> tuple[Coding, Cons
             return None
     bits, lowest = max(bits, 4), code_range(dtype)[0]
     zeros = weight.zeros.array().astype(np.int16) if weight.zeros else 0
-    coding = Coding(bits, block, bool(np.any(zeros - lowest != 1 << (bits - 1))))
-    recipe = "coded", coding, grid, n_axis, groups
-    panels = (*[groups] * bool(groups), *panel_shape(coding.words(k), n // (groups or 1)))
-    compute = functools.partial(_encode, *recipe[1:])
-    return coding, Constant.derive(recipe, panels, UINT32, compute, weight.parts)
+    encoding = Encoding(bits, block, bool(np.any(zeros - lowest != 1 << (bits - 1))))
+    transform = "coded", encoding, grid, n_axis, groups
+    panels = (*[groups] * bool(groups), *panel_shape(encoding.words(k), n // (groups or 1)))
+    compute = functools.partial(_encode, *transform[1:])
+    return encoding, Constant.derive(transform, panels, UINT32, compute, weight.parts)
 
 
 def _encode(
-    coding: Coding,
+    encoding: Encoding,
     grid: Shape,
     n_axis: int,
     groups: int,
@@ -170,7 +172,7 @@ def _encode(
         return np.broadcast_to(rows, (count, rows.shape[1]))
 
     zeros = np.zeros((), codes.dtype) if zeros is None else zeros
-    words = coding.encode(
+    words = encoding.encode(
         by_column(_unsigned(codes)),
         by_column(_on_grid(scales, grid)),
         by_column(_on_grid(_unsigned(zeros), grid)),

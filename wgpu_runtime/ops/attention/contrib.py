@@ -12,7 +12,7 @@ from wgpu_runtime.ops.attention.heads import (
     Band,
     Stage,
     attend_heads,
-    counting,
+    index_range,
     merge_heads,
     per_batch,
     split_heads,
@@ -54,7 +54,7 @@ def _padding_bias(ctx: Context, mask: View, q: View, keys: int, hidden: float) -
     if mask.ndim == 1:
         if mask.size not in (batch, 2 * batch, 3 * batch + 2):
             raise InputError(f"a mask of {mask.size} lengths does not suit a batch of {batch}")
-        index = counting(ctx, 0, keys)
+        index = index_range(ctx, 0, keys)
         keep = "Less", index, per_batch(ctx, mask.sliced(0, 0, batch), batch)
         if mask.size == 2 * batch:
             starts = per_batch(ctx, mask.sliced(0, batch, batch), batch)
@@ -298,7 +298,7 @@ def group_query_attention(
         scale=scale or None,
         masks=[]
         if causal
-        else [("LessOrEqual", counting(ctx, 0, total), per_batch(ctx, last, batch))],
+        else [("LessOrEqual", index_range(ctx, 0, total), per_batch(ctx, last, batch))],
         biases=[attention_bias] if attention_bias else [],
         band=band if causal else None,
         softcap=max(softcap, 0.0),
@@ -321,7 +321,7 @@ def _token_positions(
         return given.restrided((), ()), 0
     if given is not None:
         return given, None
-    return (counting(ctx, 0, 1), 0) if is_prompt else (last, 1 - length)
+    return (index_range(ctx, 0, 1), 0) if is_prompt else (last, 1 - length)
 
 
 def _append(

@@ -67,7 +67,7 @@ def with_past(
     return concat(ctx, past_key, k, axis=2), concat(ctx, past_value, v, axis=2)
 
 
-def counting(ctx: Context, start: int, stop: int) -> View:
+def index_range(ctx: Context, start: int, stop: int) -> View:
     return ctx.upload(np.arange(start, stop, dtype=INT32))
 
 
@@ -191,7 +191,7 @@ def _scores(
 
 def _band_mask(ctx: Context, band: Band, batch: int, queries: int, keys: int) -> View:
     """It depends only on key - query, so all rows are shifted views of one."""
-    distance: Expression = counting(ctx, -queries - band.offset, keys + 1 - band.offset)
+    distance: Expression = index_range(ctx, -queries - band.offset, keys + 1 - band.offset)
     if band.shifts is not None:
         distance = "Sub", distance, per_batch(ctx, band.shifts, batch, rank=2)
     tests: list[Expression] = []
@@ -199,7 +199,7 @@ def _band_mask(ctx: Context, band: Band, batch: int, queries: int, keys: int) ->
         tests.append(("GreaterOrEqual", distance, Scalar.of(-min(band.left, 2**30), INT32)))
     if band.right is not None:
         tests.append(("LessOrEqual", distance, Scalar.of(min(band.right, 2**30), INT32)))
-    row = compute(ctx, _fold("And", tests)).broadcast((batch, queries + keys + 1))
+    row = compute(ctx, _chain("And", tests)).broadcast((batch, queries + keys + 1))
     between, step = row.strides
     return row.restrided((batch, 1, queries, keys), (between, 0, -step, step), queries * step)
 
@@ -213,13 +213,13 @@ def _combine(
     as_bias: bool,
 ) -> View | None:
     if not masks:
-        return compute(ctx, _fold("Add", biases)) if biases else None
-    keep = _fold("And", masks)
+        return compute(ctx, _chain("Add", biases)) if biases else None
+    keep = _chain("And", masks)
     if not biases and not as_bias:
         return compute(ctx, keep)
-    kept = _fold("Add", biases) if biases else Scalar.of(0, real)
+    kept = _chain("Add", biases) if biases else Scalar.of(0, real)
     return compute(ctx, ("Where", keep, kept, Scalar.of(-math.inf, real)))
 
 
-def _fold(op_type: str, parts: Sequence[Expression]) -> Expression:
+def _chain(op_type: str, parts: Sequence[Expression]) -> Expression:
     return functools.reduce(lambda a, b: (op_type, a, b), parts)

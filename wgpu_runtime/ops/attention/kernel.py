@@ -7,7 +7,7 @@ from wgpu_runtime.errors import InputError
 from wgpu_runtime.gpu.kernel import Param
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.epilogue import Epilogue
-from wgpu_runtime.ops.elementwise.formula import Formula, Input, Result, Scalar, Step
+from wgpu_runtime.ops.elementwise.formula import Formula, Input, Instruction, Intermediate, Scalar
 from wgpu_runtime.ops.elementwise.kernel import copy, evaluate
 from wgpu_runtime.ops.index.movement import pad
 from wgpu_runtime.ops.linalg.matmul import product
@@ -21,7 +21,11 @@ from wgpu_runtime.sizes import ceil_div
 MAX_HEAD_SIZE = 256
 
 _NAN_TO_ZERO = Formula(
-    1, (Step("IsNaN", (Input(0),)), Step("Where", (Result(0), Scalar.of(0, FLOAT32), Input(0))))
+    1,
+    (
+        Instruction("IsNaN", (Input(0),)),
+        Instruction("Where", (Intermediate(0), Scalar.of(0, FLOAT32), Input(0))),
+    ),
 )
 
 

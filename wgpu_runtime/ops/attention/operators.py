@@ -13,7 +13,7 @@ from wgpu_runtime.ops.attention.heads import (
     Band,
     Stage,
     attend_heads,
-    counting,
+    index_range,
     merge_heads,
     per_batch,
     split_heads,
@@ -82,7 +82,7 @@ def attention(
     if mask is not None:
         (masks if mask.dtype == BOOL else biases).append(_padded_mask(ctx, mask, keys, real))
     if lengths is not None and band.right != 0:
-        masks.append(("Less", counting(ctx, 0, keys), per_batch(ctx, lengths, batch)))
+        masks.append(("Less", index_range(ctx, 0, keys), per_batch(ctx, lengths, batch)))
     out, *scores = attend_heads(
         ctx,
         *(compute(ctx, cast(x, real)) if real == FLOAT64 else x for x in (q, k, v)),

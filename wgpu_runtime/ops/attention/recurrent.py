@@ -18,9 +18,9 @@ from wgpu_runtime.ops.elementwise.expression import (
     cast,
     compute,
     compute_into,
-    flatten,
+    to_formula,
 )
-from wgpu_runtime.ops.elementwise.formula import Compiled, Input, Scalar, compile_formula
+from wgpu_runtime.ops.elementwise.formula import CompiledFormula, Input, Scalar, compile_formula
 from wgpu_runtime.ops.elementwise.kernel import dense, fill, reshape
 from wgpu_runtime.ops.linalg.gemm import panel_shape, to_panels
 from wgpu_runtime.ops.linalg.matmul import product, source_shape
@@ -31,7 +31,7 @@ from wgpu_runtime.ops.view import Packed, View
 from wgpu_runtime.sizes import ceil_div
 
 
-class _Cell(NamedTuple):
+class _CellType(NamedTuple):
     name: str
     gates: int
     #: The default ones.
@@ -41,9 +41,9 @@ class _Cell(NamedTuple):
 
 
 _CELLS = (
-    _Cell("RNN", 1, ("Tanh",), 1),
-    _Cell("GRU", 3, ("Sigmoid", "Tanh"), 1),
-    _Cell("LSTM", 4, ("Sigmoid", "Tanh", "Tanh"), 2),
+    _CellType("RNN", 1, ("Tanh",), 1),
+    _CellType("GRU", 3, ("Sigmoid", "Tanh"), 1),
+    _CellType("LSTM", 4, ("Sigmoid", "Tanh", "Tanh"), 2),
 )
 #: For each direction that it has, whether that runs backwards.
 _DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
@@ -83,7 +83,7 @@ def _pack_weight(layer: Layer, constants: Mapping[int, Shape]) -> dict[int, Pack
 
 
 def _recur(
-    cell: _Cell,
+    cell: _CellType,
     ctx: Context,
     x: View,
     w: View,
@@ -166,7 +166,7 @@ def _project(ctx: Context, x: View, w: View) -> View:
 
 
 def check_cell(
-    cell: _Cell,
+    cell: _CellType,
     shapes: Sequence[Shape | None],
     direction: str,
     layout: int,
@@ -196,13 +196,13 @@ def check_cell(
 
 
 def _functions(
-    cell: _Cell,
+    cell: _CellType,
     ways: int,
     names: Sequence[str],
     alphas: Sequence[float],
     betas: Sequence[float],
     real: DType,
-) -> list[Compiled]:
+) -> list[CompiledFormula]:
     """The activations, direction by direction. Each takes the next alpha or beta if it has one."""
     count = ways * len(cell.activations)
     names = (names or cell.activations * ways)[:count]
@@ -212,7 +212,7 @@ def _functions(
     for index, name in enumerate(names):
         op_type, defaults = _ACTIVATIONS[name.lower()]
         values = [next(rest, default) for rest, default in zip(given, defaults, strict=False)]
-        formula, _ = flatten(_activation(op_type, values, real), supplied=1)
+        formula, _ = to_formula(_activation(op_type, values, real), supplied=1)
         functions.append(compile_formula(formula, (real,), f"activation{index}_"))
     return functions
 
@@ -231,7 +231,7 @@ def _run_steps(
     reads: Mapping[str, View],
     state: View,
     y: View,
-    functions: Sequence[Compiled],
+    functions: Sequence[CompiledFormula],
     clip: float | None,
     phases: Sequence[str],
     **constants: Hashable,

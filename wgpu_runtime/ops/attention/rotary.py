@@ -14,7 +14,7 @@ _BOUNDS = [f"{half}_{part}" for half in ("high", "low") for part in ("start", "e
 
 
 @operator("Rotation", domain=FUSED, types=FLOATS, host=_BOUNDS)
-def rotation(
+def fused_rotary_embedding(
     ctx: Context,
     x: View,
     cos: View,

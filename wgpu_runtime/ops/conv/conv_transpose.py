@@ -16,12 +16,17 @@ from wgpu_runtime.gpu.kernel import Param
 from wgpu_runtime.gpu.target import MIB
 from wgpu_runtime.graph.layer import Layer
 from wgpu_runtime.ops.context import Context
-from wgpu_runtime.ops.conv.windows import Window, channels_last, make_window, transposed_window
+from wgpu_runtime.ops.conv.windows import (
+    SlidingWindow,
+    channels_last,
+    make_window,
+    transposed_window,
+)
 from wgpu_runtime.ops.elementwise.epilogue import ADD_BIAS, Epilogue
-from wgpu_runtime.ops.elementwise.formula import IDENTITY, Compiled, Formula
+from wgpu_runtime.ops.elementwise.formula import IDENTITY, CompiledFormula, Formula
 from wgpu_runtime.ops.elementwise.kernel import THREADS, copy, lane_modes, reshape, vector_names
 from wgpu_runtime.ops.index.movement import integers
-from wgpu_runtime.ops.linalg.gemm import Form, multiply_matrices, panel_shape, to_panels
+from wgpu_runtime.ops.linalg.gemm import MatrixFormat, multiply_matrices, panel_shape, to_panels
 from wgpu_runtime.ops.linalg.matmul import source_shape
 from wgpu_runtime.ops.reals import real_type
 from wgpu_runtime.ops.registry import Packing, operator
@@ -100,7 +105,7 @@ def conv_transpose(
     products = ctx.empty((max(_pixels(part) for _, part, _ in parts), group, columns), real)
     for part, source, results in parts:
         taps = _products(ctx, source, w, products.sliced(0, 0, _pixels(source)), filters[1])
-        _fold(ctx, part, taps, [_in_groups(view, group) for view in results], compiled)
+        _overlap_add(ctx, part, taps, [_in_groups(view, group) for view in results], compiled)
     return rest.finish(ctx, out)
 
 
@@ -121,8 +126,8 @@ def _in_groups(x: View, groups: int) -> View:
 
 
 def _parts(
-    window: Window, x: View, results: Sequence[View], pixels: int, span: int
-) -> Iterator[tuple[Window, View, Sequence[View]]]:
+    window: SlidingWindow, x: View, results: Sequence[View], pixels: int, span: int
+) -> Iterator[tuple[SlidingWindow, View, Sequence[View]]]:
     """Cut the results until each part fits `span` bytes and draws on at most `pixels` of `x`."""
     shape = results[0].shape
     is_wide = max(view.span_bytes for view in results) > span
@@ -148,7 +153,7 @@ def _parts(
 
 
 def _products(ctx: Context, x: View, w: View, out: View, channels: int) -> View:
-    """Fills `out`, which is [pixels, groups, columns], and returns it as `_fold` reads it."""
+    """Multiply into `out`, [pixels, groups, columns]. Returns it as `_overlap_add` reads it."""
     pixels, groups, columns = out.shape
     if pixels:
         rows = x.permuted(channels_last(x.ndim))
@@ -158,14 +163,16 @@ def _products(ctx: Context, x: View, w: View, out: View, channels: int) -> View:
         ):
             rows = copy(ctx, rows)
         left, result = (view.permuted((1, 0, 2)) for view in (rows, out))
-        multiply_matrices(ctx, left, w, Form.of(w), result, Epilogue().compile(out.dtype), ())
+        multiply_matrices(
+            ctx, left, w, MatrixFormat.of(w), result, Epilogue().compile(out.dtype), ()
+        )
     taps = reshape(ctx, out, (x.shape[0], *x.shape[2:], groups, columns // channels, channels))
     rank = x.ndim - 2
     return taps.permuted((0, rank + 1, rank + 3, rank + 2, *range(1, rank + 1)))
 
 
-def _fold(
-    ctx: Context, window: Window, x: View, results: Sequence[View], epilogue: Compiled
+def _overlap_add(
+    ctx: Context, window: SlidingWindow, x: View, results: Sequence[View], epilogue: CompiledFormula
 ) -> None:
     """Shapes as in shaders/conv/overlap_add.wgsl. `results` are y and the extra operands."""
     out, *extras = results
@@ -224,5 +231,5 @@ def col2im(
     if out.size:
         blocks = reshape(ctx, x, (x.shape[0], 1, out.shape[1], taps, *window.output))
         for source, target in pieces([blocks, out.unsqueezed(1)], ctx.target.max_span, 3):
-            _fold(ctx, window, source, [target], Epilogue().compile(x.dtype))
+            _overlap_add(ctx, window, source, [target], Epilogue().compile(x.dtype))
     return out

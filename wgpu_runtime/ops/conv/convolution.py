@@ -15,9 +15,9 @@ from wgpu_runtime.gpu.kernel import Param
 from wgpu_runtime.graph.layer import Layer
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.conv import winograd
-from wgpu_runtime.ops.conv.windows import Window, channels_last, make_window, window_pieces
+from wgpu_runtime.ops.conv.windows import SlidingWindow, channels_last, make_window, window_pieces
 from wgpu_runtime.ops.elementwise.epilogue import ADD_BIAS, Epilogue, finish_params
-from wgpu_runtime.ops.elementwise.formula import IDENTITY, Compiled, Formula
+from wgpu_runtime.ops.elementwise.formula import IDENTITY, CompiledFormula, Formula
 from wgpu_runtime.ops.elementwise.kernel import (
     THREADS,
     copy,
@@ -27,8 +27,8 @@ from wgpu_runtime.ops.elementwise.kernel import (
     vector_names,
 )
 from wgpu_runtime.ops.linalg.gemm import (
-    Form,
-    Left,
+    LeftOperand,
+    MatrixFormat,
     multiply,
     multiply_matrices,
     panel_shape,
@@ -128,7 +128,7 @@ def conv(
     for part, source, targets in window_pieces(window, x, results, ctx.target.max_span):
         if depthwise:
             _depthwise(ctx, part, source, w, compiled, targets)
-        elif group == 1 and not is_wide and winograd.wins(ctx, part, source, w, targets[0]):
+        elif group == 1 and not is_wide and winograd.is_faster(ctx, part, source, w, targets[0]):
             winograd.convolve(ctx, part, source, w, compiled, targets)
         else:
             _as_product(ctx, part, source, w, group, compiled, targets)
@@ -161,14 +161,14 @@ def _by_pixel(ctx: Context, view: View) -> View:
 
 def _as_product(
     ctx: Context,
-    window: Window,
+    window: SlidingWindow,
     x: View,
     w: View,
     groups: int,
-    epilogue: Compiled,
+    epilogue: CompiledFormula,
     results: Sequence[View],
 ) -> None:
-    form, channels = Form.of(w), x.shape[1] // groups
+    b_format, channels = MatrixFormat.of(w), x.shape[1] // groups
     out, *extras = (rows for view in results if (rows := _pixel_rows(view, groups)))
     assert len(extras) == len(results) - 1
     is_matrix = window.is_pointwise and x.shape[2:] == window.output and channels
@@ -177,7 +177,7 @@ def _as_product(
         w, out, *extras = (view.permuted(range(1, view.ndim)) for view in (w, out, *extras))
         matrix = matrix and matrix.permuted((1, 2))
     if matrix:
-        multiply_matrices(ctx, matrix, w, form, out, epilogue, extras)
+        multiply_matrices(ctx, matrix, w, b_format, out, epilogue, extras)
         return
     has_vectors = channels % 4 == 0 and x.has_vectors(1)
     params: dict[str, Param] = {
@@ -186,16 +186,23 @@ def _as_product(
         "tap": (*window.kernel, channels),
         "a_strides": x.strides,
     }
-    left = Left(x, "rows_of_windows", has_vectors, (channels * x.strides[1],)[: groups - 1], params)
-    multiply(ctx, left, math.prod(window.kernel) * channels, w, form, out, epilogue, extras)
+    left = LeftOperand(
+        x, "rows_of_windows", has_vectors, (channels * x.strides[1],)[: groups - 1], params
+    )
+    multiply(ctx, left, math.prod(window.kernel) * channels, w, b_format, out, epilogue, extras)
 
 
 def _depthwise(
-    ctx: Context, window: Window, x: View, w: View, epilogue: Compiled, results: Sequence[View]
+    ctx: Context,
+    window: SlidingWindow,
+    x: View,
+    w: View,
+    epilogue: CompiledFormula,
+    results: Sequence[View],
 ) -> None:
     if x.ndim == 3:
         x, results = x.unsqueezed(2), [view.unsqueezed(2) for view in results]
-        window = Window(*((1, *field) for field in window))._replace(
+        window = SlidingWindow(*((1, *field) for field in window))._replace(
             pads_before=(0, *window.pads_before)
         )
     out, *extras = results

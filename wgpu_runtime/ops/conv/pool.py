@@ -11,7 +11,7 @@ from wgpu_runtime.gpu.kernel import Param
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.conv.windows import (
     ChannelLanes,
-    Window,
+    SlidingWindow,
     make_window,
     order_like,
     transposed_window,
@@ -35,21 +35,26 @@ _WHOLE_IMAGE = {
 }
 
 
-def _within_padding(window: Window, x: View) -> Window:
+def _within_padding(window: SlidingWindow, x: View) -> SlidingWindow:
     """With `ceil_mode`, a window may be far larger than the padded image."""
     lengths = map(sum, zip(window.pads_before, x.shape[2:], window.pads_after, strict=True))
     taps = (max(ceil_div(n, gap), 1) for n, gap in zip(lengths, window.dilations, strict=True))
     return window._replace(kernel=tuple(map(min, window.kernel, taps)))
 
 
-def _is_global(window: Window, x: View) -> bool:
+def _is_global(window: SlidingWindow, x: View) -> bool:
     is_padded = any(window.pads_before + window.pads_after)
     is_whole = window.kernel == window.reach == x.shape[2:] and math.prod(window.output) == 1
     return is_whole and not is_padded and math.prod(window.kernel) > _MANY_TAPS
 
 
 def _pool(
-    ctx: Context, x: View, window: Window, mode: str, power: float = 1.0, numbering: Shape = ()
+    ctx: Context,
+    x: View,
+    window: SlidingWindow,
+    mode: str,
+    power: float = 1.0,
+    numbering: Shape = (),
 ) -> list[View]:
     """With `numbering`, the strides by which to count the elements of `x`, it gives indices too."""
     window = _within_padding(window, x)

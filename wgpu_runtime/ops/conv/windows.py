@@ -13,7 +13,7 @@ from wgpu_runtime.sizes import ceil_div
 _AUTO_PADS = ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
-class Window(NamedTuple):
+class SlidingWindow(NamedTuple):
     """Each field has one entry for each spatial axis."""
 
     kernel: Shape
@@ -71,7 +71,7 @@ def make_window(
     pads: Sequence[int] | None,
     auto_pad: str,
     ceil_mode: int = 0,
-) -> Window:
+) -> SlidingWindow:
     rank = len(kernel)
     steps, gaps, amounts = _checked(x, kernel, strides, dilations, pads, auto_pad)
     before, after, output = list(amounts[:rank]), list(amounts[rank:]), []
@@ -90,7 +90,7 @@ def make_window(
         if count < (1 if dim else 0):
             raise InputError(f"a window of {reach} does not fit a padded length of {room + reach}")
         output.append(count)
-    return Window(tuple(kernel), steps, gaps, tuple(before), tuple(after), tuple(output))
+    return SlidingWindow(tuple(kernel), steps, gaps, tuple(before), tuple(after), tuple(output))
 
 
 def transposed_window(
@@ -102,7 +102,7 @@ def transposed_window(
     auto_pad: str = "NOTSET",
     output_padding: Sequence[int] | None = None,
     output_shape: Sequence[int] | None = None,
-) -> Window:
+) -> SlidingWindow:
     """Here `x` has a position for each window, and `output` is the image that they slide over."""
     rank = len(kernel)
     steps, gaps, amounts = _checked(x, kernel, strides, dilations, pads, auto_pad)
@@ -119,7 +119,7 @@ def transposed_window(
         output.append(full - before[axis] - after[axis])
     if min(output) < 0:
         raise InputError(f"its result would have the shape {tuple(output)}")
-    return Window(tuple(kernel), steps, gaps, tuple(before), tuple(after), tuple(output))
+    return SlidingWindow(tuple(kernel), steps, gaps, tuple(before), tuple(after), tuple(output))
 
 
 def channels_last(rank: int) -> tuple[int, ...]:
@@ -127,8 +127,8 @@ def channels_last(rank: int) -> tuple[int, ...]:
 
 
 def window_pieces(
-    window: Window, x: View, outputs: Sequence[View], limit: int, cut_channels: bool = False
-) -> Iterator[tuple[Window, View, Sequence[View]]]:
+    window: SlidingWindow, x: View, outputs: Sequence[View], limit: int, cut_channels: bool = False
+) -> Iterator[tuple[SlidingWindow, View, Sequence[View]]]:
     """Cut the work until `x` and all `outputs`, which have the result's shape, fit a binding.
 
     A piece's pads may be negative: its window then starts inside its part of `x`.

@@ -12,11 +12,11 @@ from wgpu_runtime.dtypes import FLOAT32, Shape
 from wgpu_runtime.gpu.kernel import Param
 from wgpu_runtime.gpu.target import MIB
 from wgpu_runtime.ops.context import Context
-from wgpu_runtime.ops.conv.windows import Window
+from wgpu_runtime.ops.conv.windows import SlidingWindow
 from wgpu_runtime.ops.elementwise.epilogue import finish_params
-from wgpu_runtime.ops.elementwise.formula import IDENTITY, Compiled, compile_formula
+from wgpu_runtime.ops.elementwise.formula import IDENTITY, CompiledFormula, compile_formula
 from wgpu_runtime.ops.elementwise.kernel import THREADS, lane_modes, vector_names
-from wgpu_runtime.ops.linalg.gemm import Form, multiply_matrices
+from wgpu_runtime.ops.linalg.gemm import MatrixFormat, multiply_matrices
 from wgpu_runtime.ops.view import View
 from wgpu_runtime.sizes import ceil_div
 
@@ -25,19 +25,19 @@ _MIN_CHANNELS = 32
 _MIN_PATCHES = 32
 _MAX_FILTER_BYTES = 4 * MIB
 _CHUNK_BYTES = MIB
-_PANELS = Form(packed=True)
+_PANELS = MatrixFormat(packed=True)
 
 
-def _patches(x: View, window: Window) -> Shape:
+def _patches(x: View, window: SlidingWindow) -> Shape:
     return x.shape[0], *(ceil_div(dim, 2) for dim in window.output)
 
 
-def wins(ctx: Context, window: Window, x: View, w: View, out: View) -> bool:
+def is_faster(ctx: Context, window: SlidingWindow, x: View, w: View, out: View) -> bool:
     """On hardware, a small model's time goes into dispatches, of which this needs many."""
     return (
         ctx.target.software
         and (window.kernel, window.strides, window.dilations) == ((3, 3), (1, 1), (1, 1))
-        and Form.of(w) == _PANELS
+        and MatrixFormat.of(w) == _PANELS
         and all(v.shape[1] >= _MIN_CHANNELS and v.shape[1] % 4 == 0 for v in (x, out))
         and x.has_vectors(1)
         and math.prod(_patches(x, window)) >= _MIN_PATCHES
@@ -46,7 +46,12 @@ def wins(ctx: Context, window: Window, x: View, w: View, out: View) -> bool:
 
 
 def convolve(
-    ctx: Context, window: Window, x: View, w: View, epilogue: Compiled, results: Sequence[View]
+    ctx: Context,
+    window: SlidingWindow,
+    x: View,
+    w: View,
+    epilogue: CompiledFormula,
+    results: Sequence[View],
 ) -> None:
     """`w` is [1, panels, 9 × channels, width]. `results` are the output, then the extras."""
     out, *extras = results

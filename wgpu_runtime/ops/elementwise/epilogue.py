@@ -7,7 +7,13 @@ from wgpu_runtime.dtypes import FLOATS, DType, Shape
 from wgpu_runtime.gpu.kernel import Param
 from wgpu_runtime.gpu.target import MAX_STORAGE_BUFFERS
 from wgpu_runtime.ops.context import Context
-from wgpu_runtime.ops.elementwise.formula import IDENTITY, Compiled, Formula, Input, compile_formula
+from wgpu_runtime.ops.elementwise.formula import (
+    IDENTITY,
+    CompiledFormula,
+    Formula,
+    Input,
+    compile_formula,
+)
 from wgpu_runtime.ops.elementwise.kernel import evaluate
 from wgpu_runtime.ops.view import View, broadcast_shapes
 
@@ -26,7 +32,7 @@ class Epilogue(NamedTuple):
     def then(self, formula: Formula, operands: Sequence[View] = ()) -> "Epilogue":
         return Epilogue(self.formula.then(formula), (*self.operands, *operands))
 
-    def compile(self, dtype: DType) -> Compiled:
+    def compile(self, dtype: DType) -> CompiledFormula:
         return compile_formula(self.formula, (dtype, *(x.dtype for x in self.operands)))
 
     def split(self, fused: "Epilogue", shape: Shape, dtype: DType) -> tuple["Epilogue", "Epilogue"]:
@@ -42,10 +48,16 @@ class Epilogue(NamedTuple):
         return self, fused
 
     def finish(self, ctx: Context, result: View) -> View:
-        return evaluate(ctx, self.formula, result, *self.operands) if self.formula.steps else result
+        return (
+            evaluate(ctx, self.formula, result, *self.operands)
+            if self.formula.instructions
+            else result
+        )
 
 
-def finish_params(out: View, extras: Mapping[str, View], epilogue: Compiled) -> dict[str, Param]:
+def finish_params(
+    out: View, extras: Mapping[str, View], epilogue: CompiledFormula
+) -> dict[str, Param]:
     """The uniforms of shaders/conv/finish.wgsl."""
     return {
         "output": out.shape[2:],

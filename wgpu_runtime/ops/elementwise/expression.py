@@ -8,7 +8,14 @@ import onnx
 from wgpu_runtime.dtypes import FLOAT32, DType
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.epilogue import Epilogue
-from wgpu_runtime.ops.elementwise.formula import Argument, Formula, Input, Result, Scalar, Step
+from wgpu_runtime.ops.elementwise.formula import (
+    Argument,
+    Formula,
+    Input,
+    Instruction,
+    Intermediate,
+    Scalar,
+)
 from wgpu_runtime.ops.elementwise.kernel import evaluate, evaluate_into
 from wgpu_runtime.ops.view import View
 
@@ -23,10 +30,10 @@ def cast(x: Expression, dtype: DType) -> Expression:
     return "Cast", x, {"to": onnx.helper.np_dtype_to_tensor_dtype(dtype)}
 
 
-def flatten(expression: Expression, supplied: int = 0) -> tuple[Formula, tuple[View, ...]]:
+def to_formula(expression: Expression, supplied: int = 0) -> tuple[Formula, tuple[View, ...]]:
     """The formula, and the views that are its inputs after the first `supplied`."""
     inputs: dict[View, Input] = {}
-    steps: dict[Step, Result] = {}
+    instructions: dict[Instruction, Intermediate] = {}
 
     def visit(part: Expression) -> Argument:
         if isinstance(part, View):
@@ -37,25 +44,25 @@ def flatten(expression: Expression, supplied: int = 0) -> tuple[Formula, tuple[V
             return Scalar.of(part, FLOAT32)
         op_type, *arguments = part
         attributes: dict[str, Hashable] = arguments.pop() if isinstance(part[-1], dict) else {}
-        step = Step(op_type, tuple(map(visit, arguments)), tuple(attributes.items()))
-        return steps.setdefault(step, Result(len(steps)))
+        instruction = Instruction(op_type, tuple(map(visit, arguments)), tuple(attributes.items()))
+        return instructions.setdefault(instruction, Intermediate(len(instructions)))
 
     visit(expression)
-    return Formula(supplied + len(inputs), tuple(steps)), tuple(inputs)
+    return Formula(supplied + len(inputs), tuple(instructions)), tuple(inputs)
 
 
 def compute(ctx: Context, expression: Expression, *, in_place: bool = False) -> View:
     """One dispatch, or none for a bare view. `in_place` is as in `evaluate`."""
     if isinstance(expression, View):
         return expression
-    formula, inputs = flatten(expression)
+    formula, inputs = to_formula(expression)
     return evaluate(ctx, formula, *inputs, in_place=in_place)
 
 
 def compute_into(ctx: Context, expression: Expression, out: View) -> None:
-    evaluate_into(ctx, *flatten(expression), out)
+    evaluate_into(ctx, *to_formula(expression), out)
 
 
 def as_epilogue(expression: Expression) -> Epilogue:
     """`Input(0)` is the product."""
-    return Epilogue(*flatten(expression, supplied=1))
+    return Epilogue(*to_formula(expression, supplied=1))

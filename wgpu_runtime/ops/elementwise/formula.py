@@ -17,7 +17,7 @@ class Input:
 
 
 @dataclass(frozen=True)
-class Result:
+class Intermediate:
     """Of an earlier step."""
 
     index: int
@@ -39,11 +39,11 @@ class Scalar:
         return np.frombuffer(self.bits, self.dtype)[0]
 
 
-Argument: TypeAlias = Input | Result | Scalar | None
+Argument: TypeAlias = Input | Intermediate | Scalar | None
 
 
 @dataclass(frozen=True)
-class Step:
+class Instruction:
     #: The name of a rule, or a rule that is no ONNX operator.
     op_type: "str | Rule"
     arguments: tuple[Argument, ...]
@@ -55,14 +55,14 @@ class Formula:
     """Its value is that of the last step, or the first input if there is no step."""
 
     arity: int = 1
-    steps: tuple[Step, ...] = ()
+    instructions: tuple[Instruction, ...] = ()
     #: The result has at least this rank: a scalar may stand for a tensor of shape [1, 1].
     rank: int = 0
 
     @classmethod
     def of(cls, op_type: "str | Rule", *arguments: Argument, **attributes: Hashable) -> "Formula":
         arity = 1 + max((a.index for a in arguments if isinstance(a, Input)), default=-1)
-        return cls(arity, (Step(op_type, arguments, tuple(attributes.items())),))
+        return cls(arity, (Instruction(op_type, arguments, tuple(attributes.items())),))
 
     @classmethod
     def over(cls, op_type: "str | Rule", arity: int, **attributes: Hashable) -> "Formula":
@@ -71,18 +71,21 @@ class Formula:
 
     def then(self, after: "Formula") -> "Formula":
         """Feed the result to the first input of `after`, whose other inputs follow these."""
-        result = Result(len(self.steps) - 1) if self.steps else Input(0)
+        result = Intermediate(len(self.instructions) - 1) if self.instructions else Input(0)
 
         def moved(argument: Argument) -> Argument:
             if isinstance(argument, Input):
                 return Input(argument.index - 1 + self.arity) if argument.index else result
-            if isinstance(argument, Result):
-                return Result(argument.index + len(self.steps))
+            if isinstance(argument, Intermediate):
+                return Intermediate(argument.index + len(self.instructions))
             return argument
 
-        steps = (Step(s.op_type, tuple(map(moved, s.arguments)), s.attributes) for s in after.steps)
+        instructions = (
+            Instruction(x.op_type, tuple(map(moved, x.arguments)), x.attributes)
+            for x in after.instructions
+        )
         arity = self.arity + after.arity - 1
-        return Formula(arity, (*self.steps, *steps), max(self.rank, after.rank))
+        return Formula(arity, (*self.instructions, *instructions), max(self.rank, after.rank))
 
 
 IDENTITY = Formula()
@@ -96,7 +99,7 @@ class Term(NamedTuple):
     known: Any = None
 
 
-class Code(NamedTuple):
+class FormulaCode(NamedTuple):
     """A formula as elementwise/formula.wgsl takes it. Its inputs are called x0, x1, ..."""
 
     input_types: tuple[str, ...]
@@ -107,8 +110,8 @@ class Code(NamedTuple):
     libraries: tuple[str, ...] = ()
 
 
-class Compiled(NamedTuple):
-    code: Code
+class CompiledFormula(NamedTuple):
+    code: FormulaCode
     dtype: DType
     params: dict[str, Param]
 
@@ -159,7 +162,9 @@ class Writer:
 
 
 @functools.lru_cache(maxsize=4096)
-def compile_formula(formula: Formula, dtypes: tuple[DType, ...], prefix: str = "s") -> Compiled:
+def compile_formula(
+    formula: Formula, dtypes: tuple[DType, ...], prefix: str = "s"
+) -> CompiledFormula:
     """Raises UnsupportedError if a step has no code for its types. `prefix` names the uniforms."""
     writer = Writer(prefix)
     inputs = [Term(f"x{index}", dtype) for index, dtype in enumerate(dtypes)]
@@ -172,11 +177,11 @@ def compile_formula(formula: Formula, dtypes: tuple[DType, ...], prefix: str = "
             return None
         return (inputs if isinstance(argument, Input) else results)[argument.index]
 
-    for step in formula.steps:
-        terms = [term(argument) for argument in step.arguments]
-        results.append(writer.apply(step.op_type, *terms, **dict(step.attributes)))
+    for instruction in formula.instructions:
+        terms = [term(argument) for argument in instruction.arguments]
+        results.append(writer.apply(instruction.op_type, *terms, **dict(instruction.attributes)))
     result = results[-1] if results else inputs[0]
     types = tuple(wgsl_type(dtype) for dtype in dtypes)
     libraries = tuple(sorted(writer.libraries))
-    code = Code(types, tuple(writer.lines), result.code, wgsl_type(result.dtype), libraries)
-    return Compiled(code, result.dtype, writer.params)
+    code = FormulaCode(types, tuple(writer.lines), result.code, wgsl_type(result.dtype), libraries)
+    return CompiledFormula(code, result.dtype, writer.params)

@@ -13,7 +13,7 @@ from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise import rules  # noqa: F401 (fills the table of rules)
 from wgpu_runtime.ops.elementwise.formula import (
     IDENTITY,
-    Compiled,
+    CompiledFormula,
     Formula,
     Input,
     Scalar,
@@ -46,13 +46,13 @@ def evaluate(ctx: Context, formula: Formula, *inputs: View, in_place: bool = Fal
             break
     else:
         out = ctx.empty(shape, compiled.dtype, order)
-    _map(ctx, compiled, views, out)
+    dispatch_formula(ctx, compiled, views, out)
     return out
 
 
 def evaluate_into(ctx: Context, formula: Formula, inputs: Sequence[View], out: View) -> None:
     compiled = compile_formula(formula, tuple(x.dtype for x in inputs))
-    _map(ctx, compiled, [x.broadcast(out.shape) for x in inputs], out)
+    dispatch_formula(ctx, compiled, [x.broadcast(out.shape) for x in inputs], out)
 
 
 def apply(ctx: Context, op_type: str, *inputs: View, **attributes: float | str) -> View:
@@ -68,7 +68,7 @@ def copy_into(ctx: Context, source: View, out: View) -> None:
     order = out.memory_order()
     views = coalesce([view.permuted(order) for view in (source.broadcast(out.shape), out)])
     source, out = _as_words(views) or [as_bits(view) for view in views]
-    _map(ctx, compile_formula(IDENTITY, (out.dtype,)), [source], out)
+    dispatch_formula(ctx, compile_formula(IDENTITY, (out.dtype,)), [source], out)
 
 
 def fill(ctx: Context, out: View, value: object) -> None:
@@ -135,7 +135,9 @@ def vector_names(modes: Sequence[tuple[str, str]]) -> list[str]:
     return [name for name, mode in modes if mode == "vector"]
 
 
-def _map(ctx: Context, compiled: Compiled, inputs: Sequence[View], out: View) -> None:
+def dispatch_formula(
+    ctx: Context, compiled: CompiledFormula, inputs: Sequence[View], out: View
+) -> None:
     if out.size == 0:
         return
     order = out.memory_order()

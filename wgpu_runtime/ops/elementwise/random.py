@@ -33,7 +33,7 @@ from wgpu_runtime.ops.elementwise.formula import (
 )
 from wgpu_runtime.ops.elementwise.generate import element_type, generate, one_element, one_value
 from wgpu_runtime.ops.elementwise.kernel import evaluate
-from wgpu_runtime.ops.reduce.extremes import ranked, winner
+from wgpu_runtime.ops.reduce.extremes import position_of_key, ranking_key
 from wgpu_runtime.ops.reduce.kernel import Reduction, reduce, widened
 from wgpu_runtime.ops.registry import operator
 from wgpu_runtime.ops.view import View
@@ -142,7 +142,7 @@ def _perturbed(writer: Writer, logit: Term, position: Term, key: Term) -> Term:
     u = writer.let(f"min((f32({bits.code}.x) + 0.5) * 0x1p-32, 0x1.fffffep-1)", FLOAT32)
     waiting = writer.apply("Neg", writer.apply("Log1p", writer.apply("Neg", u)))
     score = writer.apply("Sub", logit, writer.apply("Log", waiting))
-    return ranked(writer, score, position, largest=True, last=False)
+    return ranking_key(writer, score, position, largest=True, last=False)
 
 
 def _below_peak(writer: Writer, logit: Term, peak: Term) -> Term:
@@ -161,7 +161,7 @@ def multinomial(
     peaks = reduce(ctx, Reduction("Max"), logits, [1])
     scores = evaluate(ctx, Formula.over(_below_peak, 2), logits, peaks)
     result = element_type(dtype, INT32)
-    after = Formula.over(winner, 1, last=False, dtype=result)
+    after = Formula.over(position_of_key, 1, last=False, dtype=result)
     race = Reduction("Max", Formula.over(_perturbed, 3), after)
     repeated = scores.unsqueezed(1).broadcast((batch, sample_size, classes))
     return reduce(ctx, race, repeated, [2], keepdims=False, center=keys, dtype=result)

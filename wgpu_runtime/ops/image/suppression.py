@@ -7,7 +7,7 @@ from wgpu_runtime.errors import InputError
 from wgpu_runtime.gpu.kernel import Param
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.kernel import fill, reshape
-from wgpu_runtime.ops.index.selection import count_down, counted, for_each
+from wgpu_runtime.ops.index.selection import empty_up_to, for_each, suffix_sums
 from wgpu_runtime.ops.reduce.sort import sort
 from wgpu_runtime.ops.registry import operator
 from wgpu_runtime.ops.view import View
@@ -77,8 +77,8 @@ def non_max_suppression(
             {"kept": kept, "counts": counts},
         )
         for_each(ctx, "image/suppression/keep", rows, reads, writes, params, **sizes)
-    remaining, total = count_down(ctx, counts)
-    out = counted(ctx, (total, 3), INT64, 3 * kept.size)
+    remaining, total = suffix_sums(ctx, counts)
+    out = empty_up_to(ctx, (total, 3), INT64, 3 * kept.size)
     reads = {"kept": kept, "counts": counts, "remaining": remaining}
     params = {"limit": limit, "classes": classes, "total": total}
     for_each(ctx, "image/suppression/results", kept.size, reads, {"y": out}, params)

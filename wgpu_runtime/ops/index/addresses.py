@@ -24,7 +24,7 @@ def out_of_range(*dims: int) -> str:
     )
 
 
-def close_together(ctx: Context, tuples: View) -> View:
+def in_one_binding(ctx: Context, tuples: View) -> View:
     """Index tuples, copied if their components might not share a binding."""
     return dense(ctx, tuples) if tuples.span_bytes > ctx.target.max_span else tuples
 

@@ -7,7 +7,7 @@ from wgpu_runtime.errors import InputError
 from wgpu_runtime.gpu.kernel import Param
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.kernel import THREADS, as_bits, reshape
-from wgpu_runtime.ops.index.addresses import Addresses, check_indices, close_together, out_of_range
+from wgpu_runtime.ops.index.addresses import Addresses, check_indices, in_one_binding, out_of_range
 from wgpu_runtime.ops.registry import operator
 from wgpu_runtime.ops.view import View, halves, normalize_axis, widest_axis
 from wgpu_runtime.sizes import ceil_div
@@ -74,7 +74,7 @@ def gather_elements(ctx: Context, x: View, indices: View, *, axis: int = 0) -> V
 
 @operator("GatherND", types=STORABLE)
 def gather_nd(ctx: Context, x: View, indices: View, *, batch_dims: int = 0) -> View:
-    return _gather_at(ctx, x, Addresses.of_tuples(x, close_together(ctx, indices), batch_dims))
+    return _gather_at(ctx, x, Addresses.of_tuples(x, in_one_binding(ctx, indices), batch_dims))
 
 
 def _gather_at(ctx: Context, x: View, addresses: Addresses) -> View:

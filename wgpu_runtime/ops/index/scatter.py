@@ -15,7 +15,7 @@ from wgpu_runtime.gpu.kernel import Param
 from wgpu_runtime.graph.layer import Layer
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.kernel import THREADS, as_bits, copy, reshape
-from wgpu_runtime.ops.index.addresses import Addresses, close_together, out_of_range
+from wgpu_runtime.ops.index.addresses import Addresses, in_one_binding, out_of_range
 from wgpu_runtime.ops.reals import NO_FLOAT64, require_float64
 from wgpu_runtime.ops.reduce.scan import Accumulator
 from wgpu_runtime.ops.reduce.sort import sort
@@ -61,7 +61,7 @@ def scatter_nd(
     out = writable_copy(ctx, x, indices, updates)
     if updates.shape != (shape := Addresses.of_tuples(out, indices).own.shape):
         raise InputError(f"its updates must have the shape {shape}")
-    indices = close_together(ctx, indices)
+    indices = in_one_binding(ctx, indices)
     picked, rest = x.shape[: indices.shape[-1]], x.shape[indices.shape[-1] :]
     addresses = Addresses.of_tuples(out.restrided(picked, dense_strides(picked)), indices)
     rows = reshape(ctx, out, (math.prod(picked), math.prod(rest)))

@@ -43,14 +43,14 @@ def for_each(
     ctx.dispatch(template, groups, reads, writes, params, vectors=(), fault=None, **constants)
 
 
-def counted(ctx: Context, shape: Shape, dtype: DType, most: int) -> View:
+def empty_up_to(ctx: Context, shape: Shape, dtype: DType, most: int) -> View:
     """A result of up to `most` elements. If those are few, it asks for them at every count."""
     if most * dtype.itemsize > _ALWAYS_RESERVED_BYTES:
         return ctx.empty(shape, dtype)
     return View.over(ctx.empty((most,), dtype).data, shape)
 
 
-def count_down(ctx: Context, counts: View) -> tuple[View, int]:
+def suffix_sums(ctx: Context, counts: View) -> tuple[View, int]:
     """For each entry the sum from it to the end, and the sum of all, which is read back."""
     remaining = scan(ctx, counts, reverse=True)
     return remaining, int(ctx.read(remaining.sliced(0, 0, 1))[0]) if counts.size else 0
@@ -59,8 +59,8 @@ def count_down(ctx: Context, counts: View) -> tuple[View, int]:
 def true_positions(ctx: Context, mask: View) -> View:
     """The row-major positions at which `mask` is true, as int32."""
     flat = reshape(ctx, mask, (mask.size,))
-    remaining, total = count_down(ctx, flat)
-    out = counted(ctx, (total,), INT32, flat.size)
+    remaining, total = suffix_sums(ctx, flat)
+    out = empty_up_to(ctx, (total,), INT32, flat.size)
     reads, params = {"mask": flat, "remaining": remaining}, {"mask_stride": flat.strides[0]}
     for_each(
         ctx, "index/selection/positions", flat.size, reads, {"y": out}, {**params, "total": total}
@@ -71,7 +71,7 @@ def true_positions(ctx: Context, mask: View) -> View:
 @operator("NonZero", types=COMPUTABLE | {FLOAT64}, reads_back=True)
 def non_zero(ctx: Context, x: View) -> View:
     positions = true_positions(ctx, x if x.dtype == BOOL else evaluate(ctx, cast_formula(BOOL), x))
-    out = counted(ctx, (x.ndim, positions.size), INT64, x.ndim * x.size)
+    out = empty_up_to(ctx, (x.ndim, positions.size), INT64, x.ndim * x.size)
     count, reads = positions.size if x.ndim else 0, {"positions": positions}
     for_each(ctx, "index/selection/coordinates", count, reads, {"y": out}, {"shape": x.shape})
     return out

@@ -12,7 +12,7 @@ from wgpu_runtime.ops.view import View
 
 
 @operator("Paste", domain=FUSED, types=STORABLE, host=["pads"])
-def paste(ctx: Context, x: View, value: View, pads: Array, *masks: View) -> View:
+def slice_update(ctx: Context, x: View, value: View, pads: Array, *masks: View) -> View:
     """Each mask holds, along one axis, just where the padded value is not padding."""
     part = _part(x, value, integers(pads), masks)
     if part is None:

@@ -9,14 +9,14 @@ from wgpu_runtime.gpu.kernel import Param
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.formula import (
     IDENTITY,
-    Compiled,
+    CompiledFormula,
     Formula,
     Input,
-    Result,
-    Step,
+    Instruction,
+    Intermediate,
     compile_formula,
 )
-from wgpu_runtime.ops.elementwise.kernel import THREADS, _map
+from wgpu_runtime.ops.elementwise.kernel import THREADS, dispatch_formula
 from wgpu_runtime.ops.reduce.kernel import Reduction, reduce
 from wgpu_runtime.ops.view import View
 from wgpu_runtime.sizes import ceil_div
@@ -24,7 +24,9 @@ from wgpu_runtime.sizes import ceil_div
 WIDE_INTEGERS = frozenset({INT32, UINT32, INT64, UINT64})
 BEYOND_FLOAT32 = WIDE_INTEGERS | {FLOAT64}
 
-_MULTIPLY_ADD = Formula(3, (Step("Mul", (Input(1), Input(2))), Step("Add", (Input(0), Result(0)))))
+_MULTIPLY_ADD = Formula(
+    3, (Instruction("Mul", (Input(1), Input(2))), Instruction("Add", (Input(0), Intermediate(0))))
+)
 #: The rows and columns of one thread.
 _TILE = 4
 #: K is cut into slices for more threads, while there are too few and each keeps enough to do.
@@ -38,7 +40,7 @@ def multiply_exactly(
     reads: Mapping[str, View],
     out: View,
     k: int,
-    epilogue: Compiled,
+    epilogue: CompiledFormula,
     params: Mapping[str, Param],
     constants: Mapping[str, Hashable],
 ) -> None:
@@ -72,4 +74,6 @@ def multiply_exactly(
         **constants,
     )
     if slices > 1:
-        _map(ctx, epilogue, [reduce(ctx, Reduction("Add"), target, [0], False), *extras], out)
+        dispatch_formula(
+            ctx, epilogue, [reduce(ctx, Reduction("Add"), target, [0], False), *extras], out
+        )

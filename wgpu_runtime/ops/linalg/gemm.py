@@ -10,11 +10,11 @@ import numpy as np
 from wgpu_runtime.dtypes import FLOAT64, Array, Shape
 from wgpu_runtime.gpu.kernel import Param
 from wgpu_runtime.ops.context import Context
-from wgpu_runtime.ops.elementwise.formula import Compiled
+from wgpu_runtime.ops.elementwise.formula import CompiledFormula
 from wgpu_runtime.ops.elementwise.kernel import lane_modes, vector_names
 from wgpu_runtime.ops.linalg.exact_products import BEYOND_FLOAT32, multiply_exactly
 from wgpu_runtime.ops.linalg.tiles import Tile, choose_tile
-from wgpu_runtime.ops.quantization.encoding import Coded, Coding
+from wgpu_runtime.ops.quantization.encoding import Encoding, QuantizedPanels
 from wgpu_runtime.ops.view import Packed, View, halves, widest_axis
 from wgpu_runtime.sizes import ceil_div, round_up
 
@@ -49,7 +49,7 @@ class MatrixPanels:
         return to_panels(source.T if self.transposed else source)
 
 
-class Left(NamedTuple):
+class LeftOperand(NamedTuple):
     """The left factor: its view, and the file in shaders/linalg/gemm/ that reads rows out of it."""
 
     view: View
@@ -59,24 +59,24 @@ class Left(NamedTuple):
     params: Mapping[str, Param]
 
 
-class Form(NamedTuple):
+class MatrixFormat(NamedTuple):
     """How the right factor is stored, which its view forgets once it is cut or broadcast."""
 
     packed: bool
-    coding: Coding | None = None
+    encoding: Encoding | None = None
 
     @classmethod
-    def of(cls, b: View) -> "Form":
-        return cls(isinstance(b, Packed), b.coding if isinstance(b, Coded) else None)
+    def of(cls, b: View) -> "MatrixFormat":
+        return cls(isinstance(b, Packed), b.encoding if isinstance(b, QuantizedPanels) else None)
 
 
 def multiply_matrices(
     ctx: Context,
     a: View,
     b: View,
-    form: Form,
+    b_format: MatrixFormat,
     out: View,
-    epilogue: Compiled,
+    epilogue: CompiledFormula,
     extras: Sequence[View],
 ) -> None:
     """`a` is [batch..., M, K]; `out` and `extras` are [batch..., M, N]. `b` is as in `multiply`."""
@@ -86,28 +86,28 @@ def multiply_matrices(
         for start, count in halves(a.shape[axis]):
             rows, *results = (view.sliced(axis, start, count) for view in (a, out, *extras))
             right = b.sliced(axis, start, count) if axis < a.ndim - 2 else b
-            multiply_matrices(ctx, rows, right, form, results[0], epilogue, results[1:])
+            multiply_matrices(ctx, rows, right, b_format, results[0], epilogue, results[1:])
         return
     *batch_strides, row_stride, k_stride = a.strides
     has_vectors = a.shape[-1] % 4 == 0 and a.has_vectors()
     params = {"a_row": row_stride, "a_step": k_stride}
-    left = Left(a, "rows_of_matrix", has_vectors, tuple(batch_strides), params)
-    multiply(ctx, left, a.shape[-1], b, form, out, epilogue, extras)
+    left = LeftOperand(a, "rows_of_matrix", has_vectors, tuple(batch_strides), params)
+    multiply(ctx, left, a.shape[-1], b, b_format, out, epilogue, extras)
 
 
 def multiply(
     ctx: Context,
-    left: Left,
+    left: LeftOperand,
     k: int,
     b: View,
-    form: Form,
+    b_format: MatrixFormat,
     out: View,
-    epilogue: Compiled,
+    epilogue: CompiledFormula,
     extras: Sequence[View],
 ) -> None:
     """`b` is [batch..., K, N], or [batch..., panels, K, width] if packed."""
     *batch, m, n = out.shape
-    rank, packed = len(batch), form.packed
+    rank, packed = len(batch), b_format.packed
     if b.span_bytes > ctx.target.max_span:
         axis = widest_axis(b, rank + packed) if rank or packed else -1
         if 0 <= axis < rank and b.shape[axis] > 1 and b.strides[axis]:
@@ -117,7 +117,7 @@ def multiply(
                     view=left.view.restrided(left.view.shape, left.view.strides, skip)
                 )
                 right, *results = (view.sliced(axis, start, count) for view in (b, out, *extras))
-                multiply(ctx, part, k, right, form, results[0], epilogue, results[1:])
+                multiply(ctx, part, k, right, b_format, results[0], epilogue, results[1:])
             return
         axis, width = (rank, b.shape[-1]) if packed else (rank + 1, 1)
         if b.shape[axis] > 1 and (packed or widest_axis(b) == axis):
@@ -125,7 +125,7 @@ def multiply(
                 columns = min(count * width, n - start * width)
                 results = [view.sliced(rank + 1, start * width, columns) for view in (out, *extras)]
                 right = b.sliced(axis, start, count)
-                multiply(ctx, left, k, right, form, results[0], epilogue, results[1:])
+                multiply(ctx, left, k, right, b_format, results[0], epilogue, results[1:])
             return
     named = {f"x{index}": extra for index, extra in enumerate(extras, 1)}
     modes = lane_modes(named)
@@ -153,7 +153,7 @@ def multiply(
         return
     tile = choose_tile(ctx.target, math.prod(batch), m, n, k)
     template = "linalg/gemm/gemm"
-    run = math.gcd(form.coding.block, k, 32) if form.coding else 0
+    run = math.gcd(b_format.encoding.block, k, 32) if b_format.encoding else 0
     if run >= 8 and m <= 4 and not rank and left.template == "rows_of_matrix" and left.has_vectors:
         slices = 1 if ctx.target.software and k <= 65536 else 16 if k <= 1024 else 32
         tile = Tile(1 if m == 1 else 4, 1, 8, 1, slices if m == 1 else min(slices, 16))
@@ -171,7 +171,7 @@ def multiply(
         fault=None,
         formula=epilogue.code,
         tile=tile,
-        coding=form.coding,
+        encoding=b_format.encoding,
         **constants,
     )
 

@@ -8,10 +8,17 @@ from wgpu_runtime.graph.layer import Layer
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.casts import cast_formula
 from wgpu_runtime.ops.elementwise.epilogue import ADD_BIAS, Epilogue
-from wgpu_runtime.ops.elementwise.formula import IDENTITY, Formula, Input, Result, Scalar, Step
+from wgpu_runtime.ops.elementwise.formula import (
+    IDENTITY,
+    Formula,
+    Input,
+    Instruction,
+    Intermediate,
+    Scalar,
+)
 from wgpu_runtime.ops.elementwise.kernel import copy, evaluate
 from wgpu_runtime.ops.linalg.exact_products import BEYOND_FLOAT32, WIDE_INTEGERS
-from wgpu_runtime.ops.linalg.gemm import Form, MatrixPanels, multiply_matrices
+from wgpu_runtime.ops.linalg.gemm import MatrixFormat, MatrixPanels, multiply_matrices
 from wgpu_runtime.ops.reals import NO_FLOAT64, require_float64
 from wgpu_runtime.ops.registry import Packing, operator
 from wgpu_runtime.ops.view import Packed, View, broadcast_shapes, coalesce
@@ -40,15 +47,15 @@ def product(ctx: Context, a: View, b: View, b_shape: Shape, own: Epilogue, fused
         a, results = a.unsqueezed(0), [view.unsqueezed(len(batch)) for view in results]
     if not n:
         b, results = b.unsqueezed(1), [view.unsqueezed(view.ndim) for view in results]
-    form = Form.of(b)
+    b_format = MatrixFormat.of(b)
     if (
-        not form.packed
+        not b_format.packed
         and b.restrided(b.shape[-2:], b.strides[-2:]).span_bytes > ctx.target.max_span
     ):
         # A matrix is cut by columns, so they must lie one after another.
         by_columns = (*range(b.ndim - 2), b.ndim - 1, b.ndim - 2)
         b = b if b.has_order(by_columns) else copy(ctx, b, by_columns)
-    matrix = b.shape[-3:] if form.packed else b.shape[-2:]
+    matrix = b.shape[-3:] if b_format.packed else b.shape[-2:]
     # To B, the rows of A are one more batch axis. Where B is the same for all, they merge.
     leading = results[0].shape[:-1]
     b = b.broadcast((*batch, *matrix)).unsqueezed(len(batch)).broadcast((*leading, *matrix))
@@ -59,7 +66,7 @@ def product(ctx: Context, a: View, b: View, b_shape: Shape, own: Epilogue, fused
         a, *results = (view.unsqueezed(rows) for view in (a, *results))
     else:
         b = b.permuted([axis for axis in range(b.ndim) if axis != rows])
-    multiply_matrices(ctx, a, b, form, results[0], compiled, results[1:])
+    multiply_matrices(ctx, a, b, b_format, results[0], compiled, results[1:])
     return rest.finish(ctx, out)
 
 
@@ -110,8 +117,8 @@ def gemm(
     if alpha != 1:
         own = own.then(Formula.of("Mul", Input(0), Scalar.of(alpha, factor_type)))
     if c is not None and beta != 0:
-        scale = Step("Mul", (Input(1), Scalar.of(beta, factor_type)))
-        add_scaled = Formula(2, (scale, Step("Add", (Input(0), Result(0)))))
+        scale = Instruction("Mul", (Input(1), Scalar.of(beta, factor_type)))
+        add_scaled = Formula(2, (scale, Instruction("Add", (Input(0), Intermediate(0)))))
         own = own.then(ADD_BIAS if beta == 1 else add_scaled, [c])
     own = own.then(cast_formula(a.dtype)) if is_fractional else own
     return product(ctx, a, b, b_shape, own, Epilogue(epilogue, extras))

@@ -15,7 +15,7 @@ from wgpu_runtime.ops.view import Packed
 from wgpu_runtime.sizes import ceil_div, round_up
 
 
-class Coding(NamedTuple):
+class Encoding(NamedTuple):
     """A weight is (code - zero point) * scale. Codes and zero points are unsigned."""
 
     #: 4 or 8.
@@ -50,7 +50,7 @@ def _filled(rows: Array, multiple: int, filler: Array | int) -> Array:
 
 
 @dataclass(slots=True, eq=False)
-class Coded(Packed):
+class QuantizedPanels(Packed):
     """Panels of such words."""
 
-    coding: Coding | None = None
+    encoding: Encoding | None = None

@@ -17,12 +17,19 @@ from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.conv.convolution import conv, is_depthwise
 from wgpu_runtime.ops.conv.windows import channels_last
 from wgpu_runtime.ops.elementwise.epilogue import ADD_BIAS, Epilogue
-from wgpu_runtime.ops.elementwise.formula import IDENTITY, Formula, Input, Result, Scalar, Step
+from wgpu_runtime.ops.elementwise.formula import (
+    IDENTITY,
+    Formula,
+    Input,
+    Instruction,
+    Intermediate,
+    Scalar,
+)
 from wgpu_runtime.ops.elementwise.kernel import evaluate, evaluate_into
 from wgpu_runtime.ops.linalg.matmul import matmul
 from wgpu_runtime.ops.norm.contrib import MICROSOFT
-from wgpu_runtime.ops.quantization.linear import along, dynamic_quantize_linear, step
-from wgpu_runtime.ops.quantization.quantized_weight import Weight
+from wgpu_runtime.ops.quantization.linear import along, dynamic_quantize_linear, single_op
+from wgpu_runtime.ops.quantization.quantized_weight import QuantizedWeight
 from wgpu_runtime.ops.registry import operator
 from wgpu_runtime.ops.view import View
 
@@ -38,7 +45,7 @@ def _centered(
     if x.dtype not in (INT8, UINT8) or (zero and zero.dtype != x.dtype):
         raise InputError("each factor must be int8 or uint8, with a zero point of its type")
     out = ctx.empty(x.shape, FLOAT32, order)
-    evaluate_into(ctx, step("Center", x, zero).then(then), [x, zero] if zero else [x], out)
+    evaluate_into(ctx, single_op("Center", x, zero).then(then), [x, zero] if zero else [x], out)
     return out
 
 
@@ -46,11 +53,14 @@ def _exactly(
     ctx: Context,
     multiply: Callable[..., View],
     center: Callable[[Formula], View],
-    reach: int,
+    max_l1_norm: int,
     after: Epilogue,
 ) -> View:
-    """`after` the int32 product. `reach` is as in `Weight`, or an upper bound of that."""
-    bits = next((n for n in (8, 4, 2, 1) if ((1 << n) - 1) * reach <= _EXACT_UP_TO), None)
+    """The exact int32 product, followed by the epilogue `after`.
+
+    `max_l1_norm` bounds the sum of magnitudes in any column of the right operand.
+    """
+    bits = next((n for n in (8, 4, 2, 1) if ((1 << n) - 1) * max_l1_norm <= _EXACT_UP_TO), None)
     if bits is None:
         raise UnsupportedError(
             f"its sums are too long to be exact: at most {_EXACT_UP_TO // 255:,} terms always are. "
@@ -62,8 +72,8 @@ def _exactly(
     shifts = range(8 - bits, -1, -bits)
     digits = (Formula.of("Digit", Input(0), shift=shift, bits=bits) for shift in shifts)
     total = multiply(center(next(digits)), epilogue=_TO_INT32)
-    carry = Step("Mul", (Input(1), Scalar.of(1 << bits, INT32)))
-    horner = _TO_INT32.then(Formula(2, (carry, Step("Add", (Input(0), Result(0))))))
+    carry = Instruction("Mul", (Input(1), Scalar.of(1 << bits, INT32)))
+    horner = _TO_INT32.then(Formula(2, (carry, Instruction("Add", (Input(0), Intermediate(0))))))
     for digit in digits:
         total = evaluate(ctx, horner, multiply(center(digit)), total, in_place=True)
     return after.finish(ctx, total)
@@ -88,7 +98,7 @@ def _product(
     a_zero: View | None,
     b: View,
     b_zero: View | None,
-    weight: Weight | None,
+    weight: QuantizedWeight | None,
     after: Epilogue,
 ) -> View:
     right = weight.over(b) if weight else _centered(ctx, b, b_zero and _by_column(b_zero), None)
@@ -96,7 +106,7 @@ def _product(
         ctx,
         lambda left, *extras, **fused: matmul(ctx, left, right, *extras, **fused),
         functools.partial(_centered, ctx, a, a_zero and _by_row(a_zero), None),
-        weight.reach if weight else 255 * math.prod(a.shape[-1:]),
+        weight.max_l1_norm if weight else 255 * math.prod(a.shape[-1:]),
         after,
     )
 
@@ -107,7 +117,7 @@ def _convolution(
     x_zero: View | None,
     w: View,
     w_zero: View | None,
-    weight: Weight | None,
+    weight: QuantizedWeight | None,
     after: Epilogue,
     attributes: dict[str, Any],
 ) -> View:
@@ -127,7 +137,7 @@ def _convolution(
             ctx, left, filters, None, *extras, **attributes, **fused
         ),
         functools.partial(_centered, ctx, x, x_zero and _by_column(x_zero), channels_last(x.ndim)),
-        weight.reach if weight else 255 * math.prod(w.shape[1:]),
+        weight.max_l1_norm if weight else 255 * math.prod(w.shape[1:]),
         after,
     )
 
@@ -150,7 +160,7 @@ def _rescaling(
         return after
     if not y_zero:
         raise InputError("its y_scale needs a y_zero_point")
-    return after.then(step("ToCode", y_scale, y_zero, to=y_zero.dtype), [_by_column(y_zero)])
+    return after.then(single_op("ToCode", y_scale, y_zero, to=y_zero.dtype), [_by_column(y_zero)])
 
 
 @operator("MatMulInteger", types=_TYPES)
@@ -161,7 +171,7 @@ def matmul_integer(
     a_zero: View | None = None,
     b_zero: View | None = None,
     *extras: View,
-    weight: Weight | None = None,
+    weight: QuantizedWeight | None = None,
     epilogue: Formula = IDENTITY,
 ) -> View:
     return _product(ctx, a, a_zero, b, b_zero, weight, Epilogue(epilogue, extras))
@@ -179,13 +189,13 @@ def qlinear_matmul(
     y_scale: View,
     y_zero: View,
     *,
-    weight: Weight | None = None,
+    weight: QuantizedWeight | None = None,
 ) -> View:
     after = _rescaling(None, _by_row(a_scale), _by_column(b_scale), y_scale, y_zero)
     if SMALL_FLOATS & {a.dtype, b.dtype}:
         # Float8 codes are no whole numbers, so their sums are ordinary floats.
-        left = evaluate(ctx, step("Center", a, a_zero), a, _by_row(a_zero))
-        center = step("Center", b, b_zero)
+        left = evaluate(ctx, single_op("Center", a, a_zero), a, _by_row(a_zero))
+        center = single_op("Center", b, b_zero)
         right = weight.over(b) if weight else evaluate(ctx, center, b, _by_column(b_zero))
         return matmul(ctx, left, right, *after.operands, epilogue=after.formula)
     return _product(ctx, a, a_zero, b, b_zero, weight, after)
@@ -207,7 +217,7 @@ def qgemm(
     alpha: float = 1.0,
     transA: int = 0,
     transB: int = 0,
-    weight: Weight | None = None,
+    weight: QuantizedWeight | None = None,
 ) -> View:
     if a.ndim != 2 or (b.ndim != 2 and not weight):
         raise InputError("its factors must be matrices")
@@ -228,7 +238,7 @@ def matmul_integer_to_float(
     b_zero: View | None = None,
     bias: View | None = None,
     *,
-    weight: Weight | None = None,
+    weight: QuantizedWeight | None = None,
 ) -> View:
     after = _rescaling(None, _by_row(a_scale), _by_column(b_scale))
     after = after.then(ADD_BIAS, [bias]) if bias else after
@@ -246,7 +256,7 @@ def dynamic_quantize_matmul(
     b_zero: View | None = None,
     bias: View | None = None,
     *,
-    weight: Weight | None = None,
+    weight: QuantizedWeight | None = None,
 ) -> View:
     codes, scale, zero = dynamic_quantize_linear(ctx, a)
     return matmul_integer_to_float(ctx, codes, b, scale, b_scale, zero, b_zero, bias, weight=weight)
@@ -260,7 +270,7 @@ def conv_integer(
     x_zero: View | None = None,
     w_zero: View | None = None,
     *extras: View,
-    weight: Weight | None = None,
+    weight: QuantizedWeight | None = None,
     epilogue: Formula = IDENTITY,
     **attributes: Any,
 ) -> View:
@@ -280,7 +290,7 @@ def qlinear_conv(
     y_zero: View,
     bias: View | None = None,
     *,
-    weight: Weight | None = None,
+    weight: QuantizedWeight | None = None,
     **attributes: Any,
 ) -> View:
     # A result for one image has its channels first, as the filters have.

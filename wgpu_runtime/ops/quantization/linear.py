@@ -25,7 +25,7 @@ def named_type(element: int, default: DType) -> DType:
     return element_type(element or None, default)
 
 
-def step(op_type: str, *inputs: View | None, **attributes: Hashable) -> Formula:
+def single_op(op_type: str, *inputs: View | None, **attributes: Hashable) -> Formula:
     """One step over those of `inputs` that are given. Only the last ones may be missing."""
     count = sum(x is not None for x in inputs)
     return Formula.of(op_type, *map(Input, range(count)), **attributes)
@@ -100,7 +100,9 @@ def quantize_linear(
     if zero and zero.dtype != dtype:
         raise InputError(f"its output_dtype {dtype} is not the type of its zero point")
     divided_in = named_type(precision, scale.dtype if scale.dtype in FLOATS else FLOAT32)
-    formula = step("Quantize", x, scale, zero, to=dtype, precision=divided_in, saturate=saturate)
+    formula = single_op(
+        "Quantize", x, scale, zero, to=dtype, precision=divided_in, saturate=saturate
+    )
     return scaled(ctx, formula, dtype, x, (scale, zero), axis, block_size)
 
 
@@ -117,7 +119,7 @@ def dequantize_linear(
     output_dtype: int = 0,
 ) -> View:
     dtype = named_type(output_dtype, scale.dtype if scale.dtype in FLOATS else FLOAT32)
-    formula = step("Dequantize", x, scale, zero, to=dtype)
+    formula = single_op("Dequantize", x, scale, zero, to=dtype)
     return scaled(ctx, formula, dtype, x, (scale, zero), axis, block_size)
 
 

@@ -11,7 +11,14 @@ from wgpu_runtime.dtypes import BOOL, FLOAT32, INT8, UINT8, Array
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.conv.windows import channels_last as last_order
-from wgpu_runtime.ops.elementwise.formula import Argument, Formula, Input, Result, Scalar, Step
+from wgpu_runtime.ops.elementwise.formula import (
+    Argument,
+    Formula,
+    Input,
+    Instruction,
+    Intermediate,
+    Scalar,
+)
 from wgpu_runtime.ops.elementwise.kernel import evaluate, reshape
 from wgpu_runtime.ops.norm.contrib import MICROSOFT
 from wgpu_runtime.ops.quantization.linear import dequantize_linear, quantize_linear
@@ -24,7 +31,7 @@ _TYPES = {INT8, UINT8, FLOAT32}
 _Operand = tuple[View, Array, Array | None]
 
 
-def standard(ctx: Context, op_type: str, *inputs: View, **attributes: Any) -> View:
+def _run_standard(ctx: Context, op_type: str, *inputs: View, **attributes: Any) -> View:
     result = OPERATORS["", op_type].run(ctx, *inputs, **attributes)
     return result if isinstance(result, View) else result[0]
 
@@ -44,15 +51,22 @@ def _elementwise(
     **attributes: Any,
 ) -> View:
     count = len(operands)
-    steps = [
-        Step("Dequantize", (Input(index), *_scalars(scale, zero)))
+    instructions = [
+        Instruction("Dequantize", (Input(index), *_scalars(scale, zero)))
         for index, (_, scale, zero) in enumerate(operands)
     ]
-    arguments: tuple[Argument, ...] = (*[Input(count)] * len(condition), *map(Result, range(count)))
-    steps.append(Step(op_type, arguments, tuple(attributes.items())))
+    arguments: tuple[Argument, ...] = (
+        *[Input(count)] * len(condition),
+        *map(Intermediate, range(count)),
+    )
+    instructions.append(Instruction(op_type, arguments, tuple(attributes.items())))
     codes = [view for view, _, _ in operands]
-    steps.append(Step("Quantize", (Result(count), *_scalars(*result)), (("to", codes[0].dtype),)))
-    return evaluate(ctx, Formula(count + len(condition), tuple(steps)), *codes, *condition)
+    instructions.append(
+        Instruction(
+            "Quantize", (Intermediate(count), *_scalars(*result)), (("to", codes[0].dtype),)
+        )
+    )
+    return evaluate(ctx, Formula(count + len(condition), tuple(instructions)), *codes, *condition)
 
 
 def _binary(
@@ -127,7 +141,7 @@ def _pool(
 ) -> View:
     order = last_order(x.ndim) if channels_last else range(x.ndim)
     values = dequantize_linear(ctx, x, x_scale, x_zero).permuted(np.argsort(order).tolist())
-    pooled = standard(ctx, op_type, values, **attributes).permuted(order)
+    pooled = _run_standard(ctx, op_type, values, **attributes).permuted(order)
     return _like(ctx, x, pooled, y_scale, y_zero)
 
 
@@ -157,7 +171,7 @@ def qlinear_softmax(
     end = axis + 1 if opset >= 13 else x.ndim
     shape = math.prod(x.shape[:axis]), math.prod(x.shape[axis:end]), math.prod(x.shape[end:])
     rows = reshape(ctx, dequantize_linear(ctx, x, x_scale, x_zero), shape).permuted((0, 2, 1))
-    shares = standard(ctx, "Softmax", rows, axis=-1).permuted((0, 2, 1))
+    shares = _run_standard(ctx, "Softmax", rows, axis=-1).permuted((0, 2, 1))
     return _like(ctx, x, reshape(ctx, shares, x.shape), y_scale, y_zero)
 
 
@@ -166,4 +180,4 @@ def qlinear_concat(ctx: Context, y_scale: View, y_zero: View, *triples: View, ax
     if not triples or len(triples) % 3:
         raise InputError("each of its tensors needs a scale and a zero point")
     parts = (dequantize_linear(ctx, *triples[at : at + 3]) for at in range(0, len(triples), 3))
-    return quantize_linear(ctx, standard(ctx, "Concat", *parts, axis=axis), y_scale, y_zero)
+    return quantize_linear(ctx, _run_standard(ctx, "Concat", *parts, axis=axis), y_scale, y_zero)

@@ -11,24 +11,24 @@ from wgpu_runtime.ops.elementwise.formula import IDENTITY, Formula
 from wgpu_runtime.ops.elementwise.kernel import THREADS, reshape
 from wgpu_runtime.ops.index.gather import check_indices, out_of_range
 from wgpu_runtime.ops.linalg.matmul import gemm, matmul
-from wgpu_runtime.ops.quantization.encoding import Coded, Coding
+from wgpu_runtime.ops.quantization.encoding import Encoding, QuantizedPanels
 from wgpu_runtime.ops.registry import FUSED, operator
 from wgpu_runtime.ops.view import View, halves, pieces
 from wgpu_runtime.sizes import ceil_div
 
 
-class Weight(NamedTuple):
+class QuantizedWeight(NamedTuple):
     """What a constant of words stands for."""
 
-    coding: Coding
+    encoding: Encoding
     shape: Shape
     dtype: DType
     #: For integer products: the largest sum of a column's magnitudes.
-    reach: int = 0
+    max_l1_norm: int = 0
 
-    def over(self, words: View) -> Coded:
+    def over(self, words: View) -> QuantizedPanels:
         layout = words.data, words.dtype, words.shape, words.strides, words.offset
-        return Coded(*layout, self.shape, self.coding)
+        return QuantizedPanels(*layout, self.shape, self.encoding)
 
 
 _PRODUCTS = {"MatMul": matmul, "Gemm": gemm, "Conv": conv}
@@ -42,7 +42,7 @@ def quantized_product(
     bias: View | None = None,
     *extras: View,
     kind: str,
-    weight: Weight,
+    weight: QuantizedWeight,
     epilogue: Formula = IDENTITY,
     **attributes: Any,
 ) -> View:
@@ -55,7 +55,7 @@ def quantized_product(
 
 
 @operator("QuantizedGather", domain=FUSED)
-def quantized_gather(ctx: Context, words: View, indices: View, *, weight: Weight) -> View:
+def quantized_gather(ctx: Context, words: View, indices: View, *, weight: QuantizedWeight) -> View:
     """The table's rows are the panels' columns, so a tied output layer shares its memory."""
     check_indices(indices)
     length = weight.shape[1]
@@ -68,7 +68,7 @@ def quantized_gather(ctx: Context, words: View, indices: View, *, weight: Weight
 
 
 def _gather(
-    ctx: Context, panels: View, first: int, indices: View, out: View, weight: Weight
+    ctx: Context, panels: View, first: int, indices: View, out: View, weight: QuantizedWeight
 ) -> None:
     count, _, width = panels.shape
     if panels.span_bytes > ctx.target.max_span and count > 1:
@@ -95,5 +95,5 @@ def _gather(
         params,
         vectors=["b"] + ["y"] * (length % 4 == 0),
         fault=out_of_range(dim),
-        coding=weight.coding,
+        encoding=weight.encoding,
     )

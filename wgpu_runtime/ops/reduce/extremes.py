@@ -15,7 +15,7 @@ from wgpu_runtime.ops.registry import operator
 from wgpu_runtime.ops.view import View, normalize_axis
 
 
-def ranked(writer: Writer, x: Term, position: Term, *, largest: bool, last: bool) -> Term:
+def ranking_key(writer: Writer, x: Term, position: Term, *, largest: bool, last: bool) -> Term:
     """A uint64 that is greatest for the winner: its value's order above, its position below.
 
     NaN wins, as in NumPy. `x` has 32 bits at most.
@@ -30,16 +30,16 @@ def ranked(writer: Writer, x: Term, position: Term, *, largest: bool, last: bool
     return writer.let(f"vec2u({'' if last else '~'}{position.code}, {order})", UINT64)
 
 
-def winner(writer: Writer, rank: Term, *, last: bool, dtype: DType) -> Term:
-    """The position in a term of `ranked`."""
+def position_of_key(writer: Writer, rank: Term, *, last: bool, dtype: DType) -> Term:
+    """The position in a term of `ranking_key`."""
     return convert(writer, writer.let(f"{'' if last else '~'}{rank.code}.x", UINT32), dtype)
 
 
-def _ranked_by_match(writer: Writer, x: Term, position: Term, best: Term, *, last: bool) -> Term:
+def _key_by_match(writer: Writer, x: Term, position: Term, best: Term, *, last: bool) -> Term:
     matches = writer.apply("Equal", x, best)
     if x.dtype == FLOAT64:
         matches = writer.apply("Or", matches, writer.apply("IsNaN", x))
-    return ranked(writer, convert(writer, matches, UINT32), position, largest=True, last=last)
+    return ranking_key(writer, convert(writer, matches, UINT32), position, largest=True, last=last)
 
 
 def _position_of_extreme(
@@ -54,12 +54,12 @@ def _position_of_extreme(
     axis, last = normalize_axis(axis, x.ndim), bool(select_last_index)
     if not x.shape[axis]:
         raise InputError(f"the axis {axis} is empty, so it has no largest or smallest value")
-    before, best = Formula.over(ranked, 2, largest=largest, last=last), None
+    before, best = Formula.over(ranking_key, 2, largest=largest, last=last), None
     if x.dtype.itemsize == 8:
         # A rank has no room for such a value, so the value is found first.
         best = reduce(ctx, Reduction("Max" if largest else "Min"), x, [axis])
-        before = Formula.over(_ranked_by_match, 3, last=last)
-    reduction = Reduction("Max", before, Formula.over(winner, 1, last=last, dtype=INT64))
+        before = Formula.over(_key_by_match, 3, last=last)
+    reduction = Reduction("Max", before, Formula.over(position_of_key, 1, last=last, dtype=INT64))
     return reduce(ctx, reduction, x, [axis], bool(keepdims), center=best, dtype=INT64)
 
 

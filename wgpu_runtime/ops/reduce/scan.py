@@ -22,7 +22,7 @@ from wgpu_runtime.dtypes import (
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.gpu.kernel import Param
 from wgpu_runtime.ops.context import Context
-from wgpu_runtime.ops.elementwise.formula import Code, Formula, Input, compile_formula
+from wgpu_runtime.ops.elementwise.formula import Formula, FormulaCode, Input, compile_formula
 from wgpu_runtime.ops.elementwise.kernel import THREADS, reshape
 from wgpu_runtime.ops.registry import operator
 from wgpu_runtime.ops.view import View, normalize_axis, pieces
@@ -38,7 +38,7 @@ class Accumulator(NamedTuple):
 
     kind: str
     dtype: DType
-    code: Code | None = None
+    code: FormulaCode | None = None
     #: 4 where a total is a vector of `dtype`.
     lanes: int = 1
 
