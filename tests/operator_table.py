@@ -27,7 +27,8 @@ These operators run on the GPU from opset {OLDEST_OPSET} on. Any other, and any 
 attributes a kernel refuses, runs as its ONNX function body if all of that has kernels, and else on
 the host. `worker.host_layers` lists those layers with the reason, and `host_fallback=False` makes
 them an error. [tests/node_cases.txt](../tests/node_cases.txt) lists the ONNX node cases that need
-the host or fail.
+the host or fail. The older forms of Cast, Clip, Concat, Dropout, Reshape and Split, and arithmetic
+that broadcasts from an `axis`, are rewritten as the current ones.
 
 "Types" are those that the kernel takes for any input, within what ONNX allows there: "floats" are
 float32, float16 and bfloat16, "integers" have 8 to 64 bits, and "small types" are the 8-bit floats

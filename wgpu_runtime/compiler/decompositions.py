@@ -19,7 +19,7 @@ from wgpu_runtime.graph.layer import Layer, reads_of
 from wgpu_runtime.graph.source import Origin
 from wgpu_runtime.ops.norm.contrib import MICROSOFT
 
-_OPSETS = {"": 21, MICROSOFT: 1}
+DECOMPOSITION_OPSETS = {"": 21, MICROSOFT: 1}
 
 
 class NodeBuilder:
@@ -48,9 +48,17 @@ class NodeBuilder:
     def __call__(self, op_type: str, *inputs: str | Array, **attributes: Any) -> str:
         return self.many(1, op_type, *inputs, **attributes)[0]
 
+    def nodes_giving(self, results: Sequence[str]) -> list[onnx.NodeProto]:
+        """The nodes, with `results` renamed to the outputs of the layer that they replace."""
+        names = dict(zip(results, self._layer.outputs, strict=False))
+        for node in self.nodes:
+            for values in (node.input, node.output):
+                values[:] = [names.get(name) or name for name in values]
+        return self.nodes
+
     def layers(self) -> list[Layer]:
         scope, layer = copy.copy(self.graph), self._layer
-        scope.opsets = _OPSETS
+        scope.opsets = DECOMPOSITION_OPSETS
         return add_nodes(scope, self.nodes, reads_of(layer), Origin(layer.name), layer.sources)
 
     def like(self, x: str, values: Any) -> str | Array:
@@ -85,11 +93,7 @@ def decompose(graph: Graph, layer: Layer) -> tuple[list[onnx.NodeProto], dict[st
         return None  # It has inputs or attributes other than those that are known.
     if results is None:
         return None
-    names = dict(zip([results] if isinstance(results, str) else results, layer.outputs))  # noqa: B905
-    for node in op.nodes:
-        for values in (node.input, node.output):
-            values[:] = [names.get(name) or name for name in values]
-    return op.nodes, _OPSETS
+    return op.nodes_giving([results] if isinstance(results, str) else results), DECOMPOSITION_OPSETS
 
 
 def _decomposition(*op_types: str, domain: str = MICROSOFT) -> Callable[[_Function], _Function]:

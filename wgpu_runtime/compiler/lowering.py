@@ -15,6 +15,7 @@ from wgpu_runtime.compiler.folding import (
 )
 from wgpu_runtime.compiler.fragments import add_nodes
 from wgpu_runtime.compiler.graph import Graph
+from wgpu_runtime.compiler.legacy import upgrade
 from wgpu_runtime.compiler.placement import reads_only_shape, why_no_shader
 from wgpu_runtime.compiler.subgraphs import open_subgraph
 from wgpu_runtime.compiler.validation import check_layer
@@ -44,6 +45,10 @@ class Lowering:
     def _lowered(self, graph: Graph, layer: Layer) -> Sequence[Layer]:
         if self._on_gpu and (custom := as_custom(layer)):
             return [custom]
+        if upgraded := upgrade(graph, layer):
+            layers = self._inlined(graph, layer, *upgraded, may_use_host=True)
+            if layer not in layers:
+                return layers
         check_layer(graph, layer)
         if control := graph.control(layer):
             graph.static.update(layer.outputs if control.is_static else ())

@@ -14,11 +14,12 @@ class _Like(NamedTuple):
     """An output with the type of the input at `source`, or with the type `cast`."""
 
     source: int = 0
-    has_same_shape: bool = False
+    #: The position of the input whose shape it has, if any.
+    shape_of: int | None = None
     cast: int | None = None
 
 
-_SAME, _TYPED = _Like(has_same_shape=True), _Like()
+_SAME, _TYPED = _Like(shape_of=0), _Like()
 _STATISTIC = _Like(cast=onnx.TensorProto.FLOAT)
 #: Its outputs are its first inputs, changed.
 _USERS_KERNEL = "wgpu_runtime.custom", "Kernel"
@@ -49,7 +50,7 @@ _MICROSOFT = {
 _OUTPUTS: dict[tuple[str, str], tuple[_Like, ...]] = {
     ("", "SimplifiedLayerNormalization"): (_Like(1), _STATISTIC),
     # ONNX Runtime's optimiser writes it into files of any opset.
-    ("", "LayerNormalization"): (_SAME, _STATISTIC, _STATISTIC),
+    ("", "LayerNormalization"): (_Like(1, shape_of=0), _STATISTIC, _STATISTIC),
     **dict.fromkeys((("", "Affine"), ("", "ImageScaler")), (_SAME,)),
     **{("com.microsoft", op_type): outputs for op_type, outputs in _MICROSOFT.items()},
 }
@@ -58,7 +59,7 @@ _OUTPUTS: dict[tuple[str, str], tuple[_Like, ...]] = {
 def as_standard_nodes(node: onnx.NodeProto, opset: int) -> Iterator[onnx.NodeProto]:
     outputs = _OUTPUTS.get((node.domain, node.op_type), ())
     if (node.domain, node.op_type) == _USERS_KERNEL:
-        outputs = tuple(_Like(index, has_same_shape=True) for index in range(len(node.output)))
+        outputs = tuple(_Like(index, shape_of=index) for index in range(len(node.output)))
     is_known = not outputs or onnx.defs.has(node.op_type, opset, node.domain)
     if is_known or not all(any(node.input[like.source :][:1]) for like in outputs):
         yield node
@@ -67,8 +68,11 @@ def as_standard_nodes(node: onnx.NodeProto, opset: int) -> Iterator[onnx.NodePro
         if not name:
             continue
         source = node.input[like.source]
-        if like.has_same_shape:
+        if like.shape_of == like.source:
             yield helper.make_node("Identity", [source], [name])
+            continue
+        if like.shape_of is not None:
+            yield helper.make_node("CastLike", [node.input[like.shape_of], source], [name])
             continue
         if like.cast is not None:
             yield helper.make_node("Cast", [source], [source := f"{name}'cast"], to=like.cast)

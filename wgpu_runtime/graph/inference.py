@@ -163,10 +163,6 @@ class _TypeInference:
         node.attribute.extend(map(onnx.AttributeProto.FromString, attributes))
         node.output.extend(f"y{index}" * is_wanted for index, is_wanted in enumerate(wanted))
         model = onnx.ModelProto(ir_version=onnx.IR_VERSION)
-        if layer.domain in self._opsets:
-            model.opset_import.add(domain=layer.domain, version=self._opsets[layer.domain])
-        if layer.domain:
-            model.opset_import.add(domain="", version=_STANDARD_OPSET)
         for index, each in enumerate(given):
             node.input.append(name := f"x{index}" if each else "")
             if each and each[0]:
@@ -174,7 +170,14 @@ class _TypeInference:
             if each and each[1]:
                 model.graph.initializer.append(onnx.TensorProto.FromString(each[1]))
                 model.graph.initializer[-1].name = name
-        model.graph.node.extend(as_standard_nodes(node, layer.opset))
+        nodes = list(as_standard_nodes(node, layer.opset))
+        model.graph.node.extend(nodes)
+        if nodes != [node]:
+            model.opset_import.add(domain="", version=_STANDARD_OPSET)
+        elif layer.domain in self._opsets:
+            model.opset_import.add(domain=layer.domain, version=self._opsets[layer.domain])
+            if layer.domain:
+                model.opset_import.add(domain="", version=_STANDARD_OPSET)
         try:
             found = {
                 x.name: x.type for x in onnx.shape_inference.infer_shapes(model).graph.value_info
