@@ -237,6 +237,16 @@ def test_stand_ins_carry_types_past_these_operators(software_device):
     assert {types[name] for name in "abcdef"} == {onnx.TensorProto.FLOAT16}
 
 
+@pytest.mark.parametrize("rotates", [0, 1])
+@pytest.mark.parametrize(("queries", "room", "total"), [(3, 3, 3), (3, 6, 3), (1, 1, 1), (2, 5, 5)])
+def test_grouped_attention_over_a_shared_cache(device, queries, room, total, rotates):
+    empty, cache = noise(1, 0, 16), [noise(1, 1, room, 16, seed=seed) for seed in (1, 2)]
+    tables = [noise(8, 8, seed=seed) for seed in (3, 4)] * rotates
+    arrays = noise(1, queries, 32), empty, empty, *cache, int32([total - 1]), int32(total), *tables
+    options = {"num_heads": 2, "kv_num_heads": 1, "do_rotary": rotates, "outputs": 3}
+    check_theirs(device, "GroupQueryAttention", *arrays, **options)
+
+
 @pytest.mark.parametrize("qk_output", [1, 2])
 def test_grouped_scores_as_an_output(software_device, qk_output):
     arrays = noise(1, 1, 16), *[noise(1, 1, 8)] * 2, *[noise(1, 1, 2, 8)] * 2, int32([2]), int32(3)

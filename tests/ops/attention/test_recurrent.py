@@ -95,3 +95,8 @@ def test_a_length_beyond_the_input_is_an_error(software_device, length):
     arrays = *operands("RNN")[:4], np.array([1, length], np.int32)
     with pytest.raises(wr.InputError, match="sequence length is not from 0 to 4"):
         run(*single("RNN", *arrays, hidden_size=4), software_device)
+
+
+def test_no_steps_end_in_zeros_whatever_the_initial_state(device):
+    arrays = noise(0, 1, 2), noise(1, 8, 2), noise(1, 8, 2), None, None, noise(1, 1, 2)
+    check_op(device, "LSTM", *arrays, hidden_size=2, outputs=2)

@@ -281,8 +281,10 @@ def group_query_attention(
             rotate(ctx, x, cos, sin, positions, interleaved=bool(rotary_interleaved), first=first)
             for x in (q, k)
         )
+    # A layer that shares another's cache has no new keys: its past already holds the prompt.
+    starts_cache = is_prompt and k.shape[2] > 0
     present = [
-        _append(ctx, past, fresh, last, total, is_prompt)
+        _append(ctx, past, fresh, last, total, starts_cache)
         for past, fresh in ((past_key, k), (past_value, split_heads(ctx, v, kv_num_heads)))
     ]
     left = local_window_size - 1 if local_window_size > 0 else None

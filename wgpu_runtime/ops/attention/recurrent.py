@@ -116,7 +116,7 @@ def _recur(
     state = ctx.empty((2, 2, *state_shape), real_type(x.dtype))
     fill(ctx, state, 0)
     for part, initial in enumerate((initial_h, initial_c)):
-        if initial is not None:
+        if initial is not None and steps:  # An empty sequence ends in zeros: see `_final`.
             compute_into(ctx, ("Sum", initial.permuted(swap)), _part(state, 0, part))
     y = ctx.empty((steps, *state_shape), x.dtype, (2, 0, 1, 3) if layout else None)
     if y.size:
