@@ -129,6 +129,43 @@ def test_the_hub_cache_with_its_hashed_blobs(tmp_path):
             assert_same(result(wr.load(source)), X + W)
 
 
+def hub_snapshot(cache, shared):
+    """A repository in a Hugging Face cache. The files named in `shared` lie in the shared store."""
+    (blobs := cache / "models--owner--name/blobs").mkdir(parents=True)
+    (folder := blobs.parent / "snapshots/0a1b/onnx").mkdir(parents=True)
+    saved(blobs, with_weight("initializer", external("w")))
+    for name, blob in (("m.onnx", "5e1f"), ("w.bin", "c0de")):
+        (blobs / name).rename(blobs / blob)
+        os.symlink(f"../../../blobs/{blob}", folder / name)
+        if name in shared:
+            (cache / "blobs" / blob[:2]).mkdir(parents=True)
+            (blobs / blob).rename(cache / "blobs" / blob[:2] / blob)
+            os.symlink(f"../../blobs/{blob[:2]}/{blob}", blobs / blob)
+    return folder
+
+
+@pytest.mark.parametrize("shared", ["m.onnx", "w.bin", "m.onnx w.bin"])
+def test_the_hub_cache_with_its_shared_store(tmp_path, shared):
+    assert_same(result(wr.load(hub_snapshot(tmp_path, shared) / "m.onnx")), X + W)
+
+
+@pytest.mark.parametrize(
+    ("link", "target"),
+    [
+        ("blobs/c0de", "private.bin"),
+        ("snapshots/0a1b/onnx/w.bin", "private.bin"),
+        ("snapshots/0a1b/onnx/w.bin", "blobs/c0/c0de"),
+    ],
+)
+def test_any_other_link_in_the_hub_cache_is_refused(tmp_path, link, target):
+    folder = hub_snapshot(tmp_path, "m.onnx w.bin")
+    W.tofile(tmp_path / "private.bin")
+    (path := tmp_path / "models--owner--name" / link).unlink()
+    path.symlink_to(tmp_path / target)
+    with pytest.raises(wr.ModelError, match="outside the model's folder"):
+        wr.load(folder / "m.onnx")
+
+
 @pytest.mark.parametrize("data", [W[:1], -W], ids=["truncated", "overwritten"])
 def test_a_file_that_changes_under_a_model_is_an_error_and_no_other_weights(tmp_path, data):
     path = saved(tmp_path, with_weight("initializer", external("w")))

@@ -3,11 +3,13 @@ import io
 import json
 import os
 import pickle
+import shutil
 import struct
 import zipfile
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from graphs import assert_same, build, check, floats, node, noise, run
 from onnx import helper
@@ -172,6 +174,36 @@ def test_a_broken_graph_is_explained(nodes, cause):
         wr.load(build(nodes, {"x": X}))
 
 
+def test_an_ort_file_is_named_with_its_remedy(tmp_path):
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "model.ort")
+    onnxruntime.InferenceSession(mlp_proto().SerializeToString(), options)
+    with pytest.raises(wr.ModelError, match=r"\.ort format.*Load the \.onnx"):
+        wr.load(tmp_path / "model.ort")
+
+
+@pytest.mark.parametrize(
+    ("address", "repo_type", "revision"),
+    [
+        ("owner/name", "model", None),
+        ("models/owner/name@v1", "model", "v1"),
+        ("owner/name@refs/pr/1", "model", "refs/pr/1"),
+        ("datasets/owner/name@a%2Fb", "dataset", "a/b"),
+    ],
+)
+def test_hub_addresses(tmp_path, monkeypatch, address, repo_type, revision):
+    remote, local, asked = save_external(tmp_path / "remote"), tmp_path / "local", []
+    local.mkdir()
+
+    def download(repository, file, **options):
+        asked.append((repository, os.path.dirname(file), options))
+        return shutil.copy(remote.with_name(os.path.basename(file)), local)
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    assert_is_the_mlp(f"hf://{address}/onnx/{remote.name}")
+    assert asked == [("owner/name", "onnx", {"repo_type": repo_type, "revision": revision})] * 2
+
+
 def test_other_things_that_cannot_load():
     proto = mlp_proto()
     proto.graph.initializer[0].dims[0] += 1
@@ -182,6 +214,8 @@ def test_other_things_that_cannot_load():
     for source, remedy in (
         (42, "Pass a path"),
         ("hf://owner", "OWNER/NAME"),
+        ("hf://models/owner/name", "OWNER/NAME"),
+        ("hf://buckets/owner/name/m.onnx", "OWNER/NAME"),
         (io.StringIO("a"), "rb"),
     ):
         with pytest.raises(wr.ModelError, match=remedy):

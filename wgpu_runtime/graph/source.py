@@ -5,7 +5,7 @@ import os
 import posixpath
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, TypeAlias
+from typing import IO, TYPE_CHECKING, TypeAlias
 
 import onnx
 from google.protobuf.message import DecodeError
@@ -15,6 +15,9 @@ from wgpu_runtime.files import open_regular, reason
 from wgpu_runtime.graph.data_file import DataFile, FileVersion
 from wgpu_runtime.graph.validation import validate_proto
 from wgpu_runtime.limits import MAX_NESTING, MAX_PROTO_BYTES
+
+if TYPE_CHECKING:
+    from huggingface_hub import HfUri
 
 ModelSource: TypeAlias = (
     str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | onnx.ModelProto
@@ -32,8 +35,8 @@ class Origin:
     #: What errors call it.
     name: str
     path: Path | None = None
-    #: The hub's repository, revision and file.
-    hub: tuple[str, str | None, str] | None = None
+    #: The address on the Hugging Face Hub, if the model came from there.
+    hub: "HfUri | None" = None
     #: None unless the model was the whole content of `path`.
     version: FileVersion | None = None
     #: By the location that the model gives.
@@ -45,10 +48,8 @@ class Origin:
         assert self.path is not None
         path = self.path.parent / relative
         if self.hub is not None and not path.exists():
-            repository, revision, file = self.hub
-            return _download(
-                repository, revision, posixpath.join(posixpath.dirname(file), relative)
-            )
+            folder = posixpath.dirname(self.hub.path_in_repo)
+            return _download(self.hub, posixpath.join(folder, relative))
         return path
 
 
@@ -97,27 +98,37 @@ def _version_if_whole(path: Path | None, length: int) -> FileVersion | None:
 def _locate(text: str) -> Origin:
     if not text.startswith(_HUB_PREFIX):
         return Origin(text, Path(os.path.expanduser(text)).absolute())
-    parts = text.removeprefix(_HUB_PREFIX).split("/", 2)
-    if len(parts) < 3 or not all(parts):
-        raise ModelError(f"{text} names no file. Write it as hf://OWNER/NAME[@REVISION]/FILE.onnx.")
-    name, _, revision = parts[1].partition("@")
-    hub = f"{parts[0]}/{name}", revision or None, parts[2]
-    return Origin(text, _download(*hub), hub)
+    hub = _parse_hub_address(text)
+    return Origin(text, _download(hub, hub.path_in_repo), hub)
 
 
-def _download(repository: str, revision: str | None, file: str) -> Path:
+def _parse_hub_address(text: str) -> "HfUri":
     try:
-        from huggingface_hub import hf_hub_download
+        from huggingface_hub import parse_hf_uri
     except ImportError as error:
         raise ModelError(
-            "Loading from hf:// needs huggingface_hub. Install it: pip install huggingface_hub"
+            "Loading from hf:// needs huggingface_hub 1.13 or newer. Install it: "
+            "pip install --upgrade huggingface_hub"
         ) from error
+    remedy = "Write it as hf://OWNER/NAME[@REVISION]/FILE.onnx."
     try:
-        return Path(hf_hub_download(repository, file, revision=revision))
+        hub = parse_hf_uri(text)
+    except ValueError as error:
+        raise ModelError(f"{text} names no file: {error} {remedy}") from error
+    if hub.type == "bucket" or not hub.path_in_repo:
+        raise ModelError(f"{text} names no file of a repository. {remedy}")
+    return hub
+
+
+def _download(hub: "HfUri", file: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(hub.id, file, repo_type=hub.type, revision=hub.revision))
     except Exception as error:
         raise ModelError(
-            f"{file} could not be downloaded from {repository}: {error}\nCheck the address and "
-            "the network, or load a local copy."
+            f"{file} could not be downloaded from {hub.id}: {error}\nCheck the address and the "
+            "network, or load a local copy."
         ) from error
 
 
@@ -187,6 +198,8 @@ def _other_format(head: bytes) -> str | None:
         return "is an HTML page, not a model. Download the raw file, not the page that shows it."
     if head.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
         return "is a PyTorch or zip file, not ONNX. Export the model with torch.onnx.export."
+    if head[4:8] == b"ORTM":
+        return "is in ONNX Runtime's .ort format, not ONNX. Load the .onnx file it was made from."
     if head[8:10] == b'{"':
         return "is a safetensors file, which has weights but no graph. Export the model to ONNX."
     return None

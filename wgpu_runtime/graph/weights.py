@@ -4,7 +4,7 @@ import functools
 import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import PurePosixPath, PureWindowsPath
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import TypeAlias
 
 import numpy as np
@@ -233,12 +233,12 @@ def _data_file(location: str, name: str, origin: Origin) -> DataFile:
     )
     if relative.is_absolute() or PureWindowsPath(location).drive or ".." in relative.parts:
         raise escapes
-    # In the Hugging Face cache, model and data are both links into one folder of blobs.
     folders = (origin.path.parent.resolve(), origin.path.resolve().parent)
     path = origin.path.parent / relative
     try:
-        real = origin.sibling(str(relative)).resolve(strict=True)
-        if not any(real.is_relative_to(folder) for folder in folders):
+        found = origin.sibling(str(relative))
+        real = found.resolve(strict=True)
+        if not any(map(real.is_relative_to, folders)) and not _in_hub_cache(origin.path, found):
             raise escapes
         file = DataFile(real, stays_open=len(origin.data_files) < _MAX_OPEN_FILES)
     except (OSError, ValueError, RuntimeError) as error:
@@ -249,3 +249,18 @@ def _data_file(location: str, name: str, origin: Origin) -> DataFile:
         ) from error
     origin.data_files[location] = file
     return file
+
+
+def _in_hub_cache(model: Path, data: Path) -> bool:
+    """Whether both are files of one repository in a Hugging Face cache.
+
+    There each file links to CACHE/models--OWNER--NAME/blobs/ETAG. That is either the content, or
+    a link into the store that all repositories share, CACHE/blobs/XX/HASH.
+    """
+    if not (model.is_symlink() and data.is_symlink()):
+        return False
+    blobs, data_blobs = ((x.parent / x.readlink()).parent.resolve() for x in (model, data))
+    if blobs != data_blobs or not blobs.match("*--*/blobs"):
+        return False
+    folder = data.resolve().parent
+    return folder == blobs or folder.parent == (blobs.parent.parent / "blobs").resolve()
