@@ -139,7 +139,7 @@ def _column(batch: Mapping[str, Any], name: str) -> Any:
 
 
 def _stacked(batch: Mapping[str, Any], name: str) -> Array:
-    """Ray gives a column of lists as an array of objects."""
+    """The column as one array. Ray gives a column of lists as an array of objects."""
     values = as_array(_column(batch, name), f"The column {name!r}")
     if not values.ndim:
         raise InputError(f"The column {name!r} is a single value. Give it one for each row.")
@@ -163,5 +163,5 @@ def _nested_lists(value: Any) -> Any:
 
 
 def _filled(rows: Array, count: int) -> Array:
-    """Repeats the rows, since zeros might not be valid input or might stretch a measured range."""
+    """Pad to `count` rows by repeating them: zeros might be invalid, or widen a measured range."""
     return rows if len(rows) == count else np.resize(rows, (count, *rows.shape[1:]))

@@ -1,4 +1,4 @@
-{# Attention with an online softmax, in which a thread has its queries to itself. All threads read
+{# Attention with an online softmax, in which each thread owns whole queries. All threads read
    the same key at the same time, which on a software adapter is one load and no barrier. #}
 # from "common/macros.wgsl" import unravel, offset with context
 # include "attention/common.wgsl"

@@ -16,9 +16,9 @@
 # set query_loads = (tile.height + rows_a_load - 1) // rows_a_load
 # set shares = tile.lanes // chunk
 
-// The round's keys or values, then the queries. A spare vector spreads a column over the banks.
+// The round's keys or values, then the queries. Rows are padded to avoid bank conflicts.
 var<workgroup> staged: array<array<vec4f, {{ chunk + 1 }}>, {{ keys_a_round + tile.height }}>;
-// For each query and member: its peak, then its four weights, and at the end its sums.
+// For each query and member: its maximum, then its four weights, and at the end its sums.
 var<workgroup> mail: array<array<vec4f, {{ tile.lanes }}>, {{ tile.height }}>;
 
 {# Rows and columns past the end repeat the last, and are never used or get no weight. #}

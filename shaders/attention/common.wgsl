@@ -22,7 +22,7 @@ fn visible_keys(last_query: u32) -> u32 {
 # endif
 }
 
-// Some drivers' exp makes a number of NaN. `peak` starts finite, so this is never ∞ − ∞.
+// Some drivers' exp(NaN) is not NaN. `peak` starts finite, so this is never ∞ − ∞.
 fn weight_of(score: f32, peak: f32) -> f32 { return select(exp(score - peak), score, is_nan(score)); }
 
 fn normalized(sum: vec4f, total: f32) -> vec4f {

@@ -1,4 +1,4 @@
-// An element of the operand `integers`, a position or a length. One beyond 2³⁰ comes back as -2³⁰.
+// A position or length from the operand `integers`, as i32. Values beyond 2³⁰ give -2³⁰.
 fn integer_at(i: u32) -> i32 {
     let value = load_integers(i);
 # if operands.integers.type == "vec2u"

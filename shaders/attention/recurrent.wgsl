@@ -1,5 +1,5 @@
 {# One step in time of an RNN, GRU or LSTM. A team has one hidden unit of one direction and batch
-   entry. `state` is [2 turns, 2 parts, `p.rows`]; a step reads one turn and writes the other.
+   entry. `state` is [2 copies, 2 parts, `p.rows`]; a step reads one copy and writes the other.
    A GRU that resets before its product needs all the reset gates first, so it takes two phases. #}
 # from "common/macros.wgsl" import unravel with context
 # from "common/team.wgsl" import define_total, for_each_row with context

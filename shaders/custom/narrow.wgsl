@@ -1,4 +1,4 @@
-{# 64-bit integers as 32-bit ones, for a uniform of a user's kernel. #}
+{# Narrows 64-bit integers to 32 bits, for a uniform of a user's kernel. #}
 # from "common/macros.wgsl" import for_each_item with context
 
 # call for_each_item()

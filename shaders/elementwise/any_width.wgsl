@@ -1,4 +1,4 @@
-{# Functions that are the same for f32 and f64, but for the length of their series. #}
+{# Functions shared by f32 and f64, which differ only in the length of their series. #}
 
 {# Horner's form. #}
 {% macro polynomial(x, coefficients) -%}

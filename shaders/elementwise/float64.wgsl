@@ -1,7 +1,7 @@
 {# Arithmetic in f64, for adapters that have it. Drivers give no f64 function but sqrt. #}
 # from "elementwise/any_width.wgsl" import define_functions, factorial_reciprocals, odd_reciprocals
 
-// Between operations a float64 is its two words, which any kernel can move.
+// Between operations a float64 is held as two u32 words, which any kernel can move.
 fn as_f64(words: vec2u) -> f64 { return bitcast<f64>(u64(words.x) | (u64(words.y) << 32u)); }
 
 fn as_words(x: f64) -> vec2u {
@@ -20,7 +20,7 @@ fn with_sign_of_f64(magnitude: f64, x: f64) -> f64 {
     return as_f64((as_words(magnitude) & ~sign) | (as_words(x) & sign));
 }
 
-// llvmpipe's own leaves numbers above 2^24 as they are.
+// llvmpipe's built-in leaves numbers above 2^24 as they are.
 fn round_f64(x: f64) -> f64 {
     let below = floor(x);
     let is_odd = floor(0.5 * below) != 0.5 * below;

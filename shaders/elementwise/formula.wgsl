@@ -5,7 +5,7 @@
   # include "elementwise/int64.wgsl"
 # endmacro
 
-{# Formulas bring the rarer libraries themselves, each once: all code costs time to compile. #}
+{# Includes only the libraries that the formulas call, each once, to save compile time. #}
 # set included = []
 
 # macro require(libraries)

@@ -1,4 +1,4 @@
-// Drivers' built-ins are loose near zero and undefined at the edges; these are neither.
+// Replacements for built-ins, which are imprecise near zero and undefined for special values.
 
 // Compilers turn a float comparison and a select into min or max, which hide a NaN.
 fn unit_clamp(x: f32) -> f32 { return select(saturate(x), x, is_nan(x)); }

@@ -1,5 +1,5 @@
-// The value as it was rounded. No compiler knows that this shift gives 0, so none regroups a sum
-// across the call.
+// An optimisation barrier that returns its argument. No compiler can tell that the shift gives 0,
+// so none reassociates a sum across the call.
 fn settled(x: f64) -> f64 { return bitcast<f64>(bitcast<u64>(x) ^ u64(p.groups_x >> 31u)); }
 
 // The first 26 bits, so that the product of two is exact.

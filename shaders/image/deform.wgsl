@@ -1,4 +1,4 @@
-{# The left factor of a deformable convolution. `shape` is [pixels from `p.first` on, groups, taps,
+{# The left operand of a deformable convolution. `shape` is [pixels from `p.first` on, groups, taps,
    channels of a group or vectors of them], and y is row-major in it. #}
 # from "common/macros.wgsl" import for_each_item, unravel with context
 # from "common/real.wgsl" import define_real, w with context

@@ -6,7 +6,7 @@
 
 fn power_of_two(n: i32) -> Real { return bitcast<Real>({{ U }}(n + {{ bias }}) << {{ digits }}u); }
 
-// A candidate is the first bits of a magnitude, among which NaN is the largest, and its row.
+// A pivot candidate packs the top bits of its magnitude (NaN is largest) with its row.
 fn better(a: vec2u, b: vec2u) -> vec2u { return select(a, b, b.x > a.x || (b.x == a.x && b.y < a.y)); }
 {{ define_total("team_best", "vec2u", "better") }}
 

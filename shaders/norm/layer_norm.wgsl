@@ -7,7 +7,7 @@
     let end = select(0u, p.items, is_real);
     let count = f32(p.items * {{ operands.x.lanes }}u);
   # if centered
-    // Summing distances from one of the values keeps a large common offset from costing digits.
+    // Sum differences from one of the values, so that a large common offset costs no precision.
     let pivot = first_of(load_x(start));
     var sums = Item();
     for (var i = member; i < end; i += {{ team.size }}u) { sums += load_x(start + i) - pivot; }

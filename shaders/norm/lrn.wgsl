@@ -1,4 +1,4 @@
-{# Divides by a power of the squares in the neighbouring channels. #}
+{# Local response normalisation: divides by a power of the sum of squares over nearby channels. #}
 # from "common/macros.wgsl" import for_each_item, unravel, offset with context
 # from "common/real.wgsl" import define_real, w with context
 {{ define_real() }}

@@ -22,7 +22,7 @@
         peaks += Item(shifted == Item());
         weight = select(weight, Item(), shifted == Item());
   # endif
-        // Last, since some drivers' exp makes a number of NaN, and some take ∞ − ∞ to equal 0.
+        // Last, since some drivers' exp(NaN) is not NaN, and some simplify ∞ − ∞ to 0.
         sums += select(weight, Item(not_a_number()), has_nan(shifted));
     }
     let total = team_sum(sum_of(sums), thread);

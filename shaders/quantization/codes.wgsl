@@ -1,5 +1,5 @@
-{# Reads the words of ops/quantization/encoding.py from `b`, for four columns at once. `at` is the vector where
-   they start, `p.b_width` leads to their next words, and they have `p.k` codes. #}
+{# Decodes the format of ops/quantization/encoding.py from `b`, four columns at a time. `at` is the
+   columns' first vector, `p.b_width` the stride between their words, and `p.k` their length. #}
 # set per_word = 32 // encoding.bits
 
 struct Block { scale: vec4f, zero: vec4i }

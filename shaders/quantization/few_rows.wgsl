@@ -1,4 +1,4 @@
-{# gemm.wgsl for a few rows and a quantised weight, as in decoding text. The weight is read once, so
+{# gemm.wgsl for a few rows and a quantised weight, as in token decoding. The weight is read once, so
    a thread takes `run` codes at a time, uses all of each word, and scales only their sum. #}
 # import "elementwise/formula.wgsl" as formulas with context
 # set threads = tile.across * tile.slices

@@ -43,7 +43,7 @@ LimitsOption = Annotated[
 
 
 def chosen_device(adapter: str | None, limits: str | None) -> Device | None:
-    """None leaves the choice, and the fallback to the CPU, to the worker."""
+    """The device that the options name. None lets the worker choose, or fall back to the CPU."""
     return Device(adapter or None, limits or None) if adapter or limits else None
 
 
@@ -143,7 +143,8 @@ def _made_up(info: TensorInfo, shape: Shape, generator: np.random.Generator) -> 
         raise InputError(f"The input {info.name!r} is not numeric. Run the model from Python.")
     try:
         if info.dtype in INTEGERS or info.dtype == BOOL:
-            # Zeros and ones are valid as ids, masks and indices alike. A mask keeps its first.
+            # Zeros and ones are valid as ids, masks and indices. The first is 1, so no mask is
+            # empty.
             values = generator.integers(0, 2, shape)
             values.flat[:1] = 1
             return values.astype(info.dtype)

@@ -71,7 +71,7 @@ def _save(path: Path, results: dict[str, Any]) -> None:
 
 
 def _as_plain_array(name: str, value: Any) -> np.ndarray:
-    """NumPy's format knows no bfloat16 or the like, and would pickle strings."""
+    """An array that NumPy's format can hold: it has no bfloat16, and would pickle objects."""
     if not isinstance(value, np.ndarray):
         raise InputError(f"The output {name!r} is no tensor. Run the model from Python to get it.")
     if value.dtype.kind == "O":

@@ -1,7 +1,7 @@
-"""Operators from outside the standard that are a few others in a row.
+"""Decompositions of contrib operators into standard ones.
 
-ONNX Runtime's tools write them into many published files. Spelled out, they get the same packing
-and fusion as any other layers.
+ONNX Runtime's tools write these operators into many published files. Decomposed, they get the same
+weight packing and fusion as any other layers.
 """
 
 import copy
@@ -23,7 +23,10 @@ DECOMPOSITION_OPSETS = {"": 21, MICROSOFT: 1}
 
 
 class NodeBuilder:
-    """Collects nodes. An input is a value's name, "" if left out, or a constant."""
+    """Builds the nodes that replace a layer: `op("Add", x, y)` adds one and names its output.
+
+    An input is a value's name, "" if omitted, or an array, which becomes a constant.
+    """
 
     def __init__(self, graph: Graph, layer: Layer) -> None:
         self.graph = graph
@@ -31,6 +34,7 @@ class NodeBuilder:
         self._layer = layer
 
     def many(self, count: int, op_type: str, *inputs: str | Array, **attributes: Any) -> list[str]:
+        """Add a node with `count` outputs, and return their names."""
         names = [
             x if isinstance(x, str) else self("Constant", value=numpy_helper.from_array(x))
             for x in inputs
@@ -68,6 +72,7 @@ class NodeBuilder:
         return self("CastLike", constant, x) if dtype is None else constant.astype(dtype)
 
     def plus(self, x: str, term: str) -> str:
+        """x + term, or x if the term is omitted."""
         return self("Add", x, term) if term else x
 
     def arranged(self, x: str, source: str, target: str) -> str:
@@ -75,14 +80,14 @@ class NodeBuilder:
         return x if source == target else self("Einsum", x, equation=f"{source}->{target}")
 
 
-#: `function(body, *inputs, **attributes)` gives the results, or None for a form that it lacks.
+#: `function(op, *inputs, **attributes)` names the results, or gives None if it cannot decompose.
 Decomposition = Callable[..., str | Sequence[str] | None]
 DECOMPOSITIONS: dict[tuple[str, str], Decomposition] = {}
 _Function = TypeVar("_Function", bound=Decomposition)
 
 
 def decompose(graph: Graph, layer: Layer) -> tuple[list[onnx.NodeProto], dict[str, int]] | None:
-    """As `function_body`, for the operators of this module."""
+    """The nodes that replace the layer, and their opsets. None if it has no decomposition."""
     function = DECOMPOSITIONS.get((layer.domain, layer.op_type))
     if function is None:
         return None
@@ -108,7 +113,7 @@ def _integers(*values: int) -> Array:
     return np.array(values, INT64)
 
 
-#: Of the activations that a product may name: the parameters, in the order that FusedConv has.
+#: The activations that FusedConv and FusedGemm may name, with their parameters in order.
 _ACTIVATIONS = {
     **dict.fromkeys(("Relu", "Tanh", "Sigmoid", "HardSwish", "Softplus", "Softsign"), ()),
     **dict.fromkeys(("LeakyRelu", "Elu", "ThresholdedRelu"), ("alpha",)),
@@ -305,7 +310,7 @@ def _quantized_attention(
 def _quantized_embedding(
     op: NodeBuilder, ids: str, segment_ids: str, *inputs: str, epsilon: float = 1e-12, **unused: Any
 ) -> list[str]:
-    """The inputs are three tables, two factors, a mask, and the five's scales and zero points."""
+    """`inputs`: three tables, gamma, beta, the mask, then five scales and five zero points."""
     words, positions, segments, scale, shift = zip(
         inputs[:5], inputs[6:11], inputs[11:], strict=True
     )
@@ -325,7 +330,7 @@ def _quantized_embedding(
 
 
 def _as_floats(op: NodeBuilder, codes: str, scale: str, zero: str) -> str:
-    """Unlike DequantizeLinear, these layers fold."""
+    """Dequantise with plain arithmetic, which constant folding takes, unlike DequantizeLinear."""
     codes, zero = (op("Cast", each, to=TensorProto.FLOAT) for each in (codes, zero))
     return op("Mul", op("Sub", codes, zero), scale)
 
@@ -345,7 +350,7 @@ def _quantized_lstm(op: NodeBuilder, x: str, *inputs: str, **attributes: Any) ->
 
 
 _FP4 = np.array([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / 12
-#: By `quant_type`, what the codes of bitsandbytes stand for: FP4, and NF4 (arXiv 2305.14314).
+#: The codebooks of bitsandbytes, by `quant_type`: FP4, and NF4 (arXiv 2305.14314).
 _BNB4_VALUES = {
     0: [*_FP4, *-_FP4],
     1: [

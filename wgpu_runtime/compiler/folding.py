@@ -1,4 +1,4 @@
-"""Removes the work that no run needs to do."""
+"""Constant folding and dead code elimination."""
 
 import enum
 import functools
@@ -17,13 +17,13 @@ from wgpu_runtime.graph.nodes import subgraphs
 from wgpu_runtime.limits import MAX_FOLDED_BYTES, MAX_TOTAL_FOLDED_BYTES
 from wgpu_runtime.ops.host.evaluator import HostOperator
 
-#: Results up to this size are always folded, and are kept as they are.
+#: Results up to this size are always folded, and their values are kept.
 _SMALL_BYTES = 4096
-#: A larger one is computed again when it is needed, through at most this many layers.
+#: A larger result is recomputed on demand, through a chain of at most this many layers.
 _LONGEST_CHAIN = 32
-#: Of those, this much waits on the host for its upload. The rest is computed again then.
+#: Large results are cached until their upload, up to this total. The rest are recomputed.
 _MAX_WAITING_BYTES = 256 << 20
-#: Each weight may be folded this often, say cast, transposed and scaled, on top of the total limit.
+#: The folding budget grows by this multiple of the weights: each may be cast, transposed, scaled.
 _FOLDS_PER_WEIGHT = 4
 
 _NEVER_PRECOMPUTED = frozenset(
@@ -65,7 +65,7 @@ class FoldResult(enum.Enum):
 
 
 class ConstantFolder:
-    """Folds the layers of one model, within the limits."""
+    """Folds the constant layers of one model, within a memory budget."""
 
     def __init__(self, graph: Graph) -> None:
         weights = sum(constant.nbytes for constant in graph.constants.values())
@@ -74,7 +74,7 @@ class ConstantFolder:
         self._chain_lengths: dict[Constant, int] = {}
 
     def fold(self, graph: Graph, layer: Layer) -> FoldResult:
-        """Make its outputs constants, if it reads nothing else."""
+        """Turn the layer's outputs into constants, if all that it reads is constant."""
         if not all(name in graph.constants for name in reads_of(layer)) or not can_precompute(
             layer
         ):
@@ -95,7 +95,7 @@ class ConstantFolder:
             return FoldResult.IMPOSSIBLE  # It is reported later, with whatever else is wrong.
         if not all(isinstance(result, np.ndarray) for result in results):
             return FoldResult.IMPOSSIBLE
-        # Those that cannot grow may still copy, or have met the total limit.
+        # The estimate skips layers that cannot grow, but their copies count against the budget.
         if (nbytes := sum(result.nbytes for result in results)) > limit:
             return FoldResult.TOO_LARGE
         self._room -= nbytes

@@ -1,4 +1,4 @@
-"""Brings nodes from outside the main graph into a `Graph`: a function's body, or a subgraph."""
+"""Adds nodes to a `Graph` from a function body, a decomposition or a subgraph."""
 
 import dataclasses
 import hashlib
@@ -17,7 +17,7 @@ from wgpu_runtime.graph.source import Origin
 
 
 def literal(array: Array) -> Constant:
-    """Keyed by its content, so that equal ones share an upload."""
+    """A constant keyed by its content, so that equal ones share an upload."""
     is_text = array.dtype.kind == "O"
     content = tuple(array.flat) if is_text else hashlib.sha256(as_bytes(array).data).digest()
     return Constant((array.shape, array.dtype, content), array.shape, array.dtype, lambda: array)
@@ -30,7 +30,7 @@ def add_nodes(
     origin: Origin,
     sources: tuple[str, ...],
 ) -> list[Layer]:
-    """The nodes as layers that read `given`. Their constants and types go into the graph."""
+    """The nodes as sorted layers that read `given`. The graph gains their constants and types."""
     literals = dict(constant_value(node, origin) for node in nodes if is_constant(node))
     graph.constants.update((name, literal(array)) for name, array in literals.items())
     known = dict.fromkeys([*given, *literals])

@@ -1,4 +1,4 @@
-"""The working copy of a model that passes change."""
+"""The compiler's mutable graph, and the helpers with which passes match and replace patterns."""
 
 import enum
 from collections import defaultdict
@@ -30,6 +30,8 @@ _HOST_BYTES = 4096
 
 
 class Placement(enum.Enum):
+    """Where a layer runs."""
+
     GPU = enum.auto()
     #: On the host, because it derives from shapes and constants alone.
     STATIC = enum.auto()
@@ -38,7 +40,10 @@ class Placement(enum.Enum):
 
 
 class Graph:
-    """A subgraph is a shallow copy: it has its own layers and ends, and shares the tables."""
+    """A model's layers, constants and types, which the passes change in place.
+
+    A subgraph is a shallow copy: it has its own layers, inputs and outputs, and shares the tables.
+    """
 
     def __init__(self, model: Model, outputs: Sequence[str], float64: bool) -> None:
         data = model_data(model)
@@ -46,7 +51,7 @@ class Graph:
         self.float64 = float64
         self.inputs: tuple[str, ...] = tuple(info.name for info in data.inputs)
         self.outputs = tuple(outputs)
-        #: Of a subgraph: the types of its outputs, under the names that the file gives them.
+        #: For a subgraph, its output types, under the names that the file gives them.
         self.declared_outputs: tuple[TensorInfo, ...] = ()
         self.constants = streamed_constants(data)
         self.layers = [
@@ -55,10 +60,10 @@ class Graph:
         self.types = dict(data.types)
         self.opsets: Mapping[str, int] = data.opsets
         self.identity = data.identity
-        #: Layers that are not here run on the GPU.
+        #: The layers that run on the host. All others run on the GPU.
         self.placements: dict[Layer, Placement] = {}
         self.host_reasons: dict[Layer, str] = {}
-        #: By attribute name.
+        #: The subgraphs of each control-flow layer, by attribute name.
         self.subgraphs: dict[Layer, Mapping[str, Graph]] = {}
         #: The results of layers that derive from shapes and constants alone.
         self.static: set[str] = set()
@@ -71,7 +76,7 @@ class Graph:
                 yield from body.with_subgraphs()
 
     def control(self, layer: Layer) -> Control | None:
-        """Its operator, if it is control flow or works on sequences or optionals."""
+        """The layer's operator, if it is control flow or works on sequences or optionals."""
         if layer.domain or (layer.op_type == "Identity" and self.is_tensor(layer.inputs[0])):
             return None
         return CONTROLS.get(layer.op_type)
@@ -83,7 +88,7 @@ class Graph:
         return name in self.static or name in self.constants
 
     def is_weight(self, name: str) -> bool:
-        """Whether it is a constant that control flow should hand on from the device."""
+        """Whether it is a constant so large that control flow passes it on as a device tensor."""
         constant = self.constants.get(name)
         return constant is not None and constant.dtype in STORABLE and constant.nbytes > _HOST_BYTES
 
@@ -133,7 +138,7 @@ class Graph:
 
 
 class UseDef:
-    """Who makes and who reads each value, as of when this was made."""
+    """Use-def chains: each value's producer and readers. A snapshot, which edits do not update."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
@@ -148,17 +153,21 @@ class UseDef:
         return name in self._outputs
 
     def is_gpu(self, layer: Layer, *op_types: str) -> bool:
+        """Whether the layer is one of these standard operators, and runs on the GPU."""
         is_match = layer.domain == "" and layer.op_type in op_types
         return is_match and self._graph.placement(layer) is Placement.GPU
 
     def match_producer(self, name: str, *op_types: str, readers: int = 1) -> Layer | None:
-        """The GPU layer that makes `name`, if it is of such a type and fusion may hide `name`."""
+        """The producer of `name`, if it is one of `op_types` on the GPU and can be fused away.
+
+        For that, `name` must have exactly `readers` readers and be no graph output.
+        """
         layer = self.producers.get(name)
         is_private = len(self.readers[name]) == readers and not self.is_output(name)
         return layer if layer and is_private and self.is_gpu(layer, *op_types) else None
 
     def match_reader(self, name: str, *op_types: str) -> Layer | None:
-        """The only reader of `name`, on the same terms."""
+        """The only reader of `name`, on the same conditions as `match_producer`."""
         readers = self.readers[name]
         is_private = len(readers) == 1 and not self.is_output(name)
         return readers[0] if is_private and self.is_gpu(readers[0], *op_types) else None
@@ -178,5 +187,5 @@ def fused_layer(
 
 
 def other_input(layer: Layer, name: str) -> str:
-    """Of a layer with two inputs."""
+    """The input of a binary layer that is not `name`."""
     return layer.inputs[layer.inputs[0] == name]

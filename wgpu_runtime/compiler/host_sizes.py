@@ -1,4 +1,4 @@
-"""How much memory a layer would take on the host, known before it runs."""
+"""Estimates a host layer's result size before it runs, to refuse one beyond the limits."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,19 +14,19 @@ from wgpu_runtime.limits import MAX_HOST_BYTES, MAX_RANK, check_rank
 from wgpu_runtime.ops.elementwise.operators import FUSIBLE
 from wgpu_runtime.ops.host.evaluator import HostOperator
 
-#: Their results take no more memory than an input, whatever that holds.
+#: Operators whose results are never larger than an input.
 _NEVER_GROW = frozenset(
     {"Flatten", "Identity", "Reshape", "Shape", "Size", "Slice", "Split", "Squeeze", "Transpose"}
     | {"Unsqueeze"}
 )
-#: Their results have no more elements than the product of their inputs' sizes.
+#: Operators whose result has at most the product of its inputs' element counts.
 _GROW_BY_SHAPE = FUSIBLE | {"Cast", "CumSum", "Gather", "MatMul", "Trilu", "Where"}
-#: That of complex128.
+#: The size of the widest element type, complex128.
 _WIDEST_BYTES = 16
 
 
 class BoundedHostOperator(HostOperator):
-    """Refuses a result that is beyond the limits, before it is allocated."""
+    """A host operator that refuses a result beyond the limits before allocating it."""
 
     def __init__(
         self, layer: Layer, opsets: Mapping[str, int], types: Mapping[str, TensorInfo]
@@ -84,7 +84,7 @@ def _product(counts: Array) -> int:
     return math.prod(max(int(count), 0) for count in counts.flat[: MAX_RANK * 4])
 
 
-#: Exact counts, in Python's integers. Inference overflows, or does not look at these values.
+#: Result sizes computed from input values, where shape inference would overflow or give up.
 _BY_VALUE: dict[str, Any] = {
     "ConstantOfShape": _product,
     "Expand": _expanded_size,
@@ -95,6 +95,7 @@ _BY_VALUE: dict[str, Any] = {
 
 
 def _most_elements(layer: Layer, values: Sequence[Array]) -> int | None:
+    """A cheap upper bound on the result's element count, or None if there is no rule."""
     op_type = operator_name(layer)
     if op_type == "Concat":
         return sum(x.size for x in values)
@@ -111,7 +112,7 @@ def _most_elements(layer: Layer, values: Sequence[Array]) -> int | None:
 def _inferred_bytes(
     layer: Layer, opsets: Mapping[str, int], values: Sequence[Array], count: int | None
 ) -> int:
-    """`count` is the number of elements of the one result, if that is known."""
+    """The results' size by shape inference. `count` is the element count, if already known."""
     try:
         given = dict(zip(reads_of(layer), values, strict=True))
         types = infer_types((), [layer], given, {**opsets, layer.domain: layer.opset})

@@ -8,7 +8,7 @@ from wgpu_runtime.graph.layer import Layer
 
 
 def skip_identities(graph: Graph) -> None:
-    """PyTorch's tracer keeps every `x.to(dtype)` as a Cast, even to the type that x has."""
+    """Bypass Identity and no-op Cast layers. PyTorch writes a Cast for every `x.to(dtype)`."""
     use_def = UseDef(graph)
     origins: dict[str, str] = {}
     for index, layer in enumerate(graph.layers):
@@ -22,7 +22,7 @@ def skip_identities(graph: Graph) -> None:
 def _can_skip(graph: Graph, use_def: UseDef, layer: Layer) -> bool:
     source, result = layer.inputs[0], layer.outputs[0]
     is_same = graph.dtype(source) in COMPUTABLE and graph.dtype(source) == graph.dtype(result)
-    # Tables know the other kinds of reader by their identity, so those cannot be replaced.
+    # Host and control layers are keys of the graph's tables, so they cannot be replaced by copies.
     has_plain_readers = all(
         graph.placement(reader) is Placement.GPU and not graph.control(reader)
         for reader in use_def.readers[result]

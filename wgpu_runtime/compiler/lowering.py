@@ -1,4 +1,8 @@
-"""Opens subgraphs, expands ONNX function bodies, and finds what derives from shapes alone."""
+"""Lowering: turns a model's layers into layers that the backend can run.
+
+It validates each layer, opens subgraphs, expands decompositions and function bodies, folds
+constants, and marks the static values: those that derive from shapes and constants alone.
+"""
 
 import copy
 import dataclasses
@@ -30,7 +34,7 @@ from wgpu_runtime.ops.registry import as_custom, find_operator
 
 
 class Lowering:
-    """One walk in order, because each step of it depends on what was folded before."""
+    """One pass in topological order, as each layer's lowering depends on what was folded before."""
 
     def __init__(self, graph: Graph, *, on_gpu: bool, optimize: bool) -> None:
         self._folder = ConstantFolder(graph)
@@ -78,7 +82,7 @@ class Lowering:
             return taken.layers
         bodies = {attribute: open_subgraph(graph, layer, attribute) for attribute in attributes}
         for body in bodies.values():
-            # A Loop's round number, and its condition, which is true in every round that runs.
+            # A Loop's iteration number is static, and so is its condition: true in the body.
             graph.static.update(body.inputs[:2] if layer.op_type == "Loop" else ())
             self.lower(body)
         graph.subgraphs[layer] = bodies
@@ -105,6 +109,7 @@ class Lowering:
         opsets: Mapping[str, int],
         may_use_host: bool = False,
     ) -> Sequence[Layer]:
+        """The lowered `nodes` that replace the layer, or on failure the layer itself."""
         outputs = tuple(filter(None, layer.outputs))
         body, origin = copy.copy(graph), Origin(f"the body of {layer.op_type}")
         body.outputs, body.opsets = outputs, {**graph.opsets, **opsets}
@@ -124,7 +129,7 @@ class Lowering:
 
 
 def _plain_cast(graph: Graph, layer: Layer) -> Layer:
-    """A Cast fuses and folds, where a CastLike waits for a second input that it never reads."""
+    """Rewrite CastLike as Cast, which fuses and folds without depending on a second input."""
     dtype = graph.dtype(layer.inputs[1]) if operator_name(layer) == "CastLike" else None
     if dtype is None or (original := node_of(layer)) is None:
         return layer
@@ -136,7 +141,7 @@ def _plain_cast(graph: Graph, layer: Layer) -> Layer:
 
 
 def _has_only_a_shader(graph: Graph, layer: Layer) -> bool:
-    """As most of com.microsoft's operators have, which constants may feed too."""
+    """Whether the host cannot run it, as for most contrib operators. It then cannot be static."""
     if why_no_shader(graph, layer):
         return False
     try:

@@ -30,6 +30,7 @@ def _estimated_bytes(graph: Graph, name: str) -> int:
 
 
 def _depth_first(graph: Graph, use_def: UseDef, step: int) -> list[Layer]:
+    """A post-order from the outputs. `step`, 1 or -1, is the order of visiting inputs."""
     order: dict[Layer, None] = {}
     stack = [
         (use_def.producers[name], False) for name in graph.outputs if name in use_def.producers

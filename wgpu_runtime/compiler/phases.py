@@ -1,8 +1,8 @@
-"""Gives an empty bin of a spectrum the phase 0, as atan2 does.
+"""Gives a zero bin of a spectrum the phase 0, as atan2 does.
 
-ONNX has no atan2, and what exporters write for it is 0 / 0 there. Speech models with it work only
-while rounding keeps each bin from being exactly 0, but our FFT cancels exactly, and one NaN would
-fill their whole output. No result changes that would have been a number.
+ONNX has no atan2, so exporters write Atan(imaginary / real), which is NaN for a zero bin. Speech
+models work with that only because rounding keeps bins from being exactly 0. Our FFT cancels
+exactly, and one NaN would fill their whole output. Only results that were NaN change.
 """
 
 import dataclasses
@@ -40,7 +40,7 @@ def guard_phases(graph: Graph) -> None:
 
 
 def _spectrum(use_def: UseDef, name: str) -> Layer | None:
-    """The transform whose result `name` is a part of."""
+    """The DFT or STFT layer whose result `name` was selected from, if any."""
     while (layer := use_def.producers.get(name)) and use_def.is_gpu(layer, *_SELECTIONS):
         name = layer.inputs[0]
     return layer if layer and use_def.is_gpu(layer, "DFT", "STFT") else None

@@ -9,7 +9,7 @@ from wgpu_runtime.graph.layer import Layer, captures_of, operator_name, reads_of
 from wgpu_runtime.ops.refusals import refusal
 from wgpu_runtime.ops.registry import find_operator
 
-#: The control operators that copy data, where the others only hand values on.
+#: The control operators that copy tensor data. The others only pass values on.
 _CUTS_OR_JOINS = ("Loop", "Scan", "SplitToSequence", "ConcatFromSequence")
 
 
@@ -31,6 +31,7 @@ def host_reads(graph: Graph, layer: Layer) -> tuple[str, ...]:
 
 
 def place_layers(graph: Graph, *, on_gpu: bool, host_fallback: bool) -> None:
+    """Fill in `graph.placements`, or raise UnsupportedError with every layer that cannot run."""
     refused = _place(graph, set(), on_gpu, host_fallback)
     if refused:
         reasons = {node: why for layer, why in refused.items() for node in layer.sources}
@@ -40,7 +41,7 @@ def place_layers(graph: Graph, *, on_gpu: bool, host_fallback: bool) -> None:
 def _place(
     graph: Graph, wanted_on_host: set[str], on_gpu: bool, host_fallback: bool
 ) -> dict[Layer, str]:
-    """Returns the layers that cannot run, from the last to the first."""
+    """Place the layers from last to first. Returns those that cannot run, with their reasons."""
     refused: dict[Layer, str] = {}
     for layer in reversed(graph.layers):
         for body in reversed(list(graph.subgraphs.get(layer, {}).values())):
@@ -73,6 +74,7 @@ def _place(
 
 
 def why_no_shader(graph: Graph, layer: Layer) -> str | None:
+    """Why the layer cannot run on the GPU, or None if it can."""
     if graph.control(layer):
         ends = (*layer.inputs, *layer.outputs) if layer.op_type in _CUTS_OR_JOINS else ()
         has_text = any((dtype := graph.dtype(x)) is not None and dtype.kind == "O" for x in ends)
@@ -84,7 +86,7 @@ def why_no_shader(graph: Graph, layer: Layer) -> str | None:
 
 
 def summarize(reasons: dict[Layer, str]) -> str:
-    """One line for each operator and reason, with the first layers that it concerns."""
+    """A listing for messages: a line for each operator and reason, naming its first few layers."""
     groups = defaultdict(list)
     for layer, reason in reasons.items():
         groups[operator_name(layer), reason].append(repr(layer.name))

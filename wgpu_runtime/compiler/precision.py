@@ -18,7 +18,7 @@ from wgpu_runtime.ops.registry import FUSED
 
 _ELEMENTWISE = f"{FUSED}.Elementwise"
 _PRODUCTS = frozenset({"MatMul", "Gemm", "Conv"})
-#: These take floats of any widths, and give the type of their first input.
+#: Operators that take mixed float widths, and give the type of their first input.
 _TYPE_PRESERVING = frozenset(
     {
         *(f"{FUSED}.Attention", f"{FUSED}.Normalization", "LayerNormalization", "Softmax"),
@@ -32,10 +32,10 @@ _SMALLEST_WEIGHT = 1024
 
 
 def store_as_float16(graph: Graph) -> None:
-    """Narrowness starts at products and lookups, and spreads through the layers that can take it.
+    """Make products and embedding lookups give float16, and propagate that downstream.
 
-    So masks, positions and whatever else is computed on the side keep their range. A narrow value
-    gets a new name, and a cast gives the old one to any layer or user that needs float32.
+    Masks, positions and other side computations stay float32 and keep their range. A float16 value
+    gets a new name, and a cast restores the old name for any reader that needs float32.
     """
     narrow: dict[str, str] = {}
     replacements: dict[Layer, list[Layer]] = {}
@@ -51,7 +51,7 @@ def store_as_float16(graph: Graph) -> None:
 
 
 def _kept_wide(graph: Graph) -> set[str]:
-    """Outputs, scores that a mask may have put out of range, and what would only be cast back."""
+    """The values that stay float32: outputs, masked scores, and those with no float16 reader."""
     wide, readers = set(graph.outputs), UseDef(graph).readers
     takers = _PRODUCTS | _TYPE_PRESERVING | {_ELEMENTWISE, *FUSIBLE}
     for layer in reversed(graph.layers):
@@ -64,6 +64,7 @@ def _kept_wide(graph: Graph) -> set[str]:
 
 
 def _narrowed(graph: Graph, layer: Layer, narrow: dict[str, str], wide: set[str]) -> list[Layer]:
+    """The layer's float16 form and its casts back. `narrow` maps names to their float16 twins."""
     kind = operator_name(layer)
     takes_narrow = any(name in narrow and name not in graph.constants for name in layer.inputs)
     if takes_narrow and kind in FUSIBLE and (fused := as_formula(graph, layer)):

@@ -16,7 +16,10 @@ from wgpu_runtime.graph.weights import read_tensor
 
 
 def open_subgraph(graph: Graph, layer: Layer, attribute: str, outputs: Sequence[str] = ()) -> Graph:
-    """Its values get names that are unique in the model, or `outputs` where those are given."""
+    """The layer's subgraph `attribute` as a `Graph`, with value names unique in the model.
+
+    `outputs` names its results, for a branch that is inlined in place of its If.
+    """
     prefix = f"{layer.name}/{attribute}/"
     origin = Origin(f"the subgraph {prefix[:-1]!r}")
     proto = _renamed(graph, layer.attributes[attribute], prefix)
@@ -28,7 +31,7 @@ def open_subgraph(graph: Graph, layer: Layer, attribute: str, outputs: Sequence[
     for declared, given in zip(inputs, types, strict=True):
         graph.types[declared.name] = info_from_onnx(declared.name, given)
     body.inputs = tuple(x.name for x in inputs)
-    # A value from outside leaves through a layer, which decides whether host or device has it.
+    # An outer value is returned through an Identity, so that placement covers it too.
     made = {name for node in proto.node for name in node.output}
     names: list[str] = []
     for index, output in enumerate(proto.output):

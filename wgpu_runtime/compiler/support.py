@@ -10,6 +10,8 @@ from wgpu_runtime.graph.model import Model
 
 
 class Support(NamedTuple):
+    """Where one node would run, and why."""
+
     op_type: str
     #: "gpu", "host", "shapes" (on the host, from shapes and constants), "nothing" (folded or
     #: unused), or "unsupported". If any is unsupported, the others are only "supported".
@@ -29,7 +31,7 @@ def operator_support(model: Model) -> list[Support]:
     else:
         default = "nothing", "folded or unused"
         places = {Placement.STATIC: "shapes", Placement.GPU: "gpu", Placement.HOST: "host"}
-        # A node that became several layers is reported by the least favourable.
+        # A node that became several layers gets the worst placement among them.
         for step in sorted(program.all_steps(), key=lambda step: list(places).index(step.site)):
             entry = places[step.site], program.host_reasons.get(step.layer, "")
             found.update(dict.fromkeys(step.layer.sources, entry))

@@ -1,7 +1,7 @@
-"""Refuses a layer whose inputs or attributes its operator does not define, before it can run.
+"""Validates a layer's inputs and attributes against its operator's schema, at compile time.
 
-ONNX's lists of types grow with each opset, and files often run ahead of them. So a type is refused
-only if no opset allows its kind, such as an integer for Sigmoid, or a float for an index.
+ONNX's type lists grow with each opset, and files often run ahead of them. So a type is refused only
+if no opset allows its kind, such as an integer for Sigmoid, or a float for an index.
 """
 
 import functools
@@ -38,7 +38,7 @@ _ATTRIBUTE_TYPES = {
     **dict.fromkeys((_Type.INTS, _Type.FLOATS, _Type.STRINGS), tuple),
 }
 _TYPE_CODES = ("to", "dtype", "output_datatype", "output_dtype")
-#: Runtimes disagree on what a value other than 0 and 1 means for these.
+#: Boolean attributes. Runtimes disagree on what a value other than 0 and 1 means.
 _FLAGS = """
 align_corners allowzero antialias ceil_mode center_point_box channels_last count_include_pad
 detect_negative detect_positive do_rotary exclude_outside exclusive fmod input_forget interleaved
@@ -46,7 +46,7 @@ inverse is_causal keepdims largest layout new_axis noop_with_empty_axes
 onesided periodic reverse rotary_interleaved saturate select_last_index sorted storage_order
 training_mode unidirectional upper
 """
-#: These are values, or bounds that get clamped. Any other integer attribute is a size or a count.
+#: Attributes exempt from `_MAX_SIZE`: plain values, or bounds that get clamped.
 _UNBOUNDED = """
 end ends ignore_index k left_window_size local_window_size pool_int64s right_window_size seed start
 starts
@@ -55,8 +55,9 @@ _FLAG_NAMES, _UNBOUNDED_NAMES = frozenset(_FLAGS.split()), frozenset(_UNBOUNDED.
 #: Kernels add and multiply sizes in 32 bits, and onnx.reference loops over counts.
 _MAX_SIZE = 1 << 30
 
-#: The inputs of the operators that onnx has no schema for. `r`, `i` and `b` are any real, integer
-#: or boolean, and `.` is anything. Inputs marked `T` share a real type, and `P` or `Q` an integer.
+#: The input types of contrib operators, a letter for each input. `r`, `i` and `b` are any real,
+#: integer or boolean, and `.` is anything. Inputs marked `T` share a real type, and those marked
+#: `P`, or `Q`, share an integer type.
 _LETTERS = {"r": _REAL, "T": _REAL, "i": _INTEGER, "P": _INTEGER, "Q": _INTEGER, "b": _BOOL}
 _CONTRIB_INPUTS = {
     "Attention": "TTTiTTi",
@@ -81,15 +82,17 @@ _CONTRIB_INPUTS = {
     **dict.fromkeys(("QLinearSigmoid", "QLinearLeakyRelu", "QLinearSoftmax"), "QrQrQ"),
     **dict.fromkeys(("QLinearAveragePool", "QLinearGlobalAveragePool"), "QrQrQ"),
 }
-#: These hand their attributes on to a standard operator.
+#: Quantised operators that forward their attributes to a standard one.
 _WRAPPERS = {
     f"QLinear{name}": name for name in ("Sigmoid", "LeakyRelu", "AveragePool", "GlobalAveragePool")
 }
 
 
 class _Formal(NamedTuple):
+    """The constraints on one input of an operator."""
+
     is_required: bool
-    #: None for any.
+    #: The allowed kinds of type, or None for any.
     kinds: frozenset[str] | None
     #: The inputs of one group have one type.
     group: str | None
@@ -101,7 +104,7 @@ class _OpSignature(NamedTuple):
     is_variadic: bool
     attributes: Mapping[str, Any]
     required_attributes: frozenset[str]
-    #: Whether an attribute that is not listed is wrong. If not, it sends the layer to the host.
+    #: Whether an unlisted attribute is an error. If not, it sends the layer to the host.
     is_closed: bool = False
 
 
@@ -182,7 +185,7 @@ def _container(graph: Graph, name: str) -> str | None:
 
 @functools.cache
 def _kind(type_name: str) -> str | None:
-    """Of NumPy's name for a type, or ONNX's."""
+    """The kind of a type, such as "integers", from NumPy's or ONNX's name for it."""
     bare = type_name.removeprefix("tensor(")
     return next((kind for start, kind in _KINDS.items() if bare.startswith(start)), None)
 
@@ -191,7 +194,7 @@ def _kind(type_name: str) -> str | None:
 def _signature(domain: str, op_type: str, opset: int) -> _OpSignature | None:
     versions = _schemas().get((domain, op_type))
     if versions:
-        # An operator that is used before its time is held to its first form.
+        # In an opset older than the operator, its first schema applies.
         earlier = [schema for schema in versions if schema.since_version <= opset]
         found = _from_schema(earlier[-1] if earlier else versions[0], versions)
         return found._replace(is_closed=not earlier)
@@ -228,6 +231,7 @@ def _from_schema(schema: onnx.defs.OpSchema, versions: list[onnx.defs.OpSchema])
 
 
 def _from_function(op_type: str, function: Any) -> _OpSignature:
+    """The signature of an operator that has no schema, read from its Python function."""
     parameters = list(inspect.signature(function).parameters.values())[1:]
     required = [
         p.default is p.empty and type(None) not in typing.get_args(p.annotation)
@@ -256,7 +260,7 @@ def _from_function(op_type: str, function: Any) -> _OpSignature:
 
 
 def _attribute_type(annotation: Any) -> Any:
-    """What is not a number, a text or a list is for the passes to set, and never for a file."""
+    """The type that a file may give. NoneType for attributes that only the passes may set."""
     options = (annotation, *typing.get_args(annotation))
     if typing.get_origin(annotation) is Sequence:
         return tuple

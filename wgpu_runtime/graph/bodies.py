@@ -1,4 +1,4 @@
-"""What If, Loop, Scan and SequenceMap hand to their subgraphs, and expect of them."""
+"""The signatures and input types of the subgraphs of If, Loop, Scan and SequenceMap."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -18,6 +18,7 @@ SUBGRAPH_ATTRIBUTES = {
 
 
 def check_signature(layer: Layer, attribute: str) -> None:
+    """Raise ModelError unless the subgraph's inputs and outputs match the layer's."""
     proto, fault = layer.attributes.get(attribute), None
     if not isinstance(proto, onnx.GraphProto):
         fault = f"it has no subgraph {attribute!r}"
@@ -61,13 +62,17 @@ def _mistyped_scan_attribute(layer: Layer) -> str | None:
 
 
 def _has_lengths(layer: Layer) -> bool:
+    """Whether it is a Scan of opset 8, whose first input is `sequence_lens`."""
     return layer.op_type == "Scan" and layer.opset < 9
 
 
 def body_input_types(
     layer: Layer, declared: Sequence[onnx.ValueInfoProto], type_of: Callable[[str], onnx.TypeProto]
 ) -> list[onnx.TypeProto]:
-    """From the layer's own inputs where those are known, since declared shapes are often stale."""
+    """The types of a subgraph's inputs.
+
+    They come from the layer's own inputs where those are known, as declared shapes are often stale.
+    """
     if layer.op_type == "If":
         return []
     given = [copy.deepcopy(type_of(name)) for name in layer.inputs]
@@ -98,7 +103,7 @@ def _drop_scanned_axes(layer: Layer, types: Sequence[onnx.TypeProto]) -> None:
 
 
 def without_shape(declared: onnx.TypeProto) -> onnx.TypeProto:
-    """A value that a loop carries may change its shape in every round."""
+    """A copy of the type with its shape removed, as for a value that changes in every iteration."""
     inner = result = copy.deepcopy(declared)
     while (kind := inner.WhichOneof("value")) in ("sequence_type", "optional_type"):
         inner = getattr(inner, kind).elem_type

@@ -10,7 +10,7 @@ _SMALL_BYTES = 4096
 
 
 class Constant:
-    """A recipe for an array, so that the host need not keep what the device already has."""
+    """A lazily computed array, so that the host need not keep what the device already has."""
 
     def __init__(
         self,
@@ -21,7 +21,7 @@ class Constant:
         parents: Sequence["Constant"] = (),
         value: Array | None = None,
     ) -> None:
-        #: Equal for equal values in all workers of a model, which lets them share uploads.
+        #: The cache key: equal for equal values, so that a model's workers share their uploads.
         self.key = key
         self.shape = shape
         self.dtype = dtype
@@ -67,6 +67,7 @@ class Constant:
         return known[self]
 
     def keep(self, array: Array) -> None:
+        """Cache `array` as the value, until `forget`."""
         self._value = array
 
     def forget(self) -> None:

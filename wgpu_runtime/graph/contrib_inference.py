@@ -1,6 +1,7 @@
-"""ONNX's type inference knows only its own operators, and fusion needs the types after others too.
+"""Type inference for contrib operators, which onnx does not know.
 
-So inference sees, in place of such a node, standard nodes whose outputs have the same types.
+Fusion needs the types downstream of them. So inference is shown, in place of such a node, standard
+nodes whose outputs have the same types.
 """
 
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from onnx import helper
 
 
 class _Like(NamedTuple):
-    """An output with the type of the input at `source`, or with the type `cast`."""
+    """The rule for one output: it has the type of the input at `source`, or else `cast`."""
 
     source: int = 0
     #: The position of the input whose shape it has, if any.
@@ -21,7 +22,7 @@ class _Like(NamedTuple):
 
 _SAME, _TYPED = _Like(shape_of=0), _Like()
 _STATISTIC = _Like(cast=onnx.TensorProto.FLOAT)
-#: Its outputs are its first inputs, changed.
+#: A user's kernel. Its outputs are its first inputs, updated in place.
 _USERS_KERNEL = "wgpu_runtime.custom", "Kernel"
 _MICROSOFT = {
     **dict.fromkeys(("Gelu", "BiasGelu", "FastGelu", "QuickGelu", "RotaryEmbedding"), (_SAME,)),
@@ -57,6 +58,7 @@ _OUTPUTS: dict[tuple[str, str], tuple[_Like, ...]] = {
 
 
 def as_standard_nodes(node: onnx.NodeProto, opset: int) -> Iterator[onnx.NodeProto]:
+    """Standard nodes with the output types of `node`, or `node` itself if no rule applies."""
     outputs = _OUTPUTS.get((node.domain, node.op_type), ())
     if (node.domain, node.op_type) == _USERS_KERNEL:
         outputs = tuple(_Like(index, shape_of=index) for index in range(len(node.output)))
@@ -76,5 +78,5 @@ def as_standard_nodes(node: onnx.NodeProto, opset: int) -> Iterator[onnx.NodePro
             continue
         if like.cast is not None:
             yield helper.make_node("Cast", [source], [source := f"{name}'cast"], to=like.cast)
-        # Nothing makes this shape, so the result has a type alone.
+        # The shape input is undefined, so inference finds an element type and no shape.
         yield helper.make_node("Reshape", [source, f"{name}'shape"], [name])

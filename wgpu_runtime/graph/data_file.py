@@ -24,6 +24,8 @@ _SEEKING = threading.Lock()
 
 
 class FileVersion(NamedTuple):
+    """What tells a file from a later state of it."""
+
     inode: int
     size: int
     modified: int
@@ -35,7 +37,7 @@ class FileVersion(NamedTuple):
 
 
 class DataFile:
-    """While it `stays_open`, it outlives the file's removal or replacement by another."""
+    """An external data file. With `stays_open`, it stays readable if it is deleted or replaced."""
 
     def __init__(self, path: Path, *, stays_open: bool) -> None:
         self.path = path
@@ -73,6 +75,7 @@ class DataFile:
 
 
 def _fill(data: Array, file: io.FileIO, offset: int) -> bool:
+    """Read `data` from `offset` on. False if the file ends first."""
     done = 0
     while done < data.size:
         part = data[done : done + _MOST_AT_ONCE].data

@@ -1,4 +1,4 @@
-"""The bodies by which ONNX defines some operators in terms of others."""
+"""Expands an operator into the function body that its ONNX schema defines."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -40,7 +40,7 @@ def function_body(
 def _label_guard(
     layer: Layer, function: onnx.FunctionProto, local_name: Callable[[str], str]
 ) -> list[onnx.NodeProto]:
-    """A reshape that fails unless each score has a label. The body would use those that have."""
+    """Nodes that fail unless the labels match the scores in shape. ONNX's body does not check."""
     scores, labels = layer.inputs[:2]
     names = {x: local_name(f"labels {x}") for x in ("0", "1", "2", "end", "all", "N", "d", "shape")}
     guarded, make = local_name("labels checked"), onnx.helper.make_node

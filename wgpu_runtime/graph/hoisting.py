@@ -1,4 +1,4 @@
-"""Moves the large weights of subgraphs out to the model, so that they are weights like any."""
+"""Hoists the large weights of subgraphs into the main graph, to be treated as any other weight."""
 
 import math
 from collections import Counter
@@ -13,14 +13,14 @@ from wgpu_runtime.graph.weights import Weight, open_tensor, read_sparse
 
 
 def hoist_weights(main: onnx.GraphProto, weights: dict[str, Weight], origin: Origin) -> None:
-    """Small ones stay, since type inference sees no values from outside a subgraph."""
+    """Move them into `weights`. Small ones stay: inference sees no values outside a subgraph."""
     graphs = [g for top in main.node for node in nested_nodes(top) for g in subgraphs(node)]
     if not graphs:
         return
     definitions = Counter(weights.keys())
     for graph in (main, *graphs):
         definitions.update(defined_names(graph))
-    # Inner graphs first: what is renamed for an outer one must not be a name of their own.
+    # Inner graphs go first, so that renaming for an outer one cannot hit a name that they define.
     for serial, graph in enumerate(reversed(graphs)):
         names = {}
         for name, array in _take_weights(graph, origin).items():
@@ -39,6 +39,7 @@ def hoist_weights(main: onnx.GraphProto, weights: dict[str, Weight], origin: Ori
 
 
 def _take_weights(graph: onnx.GraphProto, origin: Origin) -> dict[str, Weight]:
+    """Remove the graph's sparse and large initializers and its large Constants, and return them."""
     taken: dict[str, Weight] = {
         x.values.name: read_sparse(x, x.values.name, origin) for x in graph.sparse_initializer
     }

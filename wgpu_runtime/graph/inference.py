@@ -1,7 +1,7 @@
-"""Finds the type, and where it can the shape, of every value.
+"""Type and shape inference for every value of a graph.
 
-onnx's inference is C++ that trusts its input. So it sees one checked node at a time, without the
-nodes of its subgraphs, and each result is held against the limits before another node reads it.
+onnx's inference is C++ that trusts its input. So it sees one validated node at a time, without the
+nodes of its subgraphs, and each result is checked against the limits before another node reads it.
 """
 
 import functools
@@ -47,9 +47,10 @@ def infer_types(
     weights: Mapping[str, Weight],
     opsets: Mapping[str, int],
 ) -> dict[str, TensorInfo]:
-    """The shapes that a file records for inner values are often stale, so they play no part.
+    """The type of each value, by name.
 
-    Open dimensions lose their names, so that the many alike nodes of a model share one answer.
+    The shapes that a file records for inner values are often stale, so they are ignored. Open
+    dimensions lose their names, so that similar nodes share one cached result.
     """
     types: dict[str, bytes] = {}
     scope = _TypeInference(opsets, types, {}, {})
@@ -61,7 +62,11 @@ def infer_types(
 
 
 class _TypeInference:
-    """Types and small values are kept serialised, which makes them keys. b"" is no knowledge."""
+    """Inference over one graph or subgraph.
+
+    Types and small constant values are kept serialised, so that they can be cache keys. b"" means
+    unknown.
+    """
 
     def __init__(
         self,
@@ -112,7 +117,7 @@ class _TypeInference:
         return tuple(attribute.SerializeToString() for attribute in (*plain, *stubs))
 
     def _stub(self, layer: Layer, attribute: str) -> onnx.GraphProto:
-        """A graph without nodes that declares what the subgraph gives."""
+        """Infer a subgraph, and return a graph without nodes that declares its output types."""
         check_signature(layer, attribute)
         body: onnx.GraphProto = layer.attributes[attribute]
         origin = Origin(f"the subgraph '{layer.name}/{attribute}'")
@@ -145,7 +150,7 @@ class _TypeInference:
         given: Sequence[tuple[bytes, bytes] | None],
         wanted: Sequence[bool],
     ) -> list[bytes]:
-        """Where onnx objects to shapes that runtimes accept, the element types still go on."""
+        """The output types, or only the element types if onnx rejects shapes that runtimes take."""
         answers = self._ask(layer, attributes, given, wanted)
         if any(answers):
             return answers
@@ -159,6 +164,7 @@ class _TypeInference:
         given: Sequence[tuple[bytes, bytes] | None],
         wanted: Sequence[bool],
     ) -> list[bytes]:
+        """Run onnx's inference on a model of this one node."""
         node = onnx.NodeProto(op_type=layer.op_type, domain=layer.domain)
         node.attribute.extend(map(onnx.AttributeProto.FromString, attributes))
         node.output.extend(f"y{index}" * is_wanted for index, is_wanted in enumerate(wanted))
@@ -204,6 +210,7 @@ def _shapeless(data: bytes) -> bytes:
 
 
 def _checked(declared: onnx.TypeProto, name: str) -> bytes:
+    """The type, checked against the limits and serialised without dimension names."""
     inner = result = onnx.TypeProto()
     result.CopyFrom(declared)
     depth = 0

@@ -1,6 +1,7 @@
 """Replaces each call of a model's local functions by the function's nodes.
 
-onnx's own inliner recurses, and sets no bound on what it makes.
+The inliners of onnx and onnx-ir set no bound on their result, which can be exponential in the size
+of the file.
 """
 
 import graphlib
@@ -26,6 +27,8 @@ _Key = tuple[str, str, str]
 
 
 class _Cost(NamedTuple):
+    """The size of some nodes once their calls are inlined."""
+
     nodes: int
     nbytes: int
     call_depth: int
@@ -34,7 +37,7 @@ class _Cost(NamedTuple):
 def inline_functions(
     model: onnx.ModelProto, functions: Sequence[onnx.FunctionProto], name: str
 ) -> None:
-    """In place. `model` gains the operator sets that only the functions import."""
+    """Inline `functions` into `model` in place, and add the opsets that only they import."""
     inliner = _Inliner(model, functions, f"{name}, once its functions are inlined,")
     inliner.check_cost()
     inliner.inline(model.graph, 0)
@@ -67,7 +70,7 @@ class _Inliner:
         self._nodes = self._nbytes = 0
 
     def check_cost(self) -> None:
-        """By arithmetic, since a small file can stand for more nodes than any memory holds."""
+        """Check the inlined size without inlining: a small file can expand beyond any memory."""
         calls: dict[_Key, list[_Key]] = {}
         pending = self._calls(self._model.graph.node)
         while pending:
@@ -132,7 +135,8 @@ class _Inliner:
             node, call_depth = stack.pop()
             if function := self._functions.get(_callee(node)):
                 body = self._body(node, function)
-                # Attributes that are handed on can multiply what `check_cost` counted once.
+                # A forwarded subgraph attribute can be copied many times, and `check_cost` saw it
+                # once.
                 self._nodes += sum(1 for _ in _all_nodes(body))
                 self._nbytes += sum(each.ByteSize() for each in body)
                 self._check(_Cost(self._nodes, self._nbytes, call_depth + 1))
@@ -143,6 +147,7 @@ class _Inliner:
                 graph.node.add().CopyFrom(node)
 
     def _body(self, call: onnx.NodeProto, function: onnx.FunctionProto) -> list[onnx.NodeProto]:
+        """The function's nodes for this call, with fresh names and the call's attributes."""
         if len(call.input) > len(function.input) or len(call.output) > len(function.output):
             raise ModelError(
                 f"The node {call.name!r} has more inputs or outputs than the function "

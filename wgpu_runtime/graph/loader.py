@@ -30,7 +30,7 @@ def load(source: ModelSource) -> Model:
 
 
 def assemble(name: str, skeleton: onnx.ModelProto, host: HostWeights) -> Model:
-    """From a model whose functions are inlined and whose weights were taken out. It stays as is."""
+    """Validate, sort and infer a skeleton: a model without local functions or weights."""
     graph, origin, weights = skeleton.graph, Origin(name), host.unread()
     opsets = {entry.domain: entry.version for entry in skeleton.opset_import}
     inputs = tuple(_declared(value, origin) for value in graph.input if value.name not in weights)
@@ -83,7 +83,7 @@ def _declared(value: onnx.ValueInfoProto, origin: Origin) -> TensorInfo:
 
 
 def _split(proto: onnx.ModelProto, origin: Origin) -> tuple[onnx.ModelProto, dict[str, Weight]]:
-    """A copy of the model without its weights, and those as arrays. `proto` stays as it is."""
+    """The model's skeleton and its weights. `proto` is not changed."""
     graph = proto.graph
     weights = {t.name: open_tensor(t, t.name, origin) for t in graph.initializer}
     for sparse in graph.sparse_initializer:
@@ -113,12 +113,12 @@ def _split(proto: onnx.ModelProto, origin: Origin) -> tuple[onnx.ModelProto, dic
         for inner in nested_nodes(node):
             inner.domain = "" if inner.domain == "ai.onnx" else inner.domain
     _embed_external_data(skeleton.graph, origin)
-    # Protobuf frees a cleared field only with its whole message.
+    # A round trip frees the cleared weights, which protobuf keeps while their message lives.
     return onnx.ModelProto.FromString(skeleton.SerializeToString()), weights
 
 
 def _embed_external_data(graph: onnx.GraphProto, origin: Origin) -> None:
-    """That of attributes and of the weights that stay in subgraphs."""
+    """Read the external data of attributes and subgraph initializers into the graph itself."""
     nodes = (inner for outer in graph.node for inner in nested_nodes(outer))
     tensors = [x for node in nodes for x in _tensors(node) if x.data_location == x.EXTERNAL]
     weights = [open_tensor(tensor, tensor.name, origin) for tensor in tensors]

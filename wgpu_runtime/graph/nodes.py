@@ -1,4 +1,4 @@
-"""Turns ONNX nodes into checked layers, in an order in which they can run."""
+"""Walks and renames ONNX nodes, and turns them into validated layers in topological order."""
 
 import heapq
 from collections import defaultdict
@@ -37,7 +37,7 @@ def nested_nodes(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
 
 
 def defined_names(graph: onnx.GraphProto) -> Iterator[str]:
-    """Without those of its subgraphs."""
+    """The values that the graph defines, not counting those of its subgraphs."""
     yield from (value.name for value in (*graph.input, *graph.initializer))
     yield from (sparse.values.name for sparse in graph.sparse_initializer)
     yield from (name for node in graph.node for name in node.output)
@@ -60,9 +60,10 @@ def _rename_declared(graph: onnx.GraphProto, rename: Callable[[str], str]) -> No
 
 
 def rename_shadows(node: onnx.NodeProto, outer: Collection[str]) -> None:
-    """Give new names to the values of its subgraphs that hide one of `outer`.
+    """Rename the values of the node's subgraphs that shadow a name in `outer`.
 
-    Call it before those are bound, since two of them may be bound to one value, or to none.
+    Call it before substituting the `outer` names: two of them may map to one value, or to none,
+    after which a shadow can no longer be told apart.
     """
     for graph in (graph for inner in nested_nodes(node) for graph in subgraphs(inner)):
         if hiding := {name for name in defined_names(graph) if name in outer}:
@@ -76,6 +77,7 @@ def rename_shadows(node: onnx.NodeProto, outer: Collection[str]) -> None:
 
 
 def _captures(node: onnx.NodeProto) -> list[str]:
+    """The free variables of the node's subgraphs."""
     found: list[str] = []
     for graph in subgraphs(node):
         local = set(defined_names(graph))
@@ -101,7 +103,7 @@ def _plain(value: Any) -> Any:
 
 
 def to_layers(nodes: Sequence[onnx.NodeProto], opsets: Mapping[str, int]) -> list[Layer]:
-    """One layer a node. Nodes with no name, or with one that is taken, get a new one."""
+    """Validate each node and make it a layer. A missing or duplicate name is replaced."""
     context = onnx.checker.C.CheckerContext()
     context.ir_version = onnx.IR_VERSION
     context.opset_imports = dict(opsets)
@@ -129,7 +131,7 @@ def to_layers(nodes: Sequence[onnx.NodeProto], opsets: Mapping[str, int]) -> lis
 
 
 def _can_be_checked(node: onnx.NodeProto, opset: int) -> bool:
-    """Unknown operators are reported together later, and subgraphs need their outer scope."""
+    """Whether onnx's checker applies. It knows no contrib operator, and no enclosing scope."""
     if node.op_type == "Constant" or (node.op_type in SUBGRAPH_ATTRIBUTES and any(subgraphs(node))):
         return False
     if not onnx.defs.has(node.op_type, opset, node.domain):
@@ -145,7 +147,7 @@ def _without_trailing_gaps(names: Sequence[str]) -> tuple[str, ...]:
 
 
 def sort_layers(layers: Sequence[Layer], given: Collection[str]) -> list[Layer]:
-    """A topological order that keeps the present one wherever that is possible."""
+    """A stable topological sort. `given` names the inputs and weights."""
     producers: dict[str, int] = {}
     for index, layer in enumerate(layers):
         for name in filter(None, layer.outputs):

@@ -24,27 +24,28 @@ ModelSource: TypeAlias = (
 )
 
 _HUB_PREFIX = "hf://"
-#: Enough of a file to tell what else it is.
+#: Enough of a file's start to recognise other formats.
 _HEAD_BYTES = 256
 
 
 @dataclass
 class Origin:
-    """Where a model comes from, and what one reading of it has opened and allocated."""
+    """Where a model comes from, and the files and memory that loading it has used so far."""
 
     #: What errors call it.
     name: str
     path: Path | None = None
     #: The address on the Hugging Face Hub, if the model came from there.
     hub: "HfUri | None" = None
-    #: None unless the model was the whole content of `path`.
+    #: The state of `path` when it was read. None if the model was not that whole file.
     version: FileVersion | None = None
-    #: By the location that the model gives.
+    #: The open external data files, by the `location` that the model gives them.
     data_files: dict[str, DataFile] = field(default_factory=dict)
-    #: The size of its sparse weights so far.
+    #: The total size of the sparse weights so far, once dense.
     dense_bytes: int = 0
 
     def sibling(self, relative: str) -> Path:
+        """The path of a file beside the model. For a Hub model, it is downloaded if missing."""
         assert self.path is not None
         path = self.path.parent / relative
         if self.hub is not None and not path.exists():
@@ -77,7 +78,7 @@ def read_model(source: ModelSource) -> tuple[onnx.ModelProto, Origin]:
 
 
 def reread_model(origin: Origin) -> tuple[onnx.ModelProto, Origin] | None:
-    """None if the file is no longer what it was."""
+    """Read the model's file again. None if it has changed or is gone."""
     again = Origin(origin.name, origin.path, origin.hub, data_files=dict(origin.data_files))
     try:
         content = _read_file(again)
@@ -87,7 +88,7 @@ def reread_model(origin: Origin) -> tuple[onnx.ModelProto, Origin] | None:
 
 
 def _version_if_whole(path: Path | None, length: int) -> FileVersion | None:
-    """A stream may have started within its file, or have decompressed it."""
+    """The file's version, unless the stream started within it or decompressed it."""
     if path is not None:
         with contextlib.suppress(OSError), open_regular(path) as file:
             version = FileVersion.of(file)

@@ -1,4 +1,4 @@
-"""Lets a weight go from its file to the device without ever being whole on the host."""
+"""Streams a weight from its file to the device in chunks, without holding it all on the host."""
 
 from collections.abc import Callable, Iterator
 
@@ -17,7 +17,7 @@ class _Streamed(Constant):
 
 
 def streamed_constants(model: ModelData) -> dict[str, Constant]:
-    """The model's weights."""
+    """The model's weights as constants. `byte_pieces` can stream those that are external data."""
     constants = model.constants()
     for name, read_bytes in model.weights.byte_readers().items():
         constants[name] = _Streamed(constants[name], read_bytes)

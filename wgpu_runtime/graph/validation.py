@@ -1,4 +1,4 @@
-"""The first look at a model, before anything copies it or recurses over it."""
+"""Checks a ModelProto against the limits, before anything copies it or recurses over it."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -39,7 +39,7 @@ def check_type_nesting(depth: int, label: str) -> None:
 
 
 def validate_proto(proto: onnx.ModelProto, name: str) -> onnx.ModelProto:
-    """`proto`, or a copy in which the bytes of a name that are not UTF-8 read like \\xff."""
+    """Check the limits. Returns `proto`, or a copy with its invalid UTF-8 escaped like \\xff."""
     check_node_count(len(proto.graph.node), name)
     if not list(_broken_texts(proto, name)):
         return proto
@@ -59,7 +59,10 @@ def _decoded(text: str | bytes) -> str:
 
 
 def _broken_texts(proto: onnx.ModelProto, name: str) -> Iterator[tuple[Message, str]]:
-    """Checks the limits on the way. Protobuf gives bytes for a string that is not UTF-8."""
+    """The string fields that are not UTF-8, which protobuf returns as bytes.
+
+    The same walk checks the node count and the nesting depths.
+    """
     stack: list[tuple[Message, int, int]] = [(proto, 0, -1)]
     nodes = deepest = deepest_type = 0
     while stack:

@@ -28,12 +28,12 @@ _PACKED_BITS = {
     **dict.fromkeys(("float6_e2m3fn", "float6_e3m2fn"), 6),
 }
 
-#: Gives a number of a weight's bytes, from an offset within it.
+#: `read_bytes(offset, count)` reads a range of a weight's bytes.
 ReadBytes: TypeAlias = Callable[[int, int], Array]
 
 
 class StoredWeight:
-    """One that stays in its file. The host has it only for as long as someone holds the array."""
+    """A weight that is read on demand. The array is cached only while someone else holds it."""
 
     def __init__(
         self,
@@ -45,7 +45,7 @@ class StoredWeight:
         self.shape = shape
         self.dtype = dtype
         self.size = math.prod(shape)
-        #: None unless the file holds the array's own bytes.
+        #: None if the stored bytes differ from the array's, as for packed 4-bit types.
         self.read_bytes = read_bytes
         self._read = read
         self._held: Callable[[], Array | None] = lambda: None
@@ -74,7 +74,11 @@ def _gone() -> Mapping[str, Weight]:
 
 
 class HostWeights(Mapping[str, Array]):
-    """The host's copy of a model's weights, which a worker may take over."""
+    """The host's copy of a model's weights.
+
+    A worker with `takeover_weights` releases it, and `reread` then restores it on demand. `specs`
+    has each weight's shape and type, and needs no read.
+    """
 
     def __init__(
         self, arrays: Mapping[str, Weight], reread: Callable[[], Mapping[str, Weight]] = _gone
@@ -90,6 +94,7 @@ class HostWeights(Mapping[str, Array]):
         return values_of(arrays[name])
 
     def unread(self) -> dict[str, StoredWeight]:
+        """Every weight as a lazy handle, so that shapes and types can be used without a read."""
         return {
             name: StoredWeight(shape, dtype, functools.partial(self.array, name))
             for name, (shape, dtype) in self.specs.items()
@@ -100,6 +105,7 @@ class HostWeights(Mapping[str, Array]):
         return {name: x.read_bytes for name, x in stored if x.read_bytes}
 
     def release(self) -> None:
+        """Drop the large arrays."""
         self._arrays = {
             name: array
             for name, array in self._arrays.items()
@@ -124,7 +130,7 @@ def read_tensor(tensor: onnx.TensorProto, name: str, origin: Origin) -> Array:
 
 
 def open_tensor(tensor: onnx.TensorProto, name: str, origin: Origin) -> Weight:
-    """Checks it, but leaves large external data unread."""
+    """Validate a tensor and return it as a weight. Large external data is not read yet."""
     check_rank(len(tensor.dims), f"The weight {name!r} of {origin.name}")
     try:
         if any(dim < 0 for dim in tensor.dims):
@@ -219,6 +225,7 @@ def _open_external(tensor: onnx.TensorProto, dtype: DType, name: str, origin: Or
 
 
 def _data_file(location: str, name: str, origin: Origin) -> DataFile:
+    """Open the external data at `location`, unless that escapes the model's folder."""
     if location in origin.data_files:
         return origin.data_files[location]
     if origin.path is None:

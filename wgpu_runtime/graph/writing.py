@@ -1,4 +1,4 @@
-"""From a model's skeleton and weights back to plain ONNX."""
+"""Saves a skeleton and its weights as ONNX, and converts a model to a newer opset."""
 
 import contextlib
 import itertools
@@ -20,11 +20,11 @@ from wgpu_runtime.graph.nodes import nested_nodes
 
 #: Protobuf holds less than 2 GiB, names and shapes included.
 MAX_INLINE_BYTES = 2_000_000_000
-#: Smaller weights may be shapes, which tools need at hand.
+#: Smaller weights stay inline: they may be shapes, which shape inference must be able to read.
 _SMALL_BYTES = 1024
 #: External data starts on a page, so that it can be mapped.
 _PAGE_BYTES = 4096
-#: The operators whose results differ from some opset on, with nothing in their nodes to show it.
+#: Operators whose results change at the given opset, although their nodes look the same.
 CHANGES_OF_MEANING = {"Scan": 9, "GroupNormalization": 21, "HammingWindow": 29}
 _HIDDEN_DOMAIN = "wgpu_runtime.unconverted"
 
@@ -37,7 +37,7 @@ def embed_weights(proto: onnx.ModelProto, weights: Mapping[str, Array]) -> None:
 def raise_opset(
     proto: onnx.ModelProto, weights: Mapping[str, Array], opset: int
 ) -> onnx.ModelProto:
-    """`proto` with at least this opset. Its DequantizeLinear nodes may already need that."""
+    """`proto` converted to at least `opset`. Its DequantizeLinear nodes may be of that already."""
     present = next((entry.version for entry in proto.opset_import if entry.domain == ""), opset)
     if present >= opset:
         return proto
@@ -53,7 +53,7 @@ def raise_opset(
         graph.input.append(helper.make_tensor_value_info(name, element, array.shape))
         if array.nbytes <= _SMALL_BYTES:
             graph.initializer.append(numpy_helper.from_array(array, name))
-    # The converter leaves other domains alone, and stops at an operator that it does not know.
+    # The converter fails on an operator that it does not know, so hide those in another domain.
     proto.opset_import.append(helper.make_opsetid(_HIDDEN_DOMAIN, 1))
     for node in (inner for outer in graph.node for inner in nested_nodes(outer)):
         is_new = node.op_type == "DequantizeLinear" or not onnx.defs.has(node.op_type, present)
@@ -89,7 +89,7 @@ def raise_opset(
 def _changes_meaning(
     node: onnx.NodeProto, weights: Mapping[str, Array], present: int, opset: int
 ) -> bool:
-    """The converter lets these through, and their results differ."""
+    """Whether onnx's converter would accept the node but silently change its results."""
     if node.op_type == "Resize" and present == 10:
         is_linear = any(attribute.s == b"linear" for attribute in node.attribute)
         scales = weights.get(node.input[-1])
@@ -107,7 +107,7 @@ def _unconvertible(present: int, opset: int, cause: str) -> UnsupportedError:
 def write_model(
     proto: onnx.ModelProto, weights: Mapping[str, Array], path: str | os.PathLike[str]
 ) -> None:
-    """Adds the weights to `proto`. The old file and its data stay whole until the last step."""
+    """Add the weights to `proto` and save it. A failure leaves the old file and its data intact."""
     if not (target := as_path(path)).name:
         raise InputError(f"A model cannot be saved to {path!r}. Pass the path of a file.")
     stale = _own_data_of(target)

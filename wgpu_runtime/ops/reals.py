@@ -8,8 +8,8 @@ from wgpu_runtime.errors import UnsupportedError
 from wgpu_runtime.ops.context import Context
 
 REALS = FLOATS | {FLOAT64}
-#: The one refusal that a device with float64 overrules. It is for the `check` of an operator that
-#: moves float64 on any device, and computes with it only for some attributes.
+#: The refusal that does not apply on a device with float64. A `check` returns it if its operator
+#: moves float64 on any device, but computes with it for some attributes.
 NO_FLOAT64 = "the device has no float64"
 
 
@@ -19,6 +19,6 @@ def real_type(*dtypes: DType) -> DType:
 
 
 def require_float64(ctx: Context, *dtypes: DType) -> None:
-    """For where a check gives `NO_FLOAT64`, since types can be unknown when it is asked."""
+    """The run-time form of `NO_FLOAT64`, for types that were unknown at compile time."""
     if FLOAT64 in dtypes and not ctx.target.float64:
         raise UnsupportedError(f'{NO_FLOAT64}; use backend="cpu"')

@@ -1,4 +1,4 @@
-"""Why a layer cannot run on a device, for models and scripts alike."""
+"""Why a layer cannot run on a device, for models and array functions alike."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from wgpu_runtime.ops.registry import find_operator
 
 
 def refusal(layer: Layer, types: Sequence[DType | None], has_float64: bool) -> str | None:
-    """`types` are those of its inputs, and then of any outputs that are known."""
+    """The reason, or None if it can run. `types` are its inputs', then any known outputs'."""
     operator = find_operator(layer)
     if operator is None:
         return "it has no shader"

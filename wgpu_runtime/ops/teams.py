@@ -11,6 +11,8 @@ LARGEST_TEAM = 256
 
 
 class Team(NamedTuple):
+    """The threads that cooperate on one row, and the size of their workgroup."""
+
     #: Threads for each row.
     size: int
     #: Threads in a workgroup.
@@ -21,7 +23,7 @@ class Team(NamedTuple):
 
 
 def choose_team(target: Target, items: int) -> Team:
-    """`items` is the number of loads in a row."""
+    """The team for rows of `items` loads."""
     if target.software:
         # A barrier costs more than it saves, until rows are too long for one thread.
         return Team(1, 16) if items <= ITEMS_PER_THREAD else Team(64, 64)

@@ -13,7 +13,7 @@ from wgpu_runtime.errors import InputError, UnsupportedError
 from wgpu_runtime.memory.arrays import as_count
 
 _NO_FALLBACK = "session.disable_cpu_ep_fallback"
-#: How the config keys start that say how ONNX Runtime computes, and not what.
+#: Prefixes of the config keys that only tune ONNX Runtime, and so can be ignored.
 _HINTS = (
     "disable_synchronize_execution_providers",
     "gpu_graph_id",
@@ -39,7 +39,7 @@ _HINTS = (
 
 
 class GraphOptimizationLevel(enum.IntEnum):
-    """The first is a Worker's `optimize=False`, and all others are `optimize=True`."""
+    """ORT_DISABLE_ALL is a Worker's `optimize=False`, and all others are `optimize=True`."""
 
     ORT_DISABLE_ALL = 0
     ORT_ENABLE_BASIC = 1
@@ -76,7 +76,7 @@ class SessionOptions:
     use_deterministic_compute: bool = False
     use_per_session_threads: bool = True
     _config: dict[str, str] = field(default_factory=dict, init=False, repr=False)
-    #: By the field of an ONNX dimension that is matched, and its text.
+    #: Dimension overrides, by ("dim_param" or "denotation", the text to match).
     _dimensions: dict[tuple[str, str], int] = field(default_factory=dict, init=False, repr=False)
 
     def add_session_config_entry(self, key: str, value: str, /) -> None:
@@ -144,7 +144,7 @@ class _MissingEntryError(InputError, RuntimeError):
 
 
 def _is_foreign(options: Any, kind: type, argument: str) -> bool:
-    """Whether `options` is onnxruntime's own `kind`, told without importing that."""
+    """Whether `options` is onnxruntime's own version of `kind`. It does not import onnxruntime."""
     if isinstance(options, kind):
         return False
     for base in type(options).__mro__:

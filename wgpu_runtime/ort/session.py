@@ -134,7 +134,7 @@ class InferenceSession:
         return [describe_output(self._model, info) for info in self._model.outputs]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        """None, since a run cannot be fed a weight."""
+        """An empty list, since a run cannot be fed a weight."""
         return []
 
     def get_modelmeta(self) -> ModelMetadata:
@@ -157,7 +157,7 @@ class InferenceSession:
         providers: _Providers | None = None,
         provider_options: Sequence[Mapping[Any, Any]] | None = None,
     ) -> None:
-        """Moves nothing, and warns of any provider's options."""
+        """Validate the arguments and warn of provider options. The device does not change."""
         if keys := _provider_option_keys(providers or [], provider_options or []):
             warn(
                 f"The provider options {', '.join(keys)} have no effect: the session runs on the "
@@ -180,7 +180,10 @@ class InferenceSession:
         return f"InferenceSession({self._worker!r})"
 
     def _worker_for(self, feeds: Mapping[str, Any]) -> Worker:
-        """ONNX Runtime lets dimensions of one name differ, and some exported models need that."""
+        """The worker for these feeds: a lenient one if a named dimension has two lengths.
+
+        ONNX Runtime allows that, and some exported models need it.
+        """
         if _names_agree(self._model, feeds):
             return self._worker
         with self._lock:
@@ -240,7 +243,7 @@ def _fix(dim: _Dimension, overrides: Mapping[tuple[str, str], int]) -> None:
 
 
 def _redeclared(model: Model, change: Callable[[_Dimension], None]) -> Model:
-    """The same graph and weights, after `change` of every dimension of its inputs."""
+    """A model with the same graph and weights, with `change` applied to each input dimension."""
     data = model_data(model)
     skeleton = copy.deepcopy(data.skeleton)
     for value in skeleton.graph.input:

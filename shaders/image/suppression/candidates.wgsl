@@ -1,4 +1,4 @@
-{# For each row of scores in falling order (NaN first): where those over the threshold end. #}
+{# Finds where the scores above the threshold end, in rows sorted descending (NaN first). #}
 # from "common/macros.wgsl" import for_each_item with context
 
 # call for_each_item()

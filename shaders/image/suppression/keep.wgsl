@@ -1,4 +1,4 @@
-{# The serial part, a thread for each row: keeps those of a block that nothing kept overlaps. #}
+{# The serial part, a thread for each row: keeps each candidate that no kept box overlaps. #}
 # from "common/macros.wgsl" import for_each_item with context
 
 # call for_each_item()

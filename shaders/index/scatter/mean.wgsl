@@ -1,4 +1,4 @@
-{# The totals of a mean, with the names of scan/totals.wgsl. `.w` counts the values. #}
+{# A mean's accumulator, with the interface of reduce/scan/totals.wgsl. `.w` counts the values. #}
 # set type = operands.y.type
 alias Total = vec4u;
 

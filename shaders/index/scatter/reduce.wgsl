@@ -1,5 +1,5 @@
-{# One level of combining the updates of each row, which sorting has made neighbours. The first of
-   them within each block of `p.block` takes in the totals of the level below, `p.step` apart. #}
+{# One level of a tree reduction over updates sorted by row. A row's first update in each block of
+   `p.block` accumulates the totals of the level below, which lie `p.step` apart. #}
 # from "common/macros.wgsl" import for_each_item, unravel with context
 # if accumulator
   # import "reduce/scan/totals.wgsl" as totals with context

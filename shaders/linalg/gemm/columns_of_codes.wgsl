@@ -1,4 +1,4 @@
-{# The right factor as a quantised weight in panels. See columns.wgsl for what this defines. #}
+{# The right operand as a quantised weight in panels. See columns.wgsl for what this defines. #}
 # include "quantization/codes.wgsl"
 
 struct Column {

@@ -1,4 +1,4 @@
-{# The right factor as floats: see columns.wgsl. `p.b_steps` are the strides of its last axes. #}
+{# The right operand as floats: see columns.wgsl. `p.b_steps` are the strides of its last axes. #}
 alias Column = {{ "u32" if right in ("panels", "rows") else "vec4u" }};
 
 fn in_vectors(offset: u32) -> u32 { return bitcast<u32>(bitcast<i32>(offset) >> 2u); }

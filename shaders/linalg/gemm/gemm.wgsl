@@ -1,4 +1,5 @@
-{# y = formula(A B, x1, x2, ...), laid out by `tile` (see ops/linalg/tiles.py). K goes by in quads.
+{# y = formula(A B, x1, x2, ...), laid out by `tile` (see ops/linalg/tiles.py). K is read in quads
+   (groups of four).
 
    The file `left` reads A. It defines `row_at(base, m) -> Row` and `depth_at(quad) -> Depth`,
    which do the index arithmetic once, and `left(row, depth) -> vec4f`. #}
@@ -49,7 +50,7 @@ fn finish(bases: Bases, m: u32, vector: u32, sum: vec4f) {
   # endfor
 # endmacro
 
-{# A's tile has a spare vector in each row, which spreads a column over the memory banks. #}
+{# Each row of A's tile is padded by one vector, to avoid bank conflicts. #}
 # set a_size = tile.height * (tile.depth + 1) if tile.sharing == "workgroup" else 0
 # set b_size = 4 * tile.depth * span if tile.sharing == "workgroup" else 0
 # set sums_size = tile.slices * tile.height * span if tile.slices > 1 else 0
@@ -61,7 +62,7 @@ var<workgroup> scratch: array<vec4f, {{ [a_size + b_size, sums_size] | max }}>;
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     let index = group_index(group);
     if index >= p.groups { return; }
-    // Neighbouring workgroups share their columns of B, which so stay in the cache.
+    // Neighbouring workgroups share their columns of B, which then stay in the cache.
     let first_row = index % p.tiles_1 * {{ tile.height }}u;
     let first_vector = index / p.tiles_1 % p.tiles_0 * {{ span }}u;
 # if "batch" in params

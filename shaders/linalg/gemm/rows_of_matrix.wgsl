@@ -1,4 +1,4 @@
-{# The left factor as a strided matrix. See gemm.wgsl for what this must define. #}
+{# The left operand as a strided matrix. See gemm.wgsl for what this must define. #}
 alias Row = u32;
 alias Depth = u32;
 

@@ -1,4 +1,4 @@
-{# The left factor of a convolution, never stored: a row for each output pixel, and along K the
+{# The left operand of a convolution, never stored: a row for each output pixel, and along K the
    taps of its window, then the channels. See gemm.wgsl for what this must define. #}
 # from "common/macros.wgsl" import unravel with context
 # set rank = params.kernel

@@ -7,7 +7,7 @@
   # set type = accumulator.type
 alias Total = {{ type }};
   # if accumulator.kind == "scaled_product"
-// A float between 1 and 2 in size and a power of two, so that no partial product overflows.
+// A mantissa of magnitude 1 to 2 and a separate exponent, so that no partial product overflows.
 fn scaled(x: f32, exponent: i32) -> Total {
     let bits = bitcast<u32>(x);
     let own = (bits >> 23u) & 0xffu;

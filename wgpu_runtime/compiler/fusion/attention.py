@@ -1,4 +1,4 @@
-"""Finds attention as exporters spell it out, and makes it one layer."""
+"""Fuses the MatMul-Softmax-MatMul pattern of exported attention into one layer."""
 
 import math
 
@@ -8,7 +8,7 @@ from wgpu_runtime.graph.layer import Layer
 
 
 def fuse_attention(graph: Graph) -> None:
-    """MatMul, scaling on either side of it, an added mask, Softmax, a guard for NaN, and MatMul."""
+    """Match MatMul, optional scales and additive mask, Softmax, optional NaN guard, and MatMul."""
     use_def = UseDef(graph)
     replacements: dict[Layer, list[Layer]] = {}
     for layer in graph.layers:
@@ -18,6 +18,7 @@ def fuse_attention(graph: Graph) -> None:
 
 
 def _attention_at(graph: Graph, use_def: UseDef, softmax: Layer) -> tuple[Layer, Layer] | None:
+    """The last layer of the pattern around this Softmax, and the layer that replaces it."""
     scores, rank = softmax.inputs[0], graph.rank(softmax.inputs[0])
     axis = softmax.attributes.get("axis", 1 if softmax.opset < 13 else -1)
     guard = _nan_guard(graph, use_def, softmax.outputs[0])
@@ -31,7 +32,7 @@ def _attention_at(graph: Graph, use_def: UseDef, softmax: Layer) -> tuple[Layer,
     for scaled in add.inputs if add else (scores,):
         products, scale, scalings = _unscaled(graph, use_def, scaled)
         first = use_def.match_producer(products, "MatMul")
-        # Against a weight, the prepacked product is faster.
+        # With constant keys or values, a plain product with a packed weight is faster.
         if first is None or not graph.constants.keys().isdisjoint(
             (first.inputs[1], last.inputs[1])
         ):
@@ -58,7 +59,7 @@ def _attention_at(graph: Graph, use_def: UseDef, softmax: Layer) -> tuple[Layer,
 
 
 def _unscaled(graph: Graph, use_def: UseDef, name: str) -> tuple[str, float, list[Layer]]:
-    """The value before any products with constants, their total, and their layers."""
+    """Strip scalar Mul and Div layers from `name`. Returns (their input, scale, the layers)."""
     scale = 1.0
     layers: list[Layer] = []
     while layer := use_def.match_producer(name, "Mul", "Div"):

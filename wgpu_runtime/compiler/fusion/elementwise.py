@@ -1,4 +1,4 @@
-"""Joins elementwise layers into formulas, and hands those to the layer that feeds them."""
+"""Fuses elementwise layers into formulas, and those into their producers as epilogues."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ _MAX_INSTRUCTIONS = 24
 
 
 class _Group:
-    """Layers of which only the last one's result is seen outside. It grows backwards."""
+    """Elementwise layers that fuse into one, collected backwards from the only visible result."""
 
     def __init__(self) -> None:
         self.layers: list[Layer] = []
@@ -61,7 +61,7 @@ def fuse_elementwise(graph: Graph) -> None:
 
 
 def as_formula(graph: Graph, layer: Layer) -> Layer | None:
-    """One elementwise layer as a fused one, to which steps can be added."""
+    """One elementwise layer as a fused layer, whose formula can then be extended."""
     group = _Group()
     group.add(graph, layer)
     return group.as_layer(graph) if len(group.inputs) <= MAX_FORMULA_INPUTS else None

@@ -1,4 +1,4 @@
-"""Has attention read keys and values from before an Expand and a Reshape repeat their heads."""
+"""Grouped-query attention: skips the Expand and Reshape that repeat key and value heads."""
 
 import dataclasses
 
@@ -60,7 +60,7 @@ def _transposition(use_def: UseDef, name: str) -> list[Layer]:
 
 
 def _repetition(graph: Graph, use_def: UseDef, name: str) -> Layer | None:
-    """The Reshape of an Expand that makes `name`, if one layer alone reads its elements."""
+    """The Reshape of an Expand that produces `name`, if only one layer reads its elements."""
     readers = use_def.readers[name]
     merge = use_def.match_producer(name, "Reshape", readers=len(readers))
     is_private = sum(not reads_only_shape(x) for x in readers) == 1

@@ -1,4 +1,4 @@
-"""Folds batch normalisation into weights, and finds normalisations that exporters spell out."""
+"""Folds BatchNormalization into Conv, and fuses decomposed layer and RMS normalisations."""
 
 import dataclasses
 import functools
@@ -71,7 +71,7 @@ def _shifted(gain: Array, shift: Array, mean: Array, bias: Array | float = 0.0) 
 
 
 def fuse_normalization(graph: Graph) -> None:
-    """x / sqrt(mean(x²) + epsilon), with x centred first or not, then any scale and bias."""
+    """Match x / sqrt(mean(x²) + epsilon), with optional centring, scale and bias."""
     use_def = UseDef(graph)
     replacements: dict[Layer, list[Layer]] = {}
     for layer in graph.layers:
@@ -137,7 +137,7 @@ def _division(graph: Graph, use_def: UseDef, x: str, root: str) -> list[Layer]:
 
 
 def _kept_axes(graph: Graph, mean: Layer) -> tuple[int, ...]:
-    """The axes of a mean that keeps them, counted from the end where the rank is known."""
+    """The axes of a ReduceMean with keepdims, counted from the end if the rank is known."""
     axes = mean.attributes.get("axes")
     if len(mean.inputs) > 1 and mean.inputs[1] in graph.constants:
         axes = graph.constants[mean.inputs[1]].array().reshape(-1).tolist()

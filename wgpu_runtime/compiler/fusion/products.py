@@ -60,7 +60,10 @@ def _matrix(graph: Graph, name: str) -> Constant | None:
 
 
 def reshape_before_gemm(graph: Graph) -> None:
-    """Exporters flatten a tensor for Gemm and restore its shape after, which blocks an epilogue."""
+    """Rewrite Gemm then Reshape as Reshape, MatMul and Add, so that an epilogue can fuse.
+
+    Exporters flatten a tensor for Gemm and restore its shape afterwards.
+    """
     use_def = UseDef(graph)
     replacements: dict[Layer, list[Layer]] = {}
     for gemm in graph.layers:
@@ -94,12 +97,12 @@ class _Projection(NamedTuple):
 
 
 def merge_projections(graph: Graph) -> None:
-    """Products of one input with several weights, such as Q, K and V, become one and a split."""
+    """Merge products of one input with several weights (Q, K, V) into a MatMul and a Split."""
     use_def = UseDef(graph)
     siblings = defaultdict(list)
     for layer in graph.layers:
         if use_def.is_gpu(layer, "MatMul") and (found := _projection(graph, use_def, layer)):
-            # Results that meet in one layer are alive together anyway, so the peak stays.
+            # Merge only results that feed one layer: they are live together, so the peak stays.
             meeting = _destination(use_def, found.layers[-1])
             siblings[layer.inputs[0], meeting, found.weight.shape[0], found.weight.dtype].append(
                 found
@@ -131,7 +134,7 @@ def _projection(graph: Graph, use_def: UseDef, product: Layer) -> _Projection | 
     found = _Projection([product], weight, None)
     if add and bias and (bias.shape, bias.dtype) == (weight.shape[1:], weight.dtype):
         found, result = _Projection([product, add], weight, bias), add.outputs[0]
-    # Merging would cost it its epilogue, or a copy.
+    # Merging would lose a fused epilogue, or add a copy of a graph output.
     has_more_work = any(reader.op_type in FUSIBLE for reader in use_def.readers[result])
     return None if has_more_work or use_def.is_output(result) else found
 

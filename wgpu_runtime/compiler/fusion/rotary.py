@@ -1,4 +1,4 @@
-"""Finds rotary embeddings as exporters spell them out, and makes each one layer."""
+"""Fuses the decomposed rotary embeddings that exporters write into one layer each."""
 
 from wgpu_runtime.compiler.graph import Graph, UseDef, fused_layer, other_input
 from wgpu_runtime.dtypes import FLOATS

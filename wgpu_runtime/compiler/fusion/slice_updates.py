@@ -1,4 +1,4 @@
-"""Finds assignments to slices, so that they copy only the part that changes."""
+"""Fuses the Pad and Where layers of a slice assignment, so that only the slice is written."""
 
 import numpy as np
 
@@ -20,7 +20,7 @@ def fuse_slice_updates(graph: Graph) -> None:
 def _slice_update(
     graph: Graph, use_def: UseDef, padding: Layer
 ) -> tuple[Layer, list[Layer]] | None:
-    """Where the Wheres after a Pad put another tensor in place of exactly its padding."""
+    """Match a Pad followed by Wheres that replace exactly its padding with another tensor."""
     if len(padding.inputs) != 2 or padding.attributes or padding.inputs[1] not in graph.constants:
         return None
     pads = graph.constants[padding.inputs[1]].array()

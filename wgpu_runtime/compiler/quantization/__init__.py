@@ -1,1 +1,1 @@
-"""`quantize`, and the passes that keep quantised weights narrow on the device."""
+"""`quantize`, and the passes that keep weights quantised on the device."""

@@ -1,4 +1,4 @@
-"""Rewrites nodes so that they read narrow copies of their weights."""
+"""Weight compression: rewrites nodes to read float16, int8 or int4 copies of their weights."""
 
 import math
 from collections import ChainMap
@@ -19,12 +19,12 @@ _MIN_ELEMENTS = 1024
 #: Which input of each operator is its weight.
 _WEIGHT_INPUTS = {"MatMul": 1, "Gemm": 1, "Conv": 1, "Gather": 0}
 
-#: For each value that is a weight, or an Identity or Transpose of one: it, and whether transposed.
+#: Maps a weight, or an Identity or Transpose of one, to (the weight's name, is transposed).
 _Sources = ChainMap[str, tuple[str, bool]]
 
 
 class _Compressed(NamedTuple):
-    """The inputs and attributes of a DequantizeLinear, or one float16 weight and None."""
+    """The inputs and attributes of a DequantizeLinear, or a float16 weight's name and None."""
 
     names: list[str]
     attributes: dict[str, int] | None
@@ -37,6 +37,8 @@ def names_read(nodes: Iterable[onnx.NodeProto]) -> Iterator[str]:
 
 
 class WeightCompressor:
+    """Rewrites a model's graph for `dtype`, and collects the new initializers in `weights`."""
+
     def __init__(self, model: ModelData, dtype: str) -> None:
         self.weights: dict[str, Array] = {}
         #: The oldest opset that has what the new nodes need.
@@ -52,7 +54,7 @@ class WeightCompressor:
         self._stored: dict[tuple[str, int], _Compressed | None] = {}
 
     def rewrite(self, graph: onnx.GraphProto, outer: _Sources | None = None) -> None:
-        """In place, with its subgraphs. Each reader gets nodes of its own, next to it."""
+        """Rewrite the graph and its subgraphs in place. Each reader gets its own dequantisation."""
         outer = outer or ChainMap({name: (name, False) for name in self._originals.specs})
         own = {value.name: ("", False) for value in (*graph.input, *graph.initializer)}
         sources = outer.new_child(own)
@@ -113,7 +115,7 @@ class WeightCompressor:
         return nodes
 
     def _store(self, name: str, k_axis: int) -> _Compressed | None:
-        """The narrow form of a weight whose products sum over `k_axis`, if it has one."""
+        """Compress a weight whose products sum over `k_axis`. None if it cannot be."""
         array = self._originals.array(name)
         if not math.isfinite(peak := _peak(array)):
             return None
@@ -162,5 +164,5 @@ def _peak(array: Array) -> float:
 
 
 def _is_rotary_table(array: Array) -> bool:
-    """Sines and cosines by position are gathered as embeddings are, but are not learnt."""
+    """Whether it looks like a table of sines or cosines, which is gathered but is no embedding."""
     return bool(np.isin(array[0], (0, 1)).all()) and 0.999 < _peak(array) <= 1

@@ -1,4 +1,4 @@
-"""Has products and embeddings read narrow weights as they are, with no float32 copy."""
+"""Makes products and embeddings read quantised and float16 weights with no float32 copy."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -62,7 +62,7 @@ def keep_weights_quantized(graph: Graph) -> None:
 
 
 def _vector(graph: Graph, layer: Layer) -> Constant | None:
-    """Biases, gains and scalars are too small to be worth a dispatch at each run."""
+    """A small quantised bias, gain or scalar, dequantised now to save a dispatch in each run."""
     weight = as_quantized(graph, layer)
     if not weight or weight.block or weight.codes.dtype.kind not in "iu":
         return None
@@ -73,7 +73,7 @@ def _vector(graph: Graph, layer: Layer) -> Constant | None:
 def _weight_behind(
     graph: Graph, use_def: UseDef, name: str
 ) -> tuple[QuantizedConstant, list[Layer]] | None:
-    """The weight that `name` is, and the layers between: DequantizeLinear, and any Transpose."""
+    """The quantised weight behind `name`, and its DequantizeLinear and any Transpose."""
     parts = []
     layer = use_def.producers.get(name)
     if layer and use_def.is_gpu(layer, "Transpose") and graph.rank(name) == 2:
@@ -104,7 +104,7 @@ def _with_plain(
 
 
 def _with_plain_bias(graph: Graph, use_def: UseDef, layer: Layer) -> Layer:
-    """A quantised bias is int32, so it is no larger as a float."""
+    """Dequantise the bias at compile time: it is int32, so it is no larger as a float."""
     found = _weight_behind(graph, use_def, layer.inputs[2]) if len(layer.inputs) > 2 else None
     if not found or len(found[1]) > 1 or found[0].codes.dtype.itemsize < 4:
         return layer
@@ -124,7 +124,7 @@ def _product(graph: Graph, use_def: UseDef, layer: Layer) -> Layer:
     elif (groups := layer.attributes.get("group", 1)) < 1 or len(shape) < 3 or shape[0] % groups:
         return layer
     elif is_depthwise(shape, groups):
-        # These few taps are read by a kernel of their own.
+        # The depthwise kernel reads only floats, and its filters are small.
         return _with_plain(graph, layer, 1, weight, parts[0])
     else:
         panels = pack_weight(weight, 0, groups)
@@ -139,14 +139,14 @@ def _product(graph: Graph, use_def: UseDef, layer: Layer) -> Layer:
 
 
 def _with_half_weight(graph: Graph, use_def: UseDef, layer: Layer) -> Layer:
-    """The product's kernels load any float type, so a Cast up to float32 is not needed."""
+    """Bypass a weight's Cast from float16 or bfloat16: the product kernels load any float type."""
     name = layer.inputs[1]
     cast = use_def.producers.get(name)
     if cast and use_def.is_gpu(cast, "Cast") and graph.dtype(name) == FLOAT32:
         if cast.inputs[0] in graph.constants and _is_half(graph.constants[cast.inputs[0]]):
             return _with_input(layer, 1, cast.inputs[0], [cast])
     elif (wide := graph.constants.get(name)) and wide.dtype == FLOAT32 and len(wide.parents) == 1:
-        # Folding has been here first.
+        # Constant folding has already applied the Cast, so look at the constant's parent.
         (half,) = wide.parents
         if _is_half(half) and np.array_equal(half.array(), wide.array()):
             wide.forget()
@@ -176,7 +176,10 @@ def _embedding(graph: Graph, use_def: UseDef, layer: Layer) -> Layer | None:
 
 
 def _blocked_embedding(graph: Graph, layer: Layer) -> Layer | None:
-    """Codes of a 4-bit type would take a byte each. Those in uint8 are packed as they are."""
+    """Pack the table of a GatherBlockQuantized, whose 4-bit codes would take a byte each.
+
+    A uint8 table is packed already, and is left alone.
+    """
     parts = [graph.constants.get(name) for name in (layer.inputs[0], *layer.inputs[2:])]
     codes, scales, zeros = (*parts, None, None)[:3]
     axes = layer.attributes.get("gather_axis", 0), layer.attributes.get("quantize_axis", 1)

@@ -1,4 +1,4 @@
-"""Joins the QuantizeLinear and DequantizeLinear of activations to the layer before them."""
+"""Fuses an activation's QuantizeLinear or DequantizeLinear into the layer that produces it."""
 
 import dataclasses
 from types import MappingProxyType
@@ -38,7 +38,7 @@ def fuse_requantization(graph: Graph) -> None:
 
 
 def _as_formula(graph: Graph, use_def: UseDef, layer: Layer) -> Formula | None:
-    """If it has one constant float32 scale and one zero point, which can travel as uniforms."""
+    """The layer as a formula, if its float32 scale and its zero point are constant scalars."""
     if not use_def.is_gpu(layer, "QuantizeLinear", "DequantizeLinear"):
         return None
     values = [value for name in layer.inputs[1:] if (value := graph.scalar(name)) is not None]

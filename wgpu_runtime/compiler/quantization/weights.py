@@ -33,7 +33,7 @@ class QuantizedConstant(NamedTuple):
 
     @property
     def grid(self) -> Shape | None:
-        """The shape of the scales at the rank of the codes, or None if they do not suit those."""
+        """The shape of the scales, at the rank of the codes. None if the two do not match."""
         shape, given = self.codes.shape, {part.shape for part in self.parts[1:] if part.size != 1}
         if not given:
             return (1,) * len(shape)
@@ -47,7 +47,7 @@ class QuantizedConstant(NamedTuple):
 
 
 def as_quantized(graph: Graph, layer: Layer) -> QuantizedConstant | None:
-    """What a DequantizeLinear makes, if that is a weight."""
+    """The layer's quantised weight, if it is a valid DequantizeLinear of constants."""
     if not all(name in graph.constants for name in layer.inputs):
         return None
     codes, scales, *zeros = (graph.constants[name] for name in layer.inputs)
@@ -64,7 +64,7 @@ def as_quantized(graph: Graph, layer: Layer) -> QuantizedConstant | None:
 
 
 def from_n_bits(graph: Graph, layer: Layer) -> QuantizedConstant | None:
-    """The [N, K] weight of a MatMulNBits, if it is constant and in the usual form."""
+    """The [N, K] weight of a MatMulNBits, if it is constant and has no `g_idx`."""
     names = (*layer.inputs[1:], "", "")[:4]
     packed, scales, zeros = (graph.constants.get(name) for name in names[:3])
     n, k, block = (layer.attributes.get(name, 0) for name in ("N", "K", "block_size"))
@@ -101,13 +101,13 @@ def _unpack(shape: Shape, dtype: DType, packed: Array) -> Array:
 
 
 def as_integers(codes: Constant, zeros: Constant | None, n_axis: int) -> QuantizedConstant:
-    """The factor of an integer product: its scale is 1."""
+    """The right operand of an integer product, as a quantised weight with scale 1."""
     one = Constant("one", (), FLOAT32, functools.partial(np.ones, (), FLOAT32))
     return QuantizedConstant(codes, one, zeros, n_axis, 0, FLOAT32)
 
 
 def max_l1_norm(weight: QuantizedConstant) -> int:
-    """Of such a factor, the largest sum of a column's magnitudes."""
+    """The largest L1 norm among the columns of an integer operand, less its zero points."""
     values = weight.codes.array().astype(np.int16)
     if weight.zeros:
         values -= _on_grid(weight.zeros.array(), weight.grid or ())
@@ -116,7 +116,7 @@ def max_l1_norm(weight: QuantizedConstant) -> int:
 
 
 def dequantized(weight: QuantizedConstant) -> Constant:
-    """Of a weight that is not in blocks."""
+    """The weight as floats. It must be quantised per tensor or per axis, not in blocks."""
     transform = "dequantized", weight.grid, weight.dtype
     compute = functools.partial(_dequantize, weight.grid or (), weight.dtype)
     return Constant.derive(transform, weight.codes.shape, weight.dtype, compute, weight.parts)
@@ -134,7 +134,10 @@ def _on_grid(parameter: Array, grid: Shape) -> Array:
 def pack_weight(
     weight: QuantizedConstant, n_axis: int, groups: int = 0
 ) -> tuple[Encoding, Constant] | None:
-    """Its panels, with columns along `n_axis`, if they can hold it. Filters have `groups`."""
+    """The weight's encoding and its packed panels, or None if no encoding can hold it.
+
+    The panels' columns run along `n_axis`. Pass `groups` for convolution filters.
+    """
     shape, grid, dtype = weight.codes.shape, weight.grid, weight.codes.dtype
     bits = CODE_BITS.get(dtype, 32)
     if grid is None or bits > 8 or 0 in shape or (weight.zeros and weight.zeros.dtype != dtype):

@@ -1,4 +1,4 @@
-"""ONNX Runtime's own attention operators and its RotaryEmbedding."""
+"""The attention operators and RotaryEmbedding of the com.microsoft domain."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -35,7 +35,7 @@ from wgpu_runtime.sizes import ceil_div
 
 
 def _without(attributes: Collection[str], inputs: Collection[int] = ()) -> Check:
-    """Refuses a layer that turns on one of these attributes, or has one of these inputs."""
+    """A check that refuses a layer with one of these attributes set, or one of these inputs."""
 
     def check(layer: Layer, types: Sequence[DType | None]) -> str | None:
         for name in attributes:
@@ -48,7 +48,10 @@ def _without(attributes: Collection[str], inputs: Collection[int] = ()) -> Check
 
 
 def _padding_bias(ctx: Context, mask: View, q: View, keys: int, hidden: float) -> Expression:
-    """`mask` has lengths, or ends and then starts, or is positive for each key to keep."""
+    """A key padding mask as an additive bias: 0 for the keys to keep, and else `hidden`.
+
+    A 1-D mask holds lengths, or ends and then starts. Any other is positive for the keys to keep.
+    """
     batch, _, queries, _ = q.shape
     keep: Expression
     if mask.ndim == 1:
@@ -176,7 +179,7 @@ def multi_head_attention(
     mask_filter_value: float = -10000.0,
     unidirectional: int = 0,
 ) -> list[View]:
-    # Keys and values that come split into heads are a cache, which has its bias already.
+    # Keys and values of rank 4 come from a cache, so their bias is already added.
     biased = 1 if k and k.ndim == 4 else 3
     if k is None:
         q, k, v = _unpack(q, 3)

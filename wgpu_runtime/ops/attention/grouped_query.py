@@ -1,7 +1,7 @@
-"""Attention in which a group of query heads shares one head of keys and values.
+"""Grouped-query attention, in which several query heads share one key and value head.
 
-Exporters broadcast those to [batch, groups, heads of a group, length, size] and join the two axes
-of heads, which would copy the whole cache several times for each token.
+Exporters broadcast keys and values to [batch, groups, heads per group, length, size] and merge the
+two head axes. Run as written, that would copy the whole cache several times for each token.
 """
 
 import functools
@@ -18,7 +18,7 @@ from wgpu_runtime.ops.view import View, broadcast_shapes
 
 @operator("ReshapedShape", domain=FUSED, types=FLOATS, host=["shape"])
 def reshaped_shape(ctx: Context, x: View, shape: Array, *, allowzero: int = 0) -> View:
-    """A Reshape for readers of its shape alone: all elements are the first, so nothing moves."""
+    """A Reshape whose readers need only its shape. The result has zero strides, so no copy."""
     return reshape_to(ctx, x.restrided(x.shape, (0,) * x.ndim), shape, allowzero=allowzero)
 
 
@@ -37,10 +37,10 @@ def shared_heads(
     *,
     allowzero: Sequence[int],
 ) -> list[View]:
-    """Keys and values in these shapes, but without the heads that only repeat others.
+    """Keys and values reshaped to `k_shape` and `v_shape`, but without their repeated heads.
 
-    One exporter transposes the keys as a stack of matrices, of the shape `flat`, and then gives
-    them the shape `transposed`. They come back as they were before that.
+    One exporter transposes the keys by reshaping to `flat`, swapping two axes, and reshaping to
+    `transposed`. The keys are returned untransposed all the same.
     """
     if _repeats(q, k, k_shape) and _repeats(q, v, v_shape) and k.shape[:4] == v.shape[:4]:
         stack = q.shape[0] * q.shape[1], *k.shape[3:]
@@ -80,7 +80,7 @@ def grouped_attention(
     axis: int,
     guarded: bool,
 ) -> View:
-    """The fused attention, for what `shared_heads` gives: `k` is yet to be transposed."""
+    """Fused attention over the results of `shared_heads`, so `k` is not yet transposed."""
     attention = functools.partial(fused_attention, ctx, scale=scale, guarded=guarded)
     is_shared = q.ndim == k.ndim == v.ndim == 4 and q.shape[0] == k.shape[0]
     if not is_shared or k.shape[:3] != v.shape[:3] or not k.size or q.shape[1] % k.shape[1]:
@@ -92,7 +92,7 @@ def grouped_attention(
         repeated = (x.broadcast((*groups, members, *x.shape[3:])) for x in (k, v))
         k, v = (reshape(ctx, x, (*q.shape[:2], *x.shape[3:])) for x in repeated)
         return attention(q, k.transposed(), v, mask, axis=axis)
-    # A lone query leaves the kernel's rows idle, so the heads of a group take its place.
+    # A single query would leave the tile's rows idle, so the group's heads fill them.
     rows = (*groups, 1, members) if q.shape[2] == 1 else (*groups, members, q.shape[2])
     mask = mask and reshape(ctx, mask.broadcast(scores), (*rows, scores[3]))
     out = attention(reshape(ctx, q, (*rows, q.shape[3])), k.transposed(), v, mask, axis=-1)

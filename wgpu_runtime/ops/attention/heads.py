@@ -25,7 +25,7 @@ from wgpu_runtime.ops.view import View
 
 
 class Stage(enum.IntEnum):
-    """How far the scores have come. The numbers are those of ONNX's `qk_matmul_output_mode`."""
+    """A stage of the scores that can be an output, numbered as in `qk_matmul_output_mode`."""
 
     SCALED = 0
     CAPPED = 1
@@ -34,7 +34,10 @@ class Stage(enum.IntEnum):
 
 
 class Band(NamedTuple):
-    """Query i is at position i + offset, and sees keys this far to each side (None: any)."""
+    """A causal or sliding-window mask.
+
+    Query i is at position i + offset, and sees `left` keys before and `right` after. None is all.
+    """
 
     offset: int = 0
     left: int | None = None
@@ -60,6 +63,7 @@ def merge_heads(ctx: Context, x: View) -> View:
 def with_past(
     ctx: Context, k: View, v: View, past_key: View | None, past_value: View | None
 ) -> tuple[View, View]:
+    """The keys and values, appended to the past ones if there are any."""
     if past_key is None and past_value is None:
         return k, v
     if past_key is None or past_value is None:
@@ -150,7 +154,7 @@ def _fused(
     may_see_nothing = mask is not None
     if q.shape[3] > 1 or (offset is not None and offset < k.shape[3] - 1):
         return attend(ctx, q, k, v, scale, mask, offset, may_see_nothing)
-    # A lone query leaves the kernel's rows idle, so the heads of a group take its place.
+    # A single query would leave the tile's rows idle, so the group's heads fill them.
     swap = (0, 1, 3, 2, 4)
     mask = mask and mask.permuted(swap)
     return attend(ctx, q.permuted(swap), k, v, scale, mask, None, may_see_nothing).permuted(swap)
@@ -165,7 +169,7 @@ def _scores(
     bias: View | None,
     sinks: View | None,
 ) -> tuple[Expression, Expression, Expression, View]:
-    """The scores at each `Stage`, widened. Those before the last are yet to be computed."""
+    """The unfused scores at each `Stage`, widened. All but the last are lazy expressions."""
     real = real_type(q.dtype)
     zero, cap, factor = (Scalar.of(value, real) for value in (0, softcap, scale))
     k = k.permuted((0, 1, 2, 4, 3))
@@ -190,7 +194,7 @@ def _scores(
 
 
 def _band_mask(ctx: Context, band: Band, batch: int, queries: int, keys: int) -> View:
-    """It depends only on key - query, so all rows are shifted views of one."""
+    """The band as a bool mask. It depends only on key - query, so its rows are views of one row."""
     distance: Expression = index_range(ctx, -queries - band.offset, keys + 1 - band.offset)
     if band.shifts is not None:
         distance = "Sub", distance, per_batch(ctx, band.shifts, batch, rank=2)
@@ -212,6 +216,7 @@ def _combine(
     *,
     as_bias: bool,
 ) -> View | None:
+    """Merge masks and biases into one operand: a bool mask if that is enough, else a bias."""
     if not masks:
         return compute(ctx, _chain("Add", biases)) if biases else None
     keep = _chain("And", masks)

@@ -76,7 +76,7 @@ def attend(
 
 
 def _in_vectors(ctx: Context, x: View) -> View:
-    """Rows of whole, aligned vectors; zeros fill up the last."""
+    """`x` with rows of aligned vec4s, zero-padded to a multiple of 4."""
     if missing := -x.shape[-1] % 4:
         x = pad(ctx, x, (0, missing), None, (-1,))
     return x if x.has_vectors() else copy(ctx, x)
@@ -149,7 +149,7 @@ def fused_attention(
     )
     if fits:
         return attend(ctx, q, keys.transposed(), v, scale, mask, None, guarded, guarded)
-    # Fusion knows no shapes, so the unusual ones go the long way.
+    # Fusion cannot see shapes, so those that the kernel does not take run unfused.
     scaled = Epilogue(Formula.of("Mul", Input(0), Scalar.of(scale, FLOAT32)))
     masked = Epilogue(Formula.of("Add", Input(0), Input(1)), (mask,)) if mask else Epilogue()
     x = product(ctx, q, keys, keys.shape, scaled, masked)

@@ -18,7 +18,7 @@ _RULES = {
     "delta": (False, True),
     "gated_delta": (True, True),
 }
-#: A dispatch takes as many tokens as a thread gets through in about this many rounds.
+#: The loop iterations per thread in one dispatch, which sets how many tokens it takes.
 _ROUNDS = 32768
 
 

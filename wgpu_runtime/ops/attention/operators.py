@@ -28,7 +28,7 @@ from wgpu_runtime.ops.registry import operator
 from wgpu_runtime.ops.view import View
 from wgpu_runtime.sizes import ceil_div
 
-#: Values, and the positions or lengths that go with them.
+#: The types of operators that take floats along with integer positions or lengths.
 FLOATS_AND_INDICES = FLOATS | {INT32, INT64}
 
 
@@ -98,7 +98,7 @@ def attention(
 
 
 def _padded_mask(ctx: Context, mask: View, keys: int, real: DType) -> View:
-    """A mask that ends before the last key hides the rest. Opset 23 broadcasts a length of 1."""
+    """Pad a mask that is shorter than the keys, hiding the rest. Opset 23 broadcasts length 1."""
     if mask.dtype not in ({BOOL} if real == FLOAT64 else {BOOL, *FLOATS}):
         mask = compute(ctx, cast(mask, real))
     if not mask.ndim or mask.shape[-1] >= keys or (mask.shape[-1] == 1 and ctx.opset < 24):

@@ -34,7 +34,7 @@ from wgpu_runtime.sizes import ceil_div
 class _CellType(NamedTuple):
     name: str
     gates: int
-    #: The default ones.
+    #: The default activations.
     activations: tuple[str, ...]
     #: How many tensors it carries from step to step.
     states: int
@@ -45,9 +45,9 @@ _CELLS = (
     _CellType("GRU", 3, ("Sigmoid", "Tanh"), 1),
     _CellType("LSTM", 4, ("Sigmoid", "Tanh", "Tanh"), 2),
 )
-#: For each direction that it has, whether that runs backwards.
+#: For each `direction`, whether each of its passes runs backwards.
 _DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
-#: By its name in lower case: the operator, and the defaults of the parameters that it takes.
+#: Each activation by its lower-case name: its operator, and its default alpha and beta.
 _ACTIVATIONS = {
     name.lower(): (name, defaults)
     for name, defaults in {
@@ -112,7 +112,7 @@ def _recur(
     x = x.permuted(swap)
     steps, batch, _ = x.shape
     state_shape = ways, batch, hidden
-    # Two copies take turns. The second part of each is an LSTM's cell, or a GRU's reset state.
+    # Double-buffered. Each copy holds h, then an LSTM's cell or a GRU's state after reset.
     state = ctx.empty((2, 2, *state_shape), real_type(x.dtype))
     fill(ctx, state, 0)
     for part, initial in enumerate((initial_h, initial_c)):
@@ -149,7 +149,7 @@ def _part(state: View, copy: int, part: int) -> View:
 
 
 def _final(ctx: Context, state: View, lengths: View | None, dtype: DType) -> View:
-    """An empty sequence ends in zeros, as in ONNX Runtime."""
+    """The final state. That of an empty sequence is zeros, as in ONNX Runtime."""
     if lengths is None:
         return compute(ctx, cast(state, dtype))
     is_empty = "Equal", lengths.unsqueezed(1), Scalar.of(0, lengths.dtype)
@@ -157,7 +157,7 @@ def _final(ctx: Context, state: View, lengths: View | None, dtype: DType) -> Vie
 
 
 def _project(ctx: Context, x: View, w: View) -> View:
-    """[steps, batch, directions * gates * hidden], in float32 or float64."""
+    """The input projection, [steps, batch, directions * gates * hidden], in float32 or float64."""
     ways, width, features = source_shape(w)
     if not isinstance(w, Packed):
         w = reshape(ctx, w, (ways * width, features)).permuted((1, 0))
@@ -173,7 +173,7 @@ def check_cell(
     hidden_size: int | None,
     clip: float | None,
 ) -> None:
-    """`shapes` are those of the inputs in order. On the host, NumPy would broadcast wrong ones."""
+    """Validate the inputs' `shapes`, given in order. The host needs this too: NumPy broadcasts."""
     x, r = shapes[0] or (), shapes[2] or ()
     if direction not in _DIRECTIONS or len(x) != 3 or len(r) != 3:
         raise InputError(f"X and R must have rank 3, and the direction be one of {[*_DIRECTIONS]}")
@@ -203,7 +203,7 @@ def _functions(
     betas: Sequence[float],
     real: DType,
 ) -> list[CompiledFormula]:
-    """The activations, direction by direction. Each takes the next alpha or beta if it has one."""
+    """Compile each direction's activations. Each consumes the next alpha or beta if it has one."""
     count = ways * len(cell.activations)
     names = (names or cell.activations * ways)[:count]
     if len(names) < count or not _ACTIVATIONS.keys() >= {name.lower() for name in names}:

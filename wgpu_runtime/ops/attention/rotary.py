@@ -1,4 +1,4 @@
-"""A rotary embedding that was spelled out, in one dispatch."""
+"""The fused layer for a decomposed rotary embedding: one dispatch."""
 
 import numpy as np
 

@@ -1,7 +1,7 @@
-"""Operators that add overlapping windows into an image: Col2Im, and ConvTranspose.
+"""ConvTranspose and Col2Im, which add overlapping windows into an image.
 
-ConvTranspose is a matrix product that gives every tap of every input pixel, then that sum. So it
-multiplies none of the zeros that a convolution over the spread-out input would.
+ConvTranspose is a matrix product that gives every tap of every input pixel, followed by that
+overlap-add. So it skips the zeros that a convolution over the upsampled input would multiply.
 """
 
 import math
@@ -33,13 +33,13 @@ from wgpu_runtime.ops.registry import Packing, operator
 from wgpu_runtime.ops.view import Packed, View, halves, pieces
 from wgpu_runtime.sizes import ceil_div
 
-#: The products of larger inputs are made and summed in parts, which share their memory.
+#: Larger inputs are processed in parts, which reuse one scratch buffer of this size.
 MOST_SCRATCH_BYTES = 64 * MIB
 
 
 @dataclass(frozen=True)
 class TapPanels:
-    """For each group, a row for each input channel, which runs over taps, then output channels."""
+    """Packs filters as panels: for each group, [input channels, taps × output channels]."""
 
     groups: int
 
@@ -131,7 +131,7 @@ def _parts(
     """Cut the results until each part fits `span` bytes and draws on at most `pixels` of `x`."""
     shape = results[0].shape
     is_wide = max(view.span_bytes for view in results) > span
-    # Neighbouring parts both need the windows on their border, so one window's reach stays whole.
+    # Neighbouring parts recompute the windows on their border, so do not cut below one window.
     reaches = [1, shape[1], *([1] * len(window.reach) if is_wide else window.reach)]
     axis = next((axis for axis, reach in enumerate(reaches) if shape[axis] > reach), None)
     if axis is None or (_pixels(x) <= pixels and not is_wide):

@@ -45,7 +45,7 @@ _MAX_DEPTHWISE_TAPS = 49
 
 @dataclass(frozen=True)
 class FilterPanels:
-    """For each group, the filters as columns whose rows run over taps, then channels."""
+    """Packs filters as panels: for each group, [taps × input channels, output channels]."""
 
     groups: int
 
@@ -59,6 +59,8 @@ class FilterPanels:
 
 @dataclass(frozen=True)
 class TapsByChannel:
+    """Packs depthwise filters as [taps, channels]."""
+
     def shape(self, source: Shape) -> Shape:
         return math.prod(source[1:]), source[0]
 
@@ -136,7 +138,7 @@ def conv(
 
 
 def _arrange_on_device(ctx: Context, w: View, groups: int) -> View:
-    """Filters that are no constant, arranged as their packing would, but without panels."""
+    """Rearrange non-constant filters at run time as their packing would, but without panels."""
     if is_depthwise(w.shape, groups):
         return dense(ctx, reshape(ctx, w, (groups, w.size // groups)).permuted((1, 0)))
     shape = groups, w.shape[0] // groups, math.prod(w.shape[1:])
@@ -151,7 +153,7 @@ def _pixel_rows(view: View, groups: int) -> View | None:
 
 
 def _by_pixel(ctx: Context, view: View) -> View:
-    """An epilogue's operand, with strides that any piece of it can be read by."""
+    """An epilogue operand as channels-last, unless it is the same for all pixels."""
     is_uniform = not any(
         view.strides[axis] and view.shape[axis] > 1 for axis in range(view.ndim) if axis != 1
     )

@@ -26,7 +26,7 @@ from wgpu_runtime.ops.registry import operator
 from wgpu_runtime.ops.view import View, dense_strides
 from wgpu_runtime.sizes import ceil_div
 
-#: One thread goes through a window, so a large one over the whole image is left to a reduction.
+#: A thread loops over a whole window, so a global one with more taps runs as a reduction.
 _MANY_TAPS = 256
 _WHOLE_IMAGE = {
     "max": global_max_pool,
@@ -36,7 +36,7 @@ _WHOLE_IMAGE = {
 
 
 def _within_padding(window: SlidingWindow, x: View) -> SlidingWindow:
-    """With `ceil_mode`, a window may be far larger than the padded image."""
+    """Clip the kernel to the padded image, which `ceil_mode` lets it exceed by far."""
     lengths = map(sum, zip(window.pads_before, x.shape[2:], window.pads_after, strict=True))
     taps = (max(ceil_div(n, gap), 1) for n, gap in zip(lengths, window.dilations, strict=True))
     return window._replace(kernel=tuple(map(min, window.kernel, taps)))
@@ -56,7 +56,7 @@ def _pool(
     power: float = 1.0,
     numbering: Shape = (),
 ) -> list[View]:
-    """With `numbering`, the strides by which to count the elements of `x`, it gives indices too."""
+    """The pooled values, and with `numbering`, the strides that define an index, their indices."""
     window = _within_padding(window, x)
     if mode in _WHOLE_IMAGE and not numbering and x.dtype in FLOATS and _is_global(window, x):
         return [_WHOLE_IMAGE[mode](ctx, x)]

@@ -14,7 +14,7 @@ _AUTO_PADS = ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
 class SlidingWindow(NamedTuple):
-    """Each field has one entry for each spatial axis."""
+    """The geometry of a convolution or pool. Each field has an entry for each spatial axis."""
 
     kernel: Shape
     strides: Shape
@@ -29,7 +29,7 @@ class SlidingWindow(NamedTuple):
 
     @property
     def reach(self) -> Shape:
-        """From a window's first position to its last."""
+        """The kernel's extent with its dilation."""
         return tuple((n - 1) * gap + 1 for n, gap in zip(self.kernel, self.dilations, strict=True))
 
     def params(self, x: View) -> dict[str, Param]:
@@ -103,7 +103,7 @@ def transposed_window(
     output_padding: Sequence[int] | None = None,
     output_shape: Sequence[int] | None = None,
 ) -> SlidingWindow:
-    """Here `x` has a position for each window, and `output` is the image that they slide over."""
+    """The window of a transposed convolution: `x` has an element for each window over `output`."""
     rank = len(kernel)
     steps, gaps, amounts = _checked(x, kernel, strides, dilations, pads, auto_pad)
     added, wanted = output_padding or (0,) * rank, tuple(output_shape or ())
@@ -168,9 +168,9 @@ def _with(values: Shape, index: int, value: int) -> Shape:
 
 
 class ChannelLanes(NamedTuple):
-    """How a kernel with a thread for each result goes through x and y: [N, C, ...] both."""
+    """The thread grid and strides of a kernel over x and y, both [N, C, ...]."""
 
-    #: 4 where a thread takes a vector of channels, else 1. The rest count in these.
+    #: The channels per thread: 4 or 1. The other fields count in these units.
     lanes: int
     shape: Shape
     x_strides: Shape
@@ -192,5 +192,5 @@ class ChannelLanes(NamedTuple):
 
 
 def order_like(x: View) -> Shape:
-    """The memory order in which a result is best made from `x`."""
+    """The memory order for a result of `x`: channels-last if `x` is, and else row-major."""
     return channels_last(x.ndim) if x.strides[1] == 1 and x.shape[1] > 1 else tuple(range(x.ndim))

@@ -33,7 +33,7 @@ def _patches(x: View, window: SlidingWindow) -> Shape:
 
 
 def is_faster(ctx: Context, window: SlidingWindow, x: View, w: View, out: View) -> bool:
-    """On hardware, a small model's time goes into dispatches, of which this needs many."""
+    """Whether Winograd applies and pays. Not on hardware, where its many dispatches cost more."""
     return (
         ctx.target.software
         and (window.kernel, window.strides, window.dilations) == ((3, 3), (1, 1), (1, 1))

@@ -1,4 +1,4 @@
-"""Conversions between element types, as steps of a formula."""
+"""Conversions between element types, as WGSL for a formula."""
 
 import ml_dtypes
 import onnx

@@ -17,14 +17,14 @@ from wgpu_runtime.ops.elementwise.formula import (
 from wgpu_runtime.ops.elementwise.kernel import evaluate
 from wgpu_runtime.ops.view import View, broadcast_shapes
 
-#: Beside two factors, a bias and the result.
+#: The bindings that remain after two operands, a bias and the result.
 MAX_EPILOGUE_OPERANDS = MAX_STORAGE_BUFFERS - 4
 
 ADD_BIAS = Formula.of("Add", Input(0), Input(1))
 
 
 class Epilogue(NamedTuple):
-    """The formula's first input is the producer's result, and the operands are the others."""
+    """A formula over a kernel's result, which is its first input, and further operands."""
 
     formula: Formula = IDENTITY
     operands: tuple[View, ...] = ()
@@ -36,9 +36,9 @@ class Epilogue(NamedTuple):
         return compile_formula(self.formula, (dtype, *(x.dtype for x in self.operands)))
 
     def split(self, fused: "Epilogue", shape: Shape, dtype: DType) -> tuple["Epilogue", "Epilogue"]:
-        """What the kernel can do, and what is left for `finish`.
+        """Append `fused`, and split into the part that the kernel runs and the part for `finish`.
 
-        Fusion knows no shapes. If `fused` turns out to enlarge the result, it runs on its own.
+        Fusion cannot see shapes. If `fused` turns out to broadcast the result, it runs separately.
         """
         whole = self.then(*fused)
         shapes = (x.shape for x in fused.operands)
@@ -48,6 +48,7 @@ class Epilogue(NamedTuple):
         return self, fused
 
     def finish(self, ctx: Context, result: View) -> View:
+        """Apply it to `result` as a dispatch of its own, unless it is empty."""
         return (
             evaluate(ctx, self.formula, result, *self.operands)
             if self.formula.instructions

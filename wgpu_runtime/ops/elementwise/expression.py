@@ -31,7 +31,7 @@ def cast(x: Expression, dtype: DType) -> Expression:
 
 
 def to_formula(expression: Expression, supplied: int = 0) -> tuple[Formula, tuple[View, ...]]:
-    """The formula, and the views that are its inputs after the first `supplied`."""
+    """The expression as a formula, and the views that are its inputs after the first `supplied`."""
     inputs: dict[View, Input] = {}
     instructions: dict[Instruction, Intermediate] = {}
 
@@ -64,5 +64,5 @@ def compute_into(ctx: Context, expression: Expression, out: View) -> None:
 
 
 def as_epilogue(expression: Expression) -> Epilogue:
-    """`Input(0)` is the product."""
+    """The expression as an epilogue, in which `Input(0)` is the kernel's result."""
     return Epilogue(*to_formula(expression, supplied=1))

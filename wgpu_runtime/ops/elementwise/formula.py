@@ -18,14 +18,14 @@ class Input:
 
 @dataclass(frozen=True)
 class Intermediate:
-    """Of an earlier step."""
+    """The result of an earlier instruction."""
 
     index: int
 
 
 @dataclass(frozen=True)
 class Scalar:
-    """A constant. It travels as a uniform, so formulas that differ in it share a pipeline."""
+    """A constant. It is passed as a uniform, so formulas that differ in it share a pipeline."""
 
     bits: bytes
     dtype: DType
@@ -44,7 +44,9 @@ Argument: TypeAlias = Input | Intermediate | Scalar | None
 
 @dataclass(frozen=True)
 class Instruction:
-    #: The name of a rule, or a rule that is no ONNX operator.
+    """One elementwise operator of a formula."""
+
+    #: A key of `RULES`, or the rule itself if it is no ONNX operator.
     op_type: "str | Rule"
     arguments: tuple[Argument, ...]
     attributes: tuple[tuple[str, Hashable], ...] = ()
@@ -52,7 +54,7 @@ class Instruction:
 
 @dataclass(frozen=True)
 class Formula:
-    """Its value is that of the last step, or the first input if there is no step."""
+    """A straight-line elementwise program. It gives its last result, or else its first input."""
 
     arity: int = 1
     instructions: tuple[Instruction, ...] = ()
@@ -66,7 +68,7 @@ class Formula:
 
     @classmethod
     def over(cls, op_type: "str | Rule", arity: int, **attributes: Hashable) -> "Formula":
-        """One step on all the inputs, in their order."""
+        """One instruction on all the inputs, in order."""
         return cls.of(op_type, *map(Input, range(arity)), **attributes)
 
     def then(self, after: "Formula") -> "Formula":
@@ -92,7 +94,7 @@ IDENTITY = Formula()
 
 
 class Term(NamedTuple):
-    """A WGSL value. `known` is set if it is a constant."""
+    """A typed WGSL expression. `known` holds its value if it is a constant."""
 
     code: str
     dtype: DType
@@ -111,6 +113,8 @@ class FormulaCode(NamedTuple):
 
 
 class CompiledFormula(NamedTuple):
+    """A formula's WGSL for given input types, with its result type and its uniforms."""
+
     code: FormulaCode
     dtype: DType
     params: dict[str, Param]
@@ -122,6 +126,8 @@ RULES: dict[str, Rule] = {}
 
 
 class Writer:
+    """Collects the WGSL lines, uniforms and libraries of one formula."""
+
     def __init__(self, prefix: str) -> None:
         self.lines: list[str] = []
         self.params: dict[str, Param] = {}
@@ -165,7 +171,7 @@ class Writer:
 def compile_formula(
     formula: Formula, dtypes: tuple[DType, ...], prefix: str = "s"
 ) -> CompiledFormula:
-    """Raises UnsupportedError if a step has no code for its types. `prefix` names the uniforms."""
+    """Raises UnsupportedError for types that an instruction lacks. Uniforms start with `prefix`."""
     writer = Writer(prefix)
     inputs = [Term(f"x{index}", dtype) for index, dtype in enumerate(dtypes)]
     results: list[Term] = []

@@ -42,7 +42,7 @@ from wgpu_runtime.sizes import ceil_div
 
 
 def generate(ctx: Context, formula: Formula, shape: Sequence[int], *scalars: View) -> View:
-    """The formula of each element's row-major position, a uint32, and of one-element views."""
+    """A tensor computed by `formula` from each element's flat uint32 index and from `scalars`."""
     if min(shape, default=0) < 0:
         raise InputError(f"the shape {tuple(shape)} has a negative dimension")
     compiled = compile_formula(formula, (UINT32, *(scalar.dtype for scalar in scalars)))
@@ -71,7 +71,7 @@ def element_type(code: int | None, default: DType) -> DType:
 
 
 def one_value(name: str, array: Array) -> Any:
-    """As a Python number."""
+    """The array's only element, as a finite Python number."""
     if array.size != 1:
         raise InputError(f"its {name} must be one value, and has the shape {array.shape}")
     value = array.item() if array.dtype in INTEGERS else float(array.reshape(()))
@@ -103,7 +103,7 @@ def arange(ctx: Context, start: Array, limit: Array, delta: Array, *, stash_type
 
 
 def _diagonal(writer: Writer, row: Term, column: Term) -> Term:
-    """0 on the main diagonal, and more above it."""
+    """The diagonal that an element is on: column - row."""
     return writer.apply("Sub", convert(writer, column, INT64), convert(writer, row, INT64))
 
 
@@ -143,7 +143,7 @@ def trilu(ctx: Context, x: View, k: View | None = None, *, upper: int = 1) -> Vi
 
 
 def _hot(writer: Writer, index: Term, position: Term, off: Term, on: Term, *, wrap: int) -> Term:
-    """A negative index counts back from `wrap`."""
+    """`on` where the index equals the position, else `off`. A negative index has `wrap` added."""
     if index.dtype not in INTEGERS:
         # What int64 cannot hold must not become an index that matches.
         size = writer.apply("Abs", convert(writer, index, FLOAT32))

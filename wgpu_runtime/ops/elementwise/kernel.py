@@ -91,7 +91,7 @@ def dense(ctx: Context, x: View) -> View:
 
 
 def reshape(ctx: Context, x: View, shape: Shape) -> View:
-    """A view where strides allow it. Else this is where a pending transpose or slice is paid."""
+    """A view if the strides allow it, and else a copy."""
     reshaped = x.try_reshape(shape) or copy(ctx, x).try_reshape(shape)
     assert reshaped is not None
     return reshaped
@@ -138,6 +138,7 @@ def vector_names(modes: Sequence[tuple[str, str]]) -> list[str]:
 def dispatch_formula(
     ctx: Context, compiled: CompiledFormula, inputs: Sequence[View], out: View
 ) -> None:
+    """Run a compiled formula into `out`. The inputs must already have its shape."""
     if out.size == 0:
         return
     order = out.memory_order()

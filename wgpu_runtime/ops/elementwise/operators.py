@@ -28,7 +28,7 @@ from wgpu_runtime.ops.elementwise.kernel import MAX_FORMULA_INPUTS, evaluate, fi
 from wgpu_runtime.ops.registry import FUSED, operator
 from wgpu_runtime.ops.view import View
 
-#: These take any number of inputs, in any grouping.
+#: Variadic operators that can be computed in batches of inputs.
 _ASSOCIATIVE = ("Sum", "Max", "Min")
 #: These work on the bits of any type, so they take float64 on every device.
 _ON_BITS = ("Cast", "IsInf", "IsNaN", "Where")

@@ -49,7 +49,7 @@ def _element_bits(writer: Writer, index: Term, run: Term, seed: Term, layer: Ter
 
 
 def _draw(ctx: Context, formula: Formula, shape: Sequence[int], seed: float | None) -> View:
-    """The formula of a random uint64 for each element."""
+    """A tensor computed by `formula` from a random uint64 for each element."""
     counter = ctx.run_counter()
     run, own_seed = (counter.sliced(0, index, 1) for index in range(2))
     key = Input(2) if seed is None else Scalar.of(zlib.crc32(repr(seed).encode()), UINT32)
@@ -59,7 +59,7 @@ def _draw(ctx: Context, formula: Formula, shape: Sequence[int], seed: float | No
 
 
 def _fraction(writer: Writer, bits: Term, *, dtype: DType) -> Term:
-    """From 0 to just below 1, with no more digits than `dtype` holds."""
+    """A uniform number in [0, 1), with no more bits than `dtype` holds."""
     digits = ml_dtypes.finfo(dtype).nmant + 1
     top = writer.let(f"shift_right_u64({bits.code}, {64 - digits}u)", UINT64)
     whole = convert(writer, top, widened(dtype))
@@ -76,7 +76,7 @@ def _uniform(writer: Writer, bits: Term, *, dtype: DType, low: float = 0, high: 
 
 
 def _normal(writer: Writer, bits: Term, *, dtype: DType, mean: float = 0, scale: float = 1) -> Term:
-    """Box and Muller's method."""
+    """A normal number, by the Box-Muller transform."""
     other = writer.let(f"{bits.code}.yx", UINT64)
     if dtype == FLOAT64:
         other = _bits(writer, bits.code, "vec2u()")
@@ -88,7 +88,7 @@ def _normal(writer: Writer, bits: Term, *, dtype: DType, mean: float = 0, scale:
 
 
 def _register(op_type: str, distribution: Rule) -> None:
-    """The operator that takes a shape, and its twin that takes a tensor for shape and type."""
+    """Register a random operator and its `Like` variant."""
 
     def sample(
         ctx: Context, shape: Sequence[int], dtype: DType, seed: float | None, **parameters: float
@@ -137,7 +137,7 @@ def bernoulli(
 
 
 def _perturbed(writer: Writer, logit: Term, position: Term, key: Term) -> Term:
-    """With Gumbel noise added, each class is the largest as often as its probability says."""
+    """The Gumbel-max trick: the argmax of logits plus Gumbel noise is a sample of their softmax."""
     bits = _bits(writer, key.code, f"vec2u({position.code}, 0u)")
     u = writer.let(f"min((f32({bits.code}.x) + 0.5) * 0x1p-32, 0x1.fffffep-1)", FLOAT32)
     waiting = writer.apply("Neg", writer.apply("Log1p", writer.apply("Neg", u)))
@@ -146,7 +146,7 @@ def _perturbed(writer: Writer, logit: Term, position: Term, key: Term) -> Term:
 
 
 def _below_peak(writer: Writer, logit: Term, peak: Term) -> Term:
-    """Noise added to a large number would be rounded away."""
+    """The logit less the row's maximum, since noise added to a large one would be rounded away."""
     return convert(writer, writer.apply("Sub", logit, peak), FLOAT32)
 
 

@@ -144,7 +144,7 @@ simple("BitwiseNot", ints="~{0}", wide="~{0}")
 simple("BitwiseAnd", ints="{0} & {1}", wide="{0} & {1}")
 simple("BitwiseOr", ints="{0} | {1}", wide="{0} | {1}")
 simple("BitwiseXor", ints="{0} ^ {1}", wide="{0} ^ {1}")
-# Compilers may take a value to equal itself.
+# Shader compilers may assume x == x, so NaN is tested apart.
 simple("Equal", BOOL, reals="({0} == {1}) & !is_nan{w}({0})", ints="{0} == {1}", bools="{0} == {1}", wide="all({0} == {1})")  # noqa: E501
 simple("Less", BOOL, native="{0} < {1}", int64="less_i64({0}, {1})", uint64="less_u64({0}, {1})")
 simple("LessOrEqual", BOOL, reals="({0} <= {1}) & !is_nan{w}({0})", ints="{0} <= {1}", int64="!less_i64({1}, {0})", uint64="!less_u64({1}, {0})")  # noqa: E501

@@ -15,7 +15,7 @@ from wgpu_runtime.ops.registry import operator
 from wgpu_runtime.ops.view import View, halves, widest_axis
 from wgpu_runtime.sizes import ceil_div
 
-#: What a thread's other loops may take of a driver's limit.
+#: The part of a driver's loop limit that is reserved for a thread's other loops.
 _SPARE_ROUNDS = 100
 
 

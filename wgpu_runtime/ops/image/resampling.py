@@ -19,9 +19,11 @@ _TIE = 1e-6
 
 
 class Axis(NamedTuple):
+    """How one axis is resized."""
+
     length: int
     resized: int
-    #: Its type is that of the weights.
+    #: The tap weights get this number's type.
     scale: np.floating
     #: The region of interest, as shares of the length.
     start: np.floating = np.float32(0)
@@ -33,7 +35,10 @@ class Axis(NamedTuple):
 
 
 class Taps(NamedTuple):
-    """Both are [output positions, taps]. Where the input is not read, the weights are NaN."""
+    """The input positions and weights of one axis, both [output positions, taps].
+
+    A weight of NaN marks an output that lies outside the input.
+    """
 
     positions: Array
     weights: Array
@@ -43,7 +48,7 @@ class Taps(NamedTuple):
         return self.positions.shape[1]
 
     def repeats(self, length: int) -> bool:
-        """Whether it gives each of `length` inputs in turn, all equally often."""
+        """Whether it just repeats each of `length` inputs equally often."""
         times, rest = divmod(len(self.positions), length)
         if rest or self.width > 1 or (self.weights != 1).any():
             return False

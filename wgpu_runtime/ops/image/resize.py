@@ -1,4 +1,4 @@
-"""Resize and Upsample, at any rank and along any axes. Channels-last stays so."""
+"""Resize and Upsample, at any rank and along any axes. They preserve a channels-last layout."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -32,7 +32,7 @@ from wgpu_runtime.ops.registry import operator
 from wgpu_runtime.ops.view import View, halves, widest_axis
 from wgpu_runtime.sizes import ceil_div
 
-#: Axes share a pass while an output takes no more taps than this.
+#: Several axes are resized in one pass while an output needs at most this many taps.
 _MOST_TAPS = 16
 #: The host builds a table with a row for each position of a resized axis.
 _LONGEST_AXIS = 1 << 26
@@ -165,7 +165,7 @@ def _saturated(writer: Writer, x: Term, *, to: DType) -> Term:
 
 
 def _words(value: float | None, dtype: DType, is_raw: bool = False) -> tuple[int, int] | None:
-    """The bits of `value` as a kernel holds that type, or as memory does."""
+    """The bits of `value` as two u32: as a shader holds `dtype`, or as stored if `is_raw`."""
     if value is None:
         return None
     if dtype in INTEGERS:

@@ -1,4 +1,4 @@
-"""Operators that read an image between its pixels, at points that another tensor gives."""
+"""GridSample, AffineGrid and DeformConv: sampling an image at points that a tensor gives."""
 
 import math
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""NonMaxSuppression: sort each class by score, then settle its candidates a block at a time."""
+"""NonMaxSuppression: sort each class by score, then suppress its candidates a block at a time."""
 
 from typing import Any
 

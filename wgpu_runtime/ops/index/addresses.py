@@ -1,4 +1,4 @@
-"""Where the indices of the element-wise and N-dimensional gathers and scatters point."""
+"""Index arithmetic shared by GatherElements, GatherND, ScatterElements and ScatterND."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -25,14 +25,15 @@ def out_of_range(*dims: int) -> str:
 
 
 def in_one_binding(ctx: Context, tuples: View) -> View:
-    """Index tuples, copied if their components might not share a binding."""
+    """The index tuples, copied to dense memory if they span more than one binding."""
     return dense(ctx, tuples) if tuples.span_bytes > ctx.target.max_span else tuples
 
 
 class Addresses(NamedTuple):
     """An offset into a table for each item. See shaders/index/gather/addresses.wgsl."""
 
-    #: The table, with the items' shape: the part of the offset that no index decides.
+    #: The table viewed with the items' shape. Its strides give the offset before any index is
+    #: added.
     own: View
     #: The items' shape, then one axis for the components of an index.
     indices: View
@@ -42,6 +43,7 @@ class Addresses(NamedTuple):
 
     @classmethod
     def of_elements(cls, table: View, indices: View, axis: int) -> "Addresses":
+        """For GatherElements and ScatterElements: each index replaces one coordinate."""
         check_indices(indices)
         axis = normalize_axis(axis, table.ndim)
         pairs = enumerate(zip(indices.shape, table.shape, strict=False))
@@ -56,7 +58,7 @@ class Addresses(NamedTuple):
 
     @classmethod
     def of_tuples(cls, table: View, indices: View, batch: int = 0) -> "Addresses":
-        """The items are the tuples, then the axes of the table that they leave whole."""
+        """For GatherND and ScatterND: items run over the tuples, then the table's other axes."""
         check_indices(indices)
         if not 0 <= batch < indices.ndim or batch + indices.shape[-1] > table.ndim:
             raise InputError(f"its indices do not suit data of rank {table.ndim}")
@@ -74,7 +76,7 @@ class Addresses(NamedTuple):
         return cls(own.broadcast(shape), indices, table.shape[picked], table.strides[picked])
 
     def parts(self, out: View, limit: int) -> Iterator[tuple[View, View, int, dict[str, Param]]]:
-        """Indices and results that fit a binding, with the first offset and the other uniforms."""
+        """Split to fit a binding. Yields (indices, part of `out`, base offset, uniforms)."""
         if not all(self.dims):
             raise InputError(out_of_range(*self.dims))
         whole = coalesce([out, self.own, self.indices], out.ndim)

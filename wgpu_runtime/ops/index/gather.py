@@ -30,7 +30,7 @@ def gather(ctx: Context, x: View, indices: View, *, axis: int = 0) -> View:
 
 
 def _gather(ctx: Context, table: View, indices: View, out: View, first: int, dim: int) -> None:
-    """`table` holds the entries from `first` on, of `dim` in all. It is cut to fit a binding."""
+    """Gather from a piece of the table that starts at entry `first` of `dim`, splitting to fit."""
     largest = max(table, out, key=lambda view: view.span_bytes)
     if max(largest.span_bytes, indices.span_bytes) > ctx.target.max_span:
         is_indices = indices.span_bytes > largest.span_bytes

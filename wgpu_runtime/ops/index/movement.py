@@ -155,7 +155,7 @@ def concat(ctx: Context, *parts: View, axis: int) -> View:
 
 
 def _has_stray_empties(parts: Sequence[View]) -> bool:
-    """PyTorch exports an empty cache as shape [0], whatever the rank of the other parts."""
+    """Whether ranks differ, as when PyTorch exports an empty cache with the shape [0]."""
     return len({part.ndim for part in parts}) > 1 and any(part.size for part in parts)
 
 
@@ -221,7 +221,7 @@ def pad(
 
 
 def _extend(ctx: Context, out: View, axis: int, start: int, dim: int, mode: str) -> None:
-    """Fill all positions after the `dim` real ones, which begin at `start`."""
+    """Fill the padding along `axis` that follows the `dim` data elements starting at `start`."""
     end = start + dim
     while (missing := out.shape[axis] - end) > 0:
         # Whole periods of what is filled serve as the source, so each round doubles it.

@@ -29,7 +29,7 @@ _FAN_IN = 256
 
 
 def writable_copy(ctx: Context, x: View, *others: View) -> View:
-    """`x` in row-major memory that may be written: its own, if nothing else will read that."""
+    """`x` in writable row-major memory: its own if nothing else reads that, and else a copy."""
     is_alone = x.is_whole and all(other.data is not x.data for other in others)
     out = x if is_alone and ctx.may_overwrite(x) else copy(ctx, x)
     return out.restrided(out.shape, dense_strides(out.shape))
@@ -100,7 +100,7 @@ def scatter(
     count = targets.size
     targets, updates = reshape(ctx, targets, (count,)), reshape(ctx, updates, (count, width))
     updates = copy(ctx, updates) if updates.span_bytes > limit else updates
-    # Updates can be applied in batches, one after another, but for a mean.
+    # Updates can be applied in batches, except for a mean, which needs them all at once.
     row_bytes = width * out.dtype.itemsize
     total_bytes = 16 if out.dtype == FLOAT64 else 8
     batch = max(limit // (max(row_bytes, 4) if reduction == "none" else total_bytes * width), 1)
@@ -152,7 +152,7 @@ def _replace(ctx: Context, out: View, first: int, targets: View, updates: View) 
 def _reduce(
     ctx: Context, out: View, first: int, targets: View, order: View, updates: View, reduction: str
 ) -> None:
-    """`targets` are sorted, and `order` says which update each belongs to."""
+    """Combine updates into rows. `targets` are sorted, and `order` maps each to its update."""
     require_float64(ctx, out.dtype)
     combine = _COMBINE[reduction]
     if out.dtype == BOOL:

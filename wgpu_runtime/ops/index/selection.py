@@ -44,14 +44,17 @@ def for_each(
 
 
 def empty_up_to(ctx: Context, shape: Shape, dtype: DType, most: int) -> View:
-    """A result of up to `most` elements. If those are few, it asks for them at every count."""
+    """Allocate a result whose size depends on data, and is at most `most` elements.
+
+    If `most` is small, that much is always allocated, so that the size is the same in every run.
+    """
     if most * dtype.itemsize > _ALWAYS_RESERVED_BYTES:
         return ctx.empty(shape, dtype)
     return View.over(ctx.empty((most,), dtype).data, shape)
 
 
 def suffix_sums(ctx: Context, counts: View) -> tuple[View, int]:
-    """For each entry the sum from it to the end, and the sum of all, which is read back."""
+    """The sum from each entry to the end, and the total, which is read back to the host."""
     remaining = scan(ctx, counts, reverse=True)
     return remaining, int(ctx.read(remaining.sliced(0, 0, 1))[0]) if counts.size else 0
 
@@ -117,7 +120,7 @@ def unique(ctx: Context, x: View, *, axis: int | None = None, sorted: int = 1) -
 
 
 def _rank(ctx: Context, keys: View) -> tuple[View, View, View]:
-    """The ranks as ranks.wgsl pairs them, each row's sorted order, and where its runs begin."""
+    """Sort each row. Returns dense ranks (paired as in ranks.wgsl), the order, and run starts."""
     rows, length = keys.shape
     values, order = sort(ctx, keys, 1, index_dtype=INT32)
     heads = ctx.empty(keys.shape, BOOL)

@@ -13,7 +13,10 @@ from wgpu_runtime.ops.view import View
 
 @operator("Paste", domain=FUSED, types=STORABLE, host=["pads"])
 def slice_update(ctx: Context, x: View, value: View, pads: Array, *masks: View) -> View:
-    """Each mask holds, along one axis, just where the padded value is not padding."""
+    """`x` with `value` written into the slice that `pads` leaves.
+
+    Each mask is true, along one axis, exactly within the slice.
+    """
     part = _part(x, value, integers(pads), masks)
     if part is None:
         result = pad(ctx, value, pads)
@@ -30,7 +33,7 @@ def slice_update(ctx: Context, x: View, value: View, pads: Array, *masks: View) 
 def _part(
     x: View, value: View, pads: Sequence[int], masks: Sequence[View]
 ) -> list[tuple[int, int]] | None:
-    """The start and count along each axis of `x`, unless something else broadcasts."""
+    """The slice's start and length along each axis, or None if `x` or a mask would broadcast."""
     if value.ndim != x.ndim or any(mask.ndim > x.ndim for mask in masks):
         return None
     lengths = {x.ndim - mask.ndim: mask.size for mask in masks}

@@ -84,7 +84,7 @@ def _parse(equation: str, ranks: Sequence[int]) -> tuple[list[list[str]], list[s
 
 
 def _factor(x: View, labels: Sequence[str], lengths: dict[str, int]) -> _Factor:
-    """A repeated label is a diagonal, whose stride is the sum of its axes' strides."""
+    """Label the axes of `x`. A repeated label is a diagonal: its stride is the sum of its axes'."""
     strides: dict[str, int] = {}
     for label, dim, stride in zip(labels, x.shape, x.strides, strict=True):
         if dim != x.shape[labels.index(label)] or (
@@ -99,6 +99,7 @@ def _factor(x: View, labels: Sequence[str], lengths: dict[str, int]) -> _Factor:
 
 
 def _sum_out(ctx: Context, factor: _Factor, kept: Collection[str]) -> _Factor:
+    """Sum over the axes whose labels are not in `kept`."""
     axes = [axis for axis, label in enumerate(factor.labels) if label not in kept]
     if not axes:
         return factor

@@ -29,7 +29,7 @@ _MULTIPLY_ADD = Formula(
 )
 #: The rows and columns of one thread.
 _TILE = 4
-#: K is cut into slices for more threads, while there are too few and each keeps enough to do.
+#: Split-K: add slices until there are this many threads, while each slice stays long enough.
 _ENOUGH_THREADS = 16384
 _SHORTEST_SLICE = 512
 _LONGEST_SLICE = 32768
@@ -44,7 +44,7 @@ def multiply_exactly(
     params: Mapping[str, Param],
     constants: Mapping[str, Hashable],
 ) -> None:
-    """The operands, uniforms and constants are those that `gemm.multiply` gives its own kernel."""
+    """Dispatch the exact kernel, with the arguments that `gemm.multiply` prepared for its own."""
     a, b, *extras = reads.values()
     if a.dtype != b.dtype:
         raise InputError(f"its inputs must have one type, and are {a.dtype} and {b.dtype}")

@@ -20,7 +20,7 @@ from wgpu_runtime.ops.registry import operator
 from wgpu_runtime.ops.view import View, normalize_axis, pieces
 from wgpu_runtime.sizes import ceil_div
 
-#: Odd ones come first: the sums and differences of the last passes then cancel exactly.
+#: Odd radices come first, so that the sums and differences of the last passes cancel exactly.
 _RADICES = (7, 5, 3, 4, 2)
 
 
@@ -164,6 +164,7 @@ def _bluestein(ctx: Context, x: View) -> View:
 
 
 def _times(ctx: Context, x: View, factors: Array) -> Expression:
+    """The complex product of `x` and host constants."""
     real = ctx.upload(factors.real.astype(real_type(x.dtype))[:, None])
     imaginary = ctx.upload(np.outer(factors.imag, [-1, 1]).astype(real.dtype))
     return "Add", ("Mul", real, x), ("Mul", imaginary, _swapped(x))

@@ -40,6 +40,8 @@ def to_panels(matrices: Array) -> Array:
 
 @dataclass(frozen=True)
 class MatrixPanels:
+    """Packs a constant matrix as panels."""
+
     transposed: bool = False
 
     def shape(self, source: Shape) -> Shape:
@@ -50,7 +52,7 @@ class MatrixPanels:
 
 
 class LeftOperand(NamedTuple):
-    """The left factor: its view, and the file in shaders/linalg/gemm/ that reads rows out of it."""
+    """A product's left operand: its view, and the shaders/linalg/gemm/ file that reads its rows."""
 
     view: View
     template: str
@@ -60,7 +62,7 @@ class LeftOperand(NamedTuple):
 
 
 class MatrixFormat(NamedTuple):
-    """How the right factor is stored, which its view forgets once it is cut or broadcast."""
+    """How the right operand is stored. Kept apart, as slicing a `Packed` view gives a plain one."""
 
     packed: bool
     encoding: Encoding | None = None
@@ -105,7 +107,7 @@ def multiply(
     epilogue: CompiledFormula,
     extras: Sequence[View],
 ) -> None:
-    """`b` is [batch..., K, N], or [batch..., panels, K, width] if packed."""
+    """Dispatch `left @ b`. `b` is [batch..., K, N], or packed [batch..., panels, K, width]."""
     *batch, m, n = out.shape
     rank, packed = len(batch), b_format.packed
     if b.span_bytes > ctx.target.max_span:

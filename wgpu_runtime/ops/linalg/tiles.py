@@ -16,9 +16,9 @@ class Tile(NamedTuple):
     across: int
     down: int
     slices: int = 1
-    #: How threads get the values that others load too.
+    #: How threads share the operands that several of them need.
     sharing: Literal["none", "subgroup", "workgroup"] = "none"
-    #: Groups of four along K in a round. With "workgroup", this is the depth of the shared tile.
+    #: The vec4s along K in one iteration. With "workgroup", also the depth of the shared tile.
     depth: int = 1
 
     @property
@@ -36,7 +36,7 @@ class Tile(NamedTuple):
         return self.sharing != "subgroup" or target.subgroup_size == self.across
 
 
-# On a software adapter every load and barrier is dear, so tiles are tall and share no memory.
+# On a software adapter loads and barriers are slow, so tiles are tall and share no memory.
 _VECTOR = Tile(1, 1, 8, 1)
 _FEW_ROWS = Tile(4, 1, 8, 1)
 _TALL = Tile(16, 1, 8, 1)
@@ -95,7 +95,7 @@ class AttentionTile(NamedTuple):
     rows: int
     #: Threads that share those queries, and split the keys and the result between them.
     lanes: int
-    #: Such teams in a workgroup.
+    #: The teams of `lanes` threads in a workgroup.
     teams: int
     #: How many vectors of each row pass through workgroup memory at once, if `lanes` is over 1.
     chunk: int = 8

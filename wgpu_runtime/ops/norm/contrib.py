@@ -1,4 +1,4 @@
-"""ONNX Runtime's own activations and normalisations, which models on the hubs often use."""
+"""The activations and normalisations among ONNX Runtime's contrib operators."""
 
 import numpy as np
 

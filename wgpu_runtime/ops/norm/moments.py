@@ -24,14 +24,14 @@ def _average(writer: Writer, total: Term, pivot: Term | None = None, *, count: i
 def mean_and_variance(
     ctx: Context, x: View, axes: Sequence[int], *, centered: bool = True
 ) -> tuple[View | None, View]:
-    """In float32 at least, with the rank of `x`. Unless `centered`: None and the mean square."""
+    """Both in float32 or wider, at the rank of `x`. If not `centered`: None and the mean square."""
     count, dtype = math.prod(x.shape[axis] for axis in axes), widened(x.dtype)
     average = Formula.over(_average, 1, count=count)
     mean, deviation = None, IDENTITY
     if centered and not x.size:
         mean = reduce(ctx, Reduction("Add", after=average), x, axes, dtype=dtype)
     elif centered:
-        # Summing distances from one of the values keeps a large common offset from costing digits.
+        # Sum differences from one of the values, so that a large common offset costs no precision.
         pivot = x.restrided([1 if a in axes else dim for a, dim in enumerate(x.shape)], x.strides)
         deviation = Formula.over(_distance, 3)
         distances = Reduction("Add", deviation, Formula.over(_average, 2, count=count))

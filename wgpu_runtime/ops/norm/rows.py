@@ -1,4 +1,4 @@
-"""Softmax and the normalisations over rows. Those over channels are in channel_norms.py."""
+"""Softmax and the normalisations over rows. Those over channels are in channels.py."""
 
 import functools
 import math
@@ -23,7 +23,7 @@ _LONG_ROW = 1 << 16
 
 
 def _suits_teams(ctx: Context, x: View, length: int) -> bool:
-    """Whether `over_rows` is the way for rows of this length. Else they take reductions."""
+    """Whether `over_rows` suits rows of this length. If not, general reductions are used."""
     longest = _LONG_ROW if x.size < 64 * length else LARGEST_TEAM * ITEMS_PER_THREAD
     return x.dtype in FLOATS and 0 < length <= min(longest, ctx.target.max_span // 4)
 
@@ -75,7 +75,7 @@ def _weight(writer: Writer, x: Term, position: Term, peak: Term) -> Term:
 
 
 def _weight_of(writer: Writer, x: Term, position: Term, peak: Term, *, peaks: bool) -> Term:
-    """Of the largest values alone, or of all the others."""
+    """A softmax term, counting only the row's maxima if `peaks`, and else only the other values."""
     gap, zero = writer.apply("Sub", x, peak), writer.like(x, 0)
     choices = (writer.like(x, 1), zero) if peaks else (zero, writer.apply("Exp", gap))
     return writer.apply("Where", writer.apply("Equal", gap, zero), *choices)
@@ -86,7 +86,7 @@ def _probability(writer: Writer, x: Term, peak: Term, total: Term) -> Term:
 
 
 def _log_probability(writer: Writer, x: Term, peak: Term, peaks: Term, others: Term) -> Term:
-    """As in softmax.wgsl, whose comments say why."""
+    """Log-softmax. The maxima are counted apart, so that their 1 does not swamp small terms."""
     more_peaks = writer.apply("Relu", writer.apply("Sub", peaks, writer.like(peaks, 1)))
     shift = writer.apply("Log1p", writer.apply("Add", more_peaks, others))
     return writer.apply(
@@ -210,7 +210,7 @@ def fused_normalization(
 ) -> View:
     axes = sorted({normalize_axis(axis, x.ndim) for axis in axes})
     if broadcast_shapes(*(view.shape for view in (x, scale, bias) if view)) != x.shape:
-        # These were layers of their own, and so may enlarge the result.
+        # The scale and bias were separate Mul and Add layers, so they may broadcast the result.
         out = fused_normalization(ctx, x, axes=axes, epsilon=epsilon, centered=centered)
         out = apply(ctx, "Mul", out, scale) if scale else out
         return apply(ctx, "Add", out, bias) if bias else out

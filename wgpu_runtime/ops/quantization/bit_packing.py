@@ -15,6 +15,8 @@ from wgpu_runtime.sizes import ceil_div
 
 
 class _Digits(NamedTuple):
+    """A packing: every `group` codes are the digits of one number in base `radix`."""
+
     radix: int
     group: int
 

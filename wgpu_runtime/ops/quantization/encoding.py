@@ -1,8 +1,8 @@
-"""How a quantised weight lies on the device. shaders/quantization/codes.wgsl reads this.
+"""The device format of a quantised weight. shaders/quantization/codes.wgsl decodes it.
 
-Each column of the K by N matrix becomes a column of 32-bit words: its codes, as many to a word as
-fit, then a float32 scale for each block, then any zero points, four to a word. So one binding
-holds it all, and it is cut into panels as a float matrix is.
+Each column of the K by N matrix becomes a column of 32-bit words: its packed codes, then a float32
+scale for each block, then any zero points, four to a word. So one binding holds it all, and it is
+cut into panels as a float matrix is.
 """
 
 from dataclasses import dataclass
@@ -16,20 +16,20 @@ from wgpu_runtime.sizes import ceil_div, round_up
 
 
 class Encoding(NamedTuple):
-    """A weight is (code - zero point) * scale. Codes and zero points are unsigned."""
+    """The format of a weight that is (code - zero point) * scale, with unsigned codes."""
 
     #: 4 or 8.
     bits: int
     #: How many rows share a scale: a multiple of 4, or 0 for all.
     block: int
-    #: Without them, the zero point is the middle code.
+    #: Whether zero points are stored. If not, the zero point is the middle code.
     has_zeros: bool
 
     def blocks(self, k: int) -> int:
         return ceil_div(k, self.block) if self.block else 1
 
     def words(self, k: int) -> int:
-        """In each column."""
+        """The words in a column of `k` codes."""
         blocks = self.blocks(k)
         return ceil_div(k * self.bits, 32) + blocks + ceil_div(blocks, 4) * self.has_zeros
 
@@ -51,6 +51,6 @@ def _filled(rows: Array, multiple: int, filler: Array | int) -> Array:
 
 @dataclass(slots=True, eq=False)
 class QuantizedPanels(Packed):
-    """Panels of such words."""
+    """A view of a quantised weight's panels, with their encoding."""
 
     encoding: Encoding | None = None

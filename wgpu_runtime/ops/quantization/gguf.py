@@ -62,7 +62,7 @@ _CODEBOOKS = {
 
 @functools.cache
 def _codebook(format: str) -> Array | None:
-    """The table's rows, end to end. It is private to onnx, so another version may lack it."""
+    """The format's codebook, flattened. None if this onnx lacks it: it is a private name there."""
     try:
         reference = importlib.import_module("onnx.reference.ops.op_dequantize_packed")
         return np.asarray(reference._grid(_CODEBOOKS[format]), INT8).ravel()

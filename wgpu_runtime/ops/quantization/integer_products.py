@@ -33,7 +33,7 @@ from wgpu_runtime.ops.quantization.quantized_weight import QuantizedWeight
 from wgpu_runtime.ops.registry import operator
 from wgpu_runtime.ops.view import View
 
-#: uint32 is for the words of a `weight`, which the compiler puts in a constant's place.
+#: uint32 is for a packed `QuantizedWeight`, which the compiler puts in a constant's place.
 _TYPES = FLOATS | {INT8, UINT8, INT32, UINT32}
 _EXACT_UP_TO = 1 << 24
 _TO_INT32 = Formula.of("Cast", Input(0), to=onnx.TensorProto.INT32)
@@ -80,7 +80,7 @@ def _exactly(
 
 
 def _by_row(parameter: View) -> View:
-    """Of the left factor: one value, a vector with one for each row, or [..., M, 1]."""
+    """A left operand's scale or zero point, shaped to broadcast over [..., M, K]."""
     return (
         parameter.unsqueezed(1)
         if parameter.ndim == 1 and parameter.size > 1
@@ -150,7 +150,7 @@ def _rescaling(
     y_zero: View | None = None,
     alpha: float = 1.0,
 ) -> Epilogue:
-    """From the int32 sums to floats, or to codes if there is a `y_scale`."""
+    """The epilogue from int32 sums to floats, or to codes if there is a `y_scale`."""
     after = Epilogue(ADD_BIAS, (bias,)) if bias else Epilogue()
     factor = Scalar.of(alpha, FLOAT32)
     scales = [a_scale, b_scale, *([_by_column(y_scale)] if y_scale else [])]
@@ -293,7 +293,7 @@ def qlinear_conv(
     weight: QuantizedWeight | None = None,
     **attributes: Any,
 ) -> View:
-    # A result for one image has its channels first, as the filters have.
+    # Shaped like one image's result, [channels, spatial...], so that they broadcast over it.
     channels = (weight or w).shape[: x.ndim - 1]
     bias, w_scale = bias and along(bias, channels, 0), along(w_scale, channels, 0)
     after = _rescaling(bias, _by_column(x_scale), w_scale, y_scale, y_zero)

@@ -21,18 +21,18 @@ _RANGE_ELEMENTS = 64 * 256
 
 
 def named_type(element: int, default: DType) -> DType:
-    """The type that an attribute names, where 0 names none."""
+    """The type that an ONNX element type number names, or `default` for 0."""
     return element_type(element or None, default)
 
 
 def single_op(op_type: str, *inputs: View | None, **attributes: Hashable) -> Formula:
-    """One step over those of `inputs` that are given. Only the last ones may be missing."""
+    """A formula of one operator over `inputs`, of which the last ones may be None."""
     count = sum(x is not None for x in inputs)
     return Formula.of(op_type, *map(Input, range(count)), **attributes)
 
 
 def along(parameter: View, shape: Sequence[int], axis: int) -> View:
-    """A scale or zero point, for the whole tensor or one axis, so that it broadcasts to `shape`."""
+    """A per-tensor or per-axis scale or zero point, reshaped to broadcast to `shape`."""
     if parameter.size == 1:
         return parameter.restrided((), ())
     axis = normalize_axis(axis, len(shape))
@@ -54,7 +54,7 @@ def scaled(
     axis: int,
     block: int,
 ) -> View:
-    """The formula over `x`, and the scale and zero point that are `given` for each element."""
+    """Evaluate `formula` on `x` and its scale and zero point: per tensor, per axis or in blocks."""
     parameters = [view for view in given if view is not None]
     if not block or all(view.size == 1 for view in parameters):
         return evaluate(ctx, formula, x, *(along(view, x.shape, axis) for view in parameters))

@@ -43,7 +43,7 @@ def matmul_nbits(
     accuracy_level: int = 0,
     weight_prepacked: int = 0,
 ) -> View:
-    """The general case, through a float copy. The compiler replaces the usual one."""
+    """The general case, through a float copy. The compiler packs constant weights instead."""
     blocks = ceil_div(K, max(block_size, 1))
 
     def by_column(view: View, count: int) -> View:

@@ -146,7 +146,7 @@ def _pool(
 
 
 def _like(ctx: Context, codes: View, values: View, scale: View, zero: View | None) -> View:
-    """`values` as codes of the same type."""
+    """Quantise `values` to the type of `codes`."""
     return quantize_linear(ctx, values, scale, zero or ctx.upload(np.zeros((), codes.dtype)))
 
 

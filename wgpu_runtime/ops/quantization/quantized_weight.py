@@ -1,4 +1,4 @@
-"""The layers that read a quantised weight where it lies. compiler/quantization makes them."""
+"""Fused layers that read a packed quantised weight directly. compiler/quantization makes them."""
 
 from typing import Any, NamedTuple
 
@@ -18,12 +18,12 @@ from wgpu_runtime.sizes import ceil_div
 
 
 class QuantizedWeight(NamedTuple):
-    """What a constant of words stands for."""
+    """Describes a packed constant: its encoding, and the shape and type that it decodes to."""
 
     encoding: Encoding
     shape: Shape
     dtype: DType
-    #: For integer products: the largest sum of a column's magnitudes.
+    #: For integer products, the largest L1 norm of a column, which bounds their sums.
     max_l1_norm: int = 0
 
     def over(self, words: View) -> QuantizedPanels:
@@ -56,7 +56,7 @@ def quantized_product(
 
 @operator("QuantizedGather", domain=FUSED)
 def quantized_gather(ctx: Context, words: View, indices: View, *, weight: QuantizedWeight) -> View:
-    """The table's rows are the panels' columns, so a tied output layer shares its memory."""
+    """An embedding lookup. Its rows are the panels' columns, so a tied output layer shares them."""
     check_indices(indices)
     length = weight.shape[1]
     out = ctx.empty((*indices.shape, length), weight.dtype)

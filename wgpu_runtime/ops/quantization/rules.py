@@ -1,4 +1,4 @@
-"""The steps that formulas quantise with. They are no ONNX operators."""
+"""Formula rules for quantisation. They are internal, and no ONNX operators."""
 
 import ml_dtypes
 import numpy as np
@@ -63,7 +63,7 @@ def quantize(
 def to_code(
     writer: Writer, x: Term, zero: Term | None = None, *, to: DType, saturate: int = 1
 ) -> Term:
-    """`x` is in units of the scale. Integers are rounded before the zero point is added."""
+    """Saturate `x`, in units of the scale, to a code. Integers are rounded before adding `zero`."""
     x = writer.let(f"round({x.code})" if to in CODE_BITS else x.code, FLOAT32)
     if zero:
         x = writer.apply("Add", x, convert(writer, zero, FLOAT32))

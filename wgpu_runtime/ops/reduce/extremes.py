@@ -1,4 +1,4 @@
-"""The operators that find where the largest or smallest value is."""
+"""ArgMax, ArgMin and Hardmax."""
 
 import functools
 import math
@@ -16,7 +16,7 @@ from wgpu_runtime.ops.view import View, normalize_axis
 
 
 def ranking_key(writer: Writer, x: Term, position: Term, *, largest: bool, last: bool) -> Term:
-    """A uint64 that is greatest for the winner: its value's order above, its position below.
+    """A uint64 whose maximum finds the extreme: the value's order in the high word, position below.
 
     NaN wins, as in NumPy. `x` has 32 bits at most.
     """
@@ -31,7 +31,7 @@ def ranking_key(writer: Writer, x: Term, position: Term, *, largest: bool, last:
 
 
 def position_of_key(writer: Writer, rank: Term, *, last: bool, dtype: DType) -> Term:
-    """The position in a term of `ranking_key`."""
+    """The position in a `ranking_key`."""
     return convert(writer, writer.let(f"{'' if last else '~'}{rank.code}.x", UINT32), dtype)
 
 
@@ -56,7 +56,7 @@ def _position_of_extreme(
         raise InputError(f"the axis {axis} is empty, so it has no largest or smallest value")
     before, best = Formula.over(ranking_key, 2, largest=largest, last=last), None
     if x.dtype.itemsize == 8:
-        # A rank has no room for such a value, so the value is found first.
+        # A key has no room for a 64-bit value, so find the value first and then its position.
         best = reduce(ctx, Reduction("Max" if largest else "Min"), x, [axis])
         before = Formula.over(_key_by_match, 3, last=last)
     reduction = Reduction("Max", before, Formula.over(position_of_key, 1, last=last, dtype=INT64))

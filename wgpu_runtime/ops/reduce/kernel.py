@@ -1,4 +1,4 @@
-"""The kernel behind all reductions: a formula on each element, an operator, and a last formula."""
+"""The kernel behind all reductions: map each element, combine them, and map the total."""
 
 import math
 from collections.abc import Sequence
@@ -17,15 +17,17 @@ from wgpu_runtime.sizes import ceil_div
 
 #: Longer rows are cut into chunks, so that there are threads enough and sums stay accurate.
 _LOADS_PER_THREAD = 64
-#: From this many neighbouring outputs on, a thread for each reads memory in whole lines.
+#: With this many contiguous outputs, one thread per output gives coalesced reads.
 _FEWEST_COLUMNS = 16
 
 
 class Reduction(NamedTuple):
+    """An associative operator, with the formulas that run before and after it."""
+
     combine: str
-    #: Of an element, its position along the reduced axes as a uint32, and the row's center.
+    #: Maps (element, its uint32 position along the reduced axes, the row's center).
     before: Formula = IDENTITY
-    #: Of the total and the row's center.
+    #: Maps (total, the row's center).
     after: Formula = IDENTITY
 
 
@@ -44,9 +46,9 @@ def reduce(
     center: View | None = None,
     dtype: DType | None = None,
 ) -> View:
-    """`center` gives the formulas a value for each row, such as its mean, and has the rank of `x`.
+    """Reduce `x` over `axes`. The result has the type `dtype`, or else that of `x`.
 
-    The result has the type `dtype`, or else that of `x`.
+    `center` gives the formulas a value for each row, such as its mean, and has the rank of `x`.
     """
     kept = [axis for axis in range(x.ndim) if axis not in axes]
     order = x.memory_order()
@@ -99,9 +101,10 @@ def _reduce_nothing(ctx: Context, reduction: Reduction, x: View, columns: Sequen
 def _reduce(
     ctx: Context, reduction: Reduction, x: View, columns: Sequence[View], first: int = 0
 ) -> None:
-    """`columns` are the result and perhaps the centers. Their axes lead `x`; the rest are reduced.
+    """Reduce the trailing axes of `x`, in two stages if its rows are long.
 
-    `first` is the position at which the rows of `x` start.
+    `columns` are the result and any centers, whose axes are the leading ones of `x`. `first` is the
+    position at which the rows of `x` start.
     """
     out, *centers = columns
     kept = out.ndim
@@ -149,7 +152,7 @@ def _dispatch(
     chunk_axis: int,
     first: int,
 ) -> None:
-    """`columns` have one more axis here, which counts the chunks into which each row is cut."""
+    """One stage. `columns` have an extra axis here, over the chunks into which each row is cut."""
     out, *centers = columns
     kept = out.ndim - 1
     inner = (*x.shape[kept:-1], x.shape[-1] // lanes)

@@ -79,7 +79,7 @@ for _op_type, _reduction, _types in (
 
 
 def _to_64_bits(writer: Writer, x: Term) -> Term:
-    """Sums of integers may pass their type's range on the way to a result that is within it."""
+    """Widen integers, whose sum may overflow their type even where the final result does not."""
     if x.dtype not in INTEGERS:
         return x
     return convert(writer, x, INT64 if x.dtype in SIGNED else UINT64)

@@ -1,4 +1,4 @@
-"""A parallel, stable merge sort. Runs are cut to the number of results that are wanted."""
+"""A parallel, stable merge sort. For a top-k, each run keeps only its first k entries."""
 
 import math
 from collections.abc import Mapping
@@ -67,7 +67,7 @@ def _key_params(dtype: DType) -> dict[str, int]:
 
 
 def _sort(ctx: Context, x: View, values: View, positions: View, order: Mapping[str, int]) -> None:
-    """All three are [outer, inner, along the axis]."""
+    """Sort along the last axis. `x`, `values` and `positions` are [outer, inner, sorted axis]."""
     *rows, length = x.shape
     count, is_wide = values.shape[2], x.dtype.itemsize == 8
     runs, held = ceil_div(length, _FIRST_RUN), min(_FIRST_RUN, count)
