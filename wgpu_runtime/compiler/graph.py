@@ -39,6 +39,11 @@ class Placement(enum.Enum):
     HOST = enum.auto()
 
 
+# ALIASES BEGIN
+Site = Placement
+
+
+# ALIASES END
 class Graph:
     """A model's layers, constants and types, which the passes change in place.
 
@@ -92,6 +97,11 @@ class Graph:
         constant = self.constants.get(name)
         return constant is not None and constant.dtype in STORABLE and constant.nbytes > _HOST_BYTES
 
+    # ALIASES BEGIN
+    def site(self, layer: Layer) -> Placement:
+        return self.placement(layer)
+
+    # ALIASES END
     def placement(self, layer: Layer) -> Placement:
         return self.placements.get(layer, Placement.GPU)
 

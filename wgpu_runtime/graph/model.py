@@ -82,8 +82,57 @@ class ModelData:
 class Model:
     """The plain graph, as `load` returns it. One model serves many workers."""
 
-    def __init__(self, data: ModelData) -> None:
-        self._data = data
+    # ALIASES BEGIN
+    @property
+    def _name(self) -> Any:
+        return model_data(self).name
+
+    @property
+    def _skeleton(self) -> Any:
+        return model_data(self).skeleton
+
+    @property
+    def _weights(self) -> Any:
+        return model_data(self).weights
+
+    @property
+    def _types(self) -> Any:
+        return model_data(self).types
+
+    @property
+    def _opsets(self) -> Any:
+        return model_data(self).opsets
+
+    @property
+    def _identity(self) -> Any:
+        return model_data(self).identity
+
+    @property
+    def _programs(self) -> Any:
+        return model_data(self).programs
+
+    @property
+    def _input_by_name(self) -> Any:
+        return model_data(self).input_by_name
+
+    def _constants(self) -> Any:
+        return model_data(self).constants()
+
+    def _without_weights(self) -> Any:
+        return model_data(self).without_weights()
+
+    def _settled(self) -> "Model":
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_weight_names":
+            keys = {v: k for k, v in value.items()}
+            vars(self)["_data"] = replace(model_data(self), weight_keys=keys)
+        super().__setattr__(name, value)
+
+    # ALIASES END
+    def __init__(self, *data: Any) -> None:
+        self._data: ModelData = ModelData(*data) if data[1:] else data[0]
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -147,6 +196,11 @@ def settled(model: Model) -> Model:
     return model
 
 
+# ALIASES BEGIN
+settled.register(Model, lambda model: model._settled())
+
+
+# ALIASES END
 def model_data(model: Model) -> ModelData:
     """The runtime's view of a model, or of a compiled function's latest trace."""
     return (model if type(model) is Model else settled(model))._data

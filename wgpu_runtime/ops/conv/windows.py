@@ -42,6 +42,11 @@ class SlidingWindow(NamedTuple):
         }
 
 
+# ALIASES BEGIN
+Window = SlidingWindow
+
+
+# ALIASES END
 def _checked(
     x: View,
     kernel: Sequence[int],

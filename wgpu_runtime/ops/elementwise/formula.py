@@ -71,6 +71,12 @@ class Formula:
         """One instruction on all the inputs, in order."""
         return cls.of(op_type, *map(Input, range(arity)), **attributes)
 
+    # ALIASES BEGIN
+    @property
+    def steps(self) -> Any:
+        return self.instructions
+
+    # ALIASES END
     def then(self, after: "Formula") -> "Formula":
         """Feed the result to the first input of `after`, whose other inputs follow these."""
         result = Intermediate(len(self.instructions) - 1) if self.instructions else Input(0)
@@ -90,6 +96,10 @@ class Formula:
         return Formula(arity, (*self.instructions, *instructions), max(self.rank, after.rank))
 
 
+# ALIASES BEGIN
+Step = Instruction
+Result = Intermediate
+# ALIASES END
 IDENTITY = Formula()
 
 
