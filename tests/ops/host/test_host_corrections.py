@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from graphs import assert_same, floats, ints, noise, oracle, single
+from host_checks import on_cpu
 
 import wgpu_runtime as wr
 
@@ -40,10 +41,6 @@ CASES = [
 ]
 
 
-def on_cpu(proto, inputs):
-    return list(wr.Worker(wr.load(proto), backend="cpu").run(inputs).values())
-
-
 @pytest.mark.parametrize(("op_type", "arrays", "options"), CASES, ids=[case[0] for case in CASES])
 def test_the_host_agrees_with_onnx_runtime(op_type, arrays, options):
     case = single(op_type, *arrays, **options)
@@ -60,14 +57,6 @@ def test_a_zero_point_for_each_row():
     a, zero = noise(3, 3, dtype=np.uint8), noise(3, dtype=np.uint8)
     (y,) = on_cpu(*single("MatMulInteger", a, a, zero))
     assert_same(y, (a.astype(np.int32) - zero[:, None]) @ a)
-
-
-@pytest.mark.parametrize(
-    "labels", [{"classlabels_int64s": [3, 5]}, {"classlabels_strings": ["cat", "dog"]}]
-)
-def test_zip_map(labels):
-    proto, inputs = single("ZipMap", noise(3, 2), domain="ai.onnx.ml", **labels)
-    assert wr.Worker(wr.load(proto), backend="cpu").run(inputs)["y0"] == oracle(proto, inputs)[0]
 
 
 def test_the_host_refuses_to_multiply_float8_codes():

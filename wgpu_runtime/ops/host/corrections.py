@@ -142,18 +142,6 @@ class ReverseSequence(load_op("", "ReverseSequence")):  # type: ignore[misc]
         return super()._run(x, lengths, batch_axis=batch_axis, time_axis=time_axis)
 
 
-class ZipMap(OpRun):
-    """The reference lacks this last node of scikit-learn's classifiers."""
-
-    op_domain = "ai.onnx.ml"
-
-    def _run(
-        self, x: Array, classlabels_int64s: Any = None, classlabels_strings: Any = None
-    ) -> tuple[list[dict[Any, float]]]:
-        labels = classlabels_int64s or classlabels_strings
-        return ([dict(zip(labels, row, strict=True)) for row in np.atleast_2d(x).tolist()],)
-
-
 CORRECTIONS: list[type[OpRun]] = [
     Attention,
     BatchNormalization,
@@ -165,5 +153,4 @@ CORRECTIONS: list[type[OpRun]] = [
     RoiAlign,
     Scatter,
     Softmax,
-    ZipMap,
 ]

@@ -16,14 +16,14 @@ from wgpu_runtime.errors import Error, InputError, OutOfMemoryError, Unsupported
 from wgpu_runtime.graph.layer import Layer, TensorInfo
 
 Replacement = Callable[..., list[Array]]
-_REPLACEMENTS: dict[str, Replacement] = {}
+_REPLACEMENTS: dict[tuple[str, str], Replacement] = {}
 
 
-def replaces_reference(*op_types: str) -> Callable[[Replacement], Replacement]:
-    """Register `function(layer, *inputs)`, where a left-out input is None."""
+def replaces_reference(*op_types: str, domain: str = "") -> Callable[[Replacement], Replacement]:
+    """Run `function(layer, *inputs)` in place of `onnx.reference`. An omitted input is None."""
 
     def register(function: Replacement) -> Replacement:
-        _REPLACEMENTS.update(dict.fromkeys(op_types, function))
+        _REPLACEMENTS.update({(domain, op_type): function for op_type in op_types})
         return function
 
     return register
@@ -41,7 +41,7 @@ class HostOperator:
     def __init__(
         self, layer: Layer, opsets: Mapping[str, int], types: Mapping[str, TensorInfo]
     ) -> None:
-        replacement = None if layer.domain else _REPLACEMENTS.get(layer.op_type)
+        replacement = _REPLACEMENTS.get((layer.domain, layer.op_type))
         if replacement:
             self._run: Callable[..., Any] = functools.partial(_replaced, replacement, layer)
         else:
@@ -61,7 +61,7 @@ class HostOperator:
         except (NotImplementedError, ImportError) as error:
             raise UnsupportedError(f"onnx.reference cannot run it ({error})") from error
         except Exception as error:
-            raise InputError(f"onnx.reference refused them ({error.__cause__ or error})") from error
+            raise InputError(f"the host refused them ({error.__cause__ or error})") from error
 
 
 def _replaced(function: Replacement, layer: Layer, *values: Any) -> list[Array]:
@@ -96,7 +96,12 @@ def _reference(
 
 
 def _typed(value: Any, dtype: np.dtype[Any] | None) -> Any:
-    """The reference lets NumPy promote some results, and returns some as scalars."""
+    """A result as an array of its inferred type. Strings are objects, as in ONNX Runtime.
+
+    The reference lets NumPy promote some results, and returns some as scalars.
+    """
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind == "U":
+        return np.asarray(value).astype(object)
     if dtype is None or dtype.kind == "O":
         return np.asarray(value) if isinstance(value, np.generic) else value
     return np.asarray(value).astype(dtype, copy=False)
