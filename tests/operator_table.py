@@ -41,6 +41,34 @@ One pattern departs from ONNX. Where a model takes the phase of a DFT or STFT as
 The phase of a bin that holds only rounding noise differs between runtimes,
 so the samples of a model that uses it, such as Kokoro, do too.
 """
+MACHINE_LEARNING = """
+## The ml domain
+
+Every operator of `ai.onnx.ml` runs on the host, so exports from scikit-learn run, with or without
+ZipMap. So does the `Tokenizer` of `com.microsoft`, with which text vectorizers are exported; it
+refuses patterns with alternatives, lazy repeats or named classes.
+
+Results are those of ONNX Runtime's CPU provider, also where they may surprise:
+
+| Case | Result |
+|---|---|
+| A binary forest with one score | It is a probability, cut at 0.5, if no leaf is negative, and else a margin, cut at 0. |
+| `post_transform` of a single score | SOFTMAX has no effect. Nor has LOGISTIC in a regressor, nor any transform in SVMRegressor. |
+| PROBIT | An approximation, good to about three digits. |
+| Normalizer with MAX | Divides by the largest value of the row, not by the largest magnitude. |
+| LabelEncoder | The first of repeated keys counts. NaN matches a NaN key only from version 4 on. |
+
+These differ from ONNX Runtime 1.32:
+
+| Case | Here | ONNX Runtime |
+|---|---|---|
+| A binary forest or linear SVM that scores both classes | The label with the higher score | Goes by the sign of one score |
+| A binary forest with one score and two base values | Scores for both classes | 0 for one class |
+| A regressor's target that no leaf scores | Its base value | 0 |
+| TreeEnsemble's `post_transform` 1 and 2 | SOFTMAX and LOGISTIC, as in the standard | The reverse |
+| TreeEnsembleRegressor of float64, before version 3 | float64, as skl2onnx expects | float32 |
+| A negative index in ArrayFeatureExtractor | Counts from the end | An error |
+"""  # noqa: E501
 
 
 def type_names(operator):
@@ -95,6 +123,7 @@ def page():
                 {op_type for _, op_type in DECOMPOSITIONS.keys() - OPERATORS.keys()},
             ),
             listing("Default domain, on the host only", {x.name for x in rest} - bodies),
+            MACHINE_LEARNING,
         ]
     )
 
