@@ -40,7 +40,7 @@ class Softmax(_AlongAxis):
 class LogSoftmax(_AlongAxis):
     def _along(self, x: Array, axis: int) -> Array:
         shifted = x - x.max(axis, keepdims=True)
-        # Without the largest term, which is 1, so that a probability near 1 keeps its digits.
+        # The largest term is 1. log1p of the others keeps the digits of a probability near 1.
         others = np.exp(shifted)
         np.put_along_axis(others, x.argmax(axis, keepdims=True), 0, axis)
         return shifted - np.log1p(others.sum(axis, keepdims=True))
@@ -75,7 +75,7 @@ class BatchNormalization(OpRun):
 
 
 class Attention(load_op("", "Attention")):  # type: ignore[misc]
-    """The reference pads a mask for one key in opset 23 too, which broadcasts it."""
+    """Opset 23 broadcasts a mask of length 1 over the keys. The reference pads it, as in 24."""
 
     op_domain = ""
 
@@ -97,7 +97,7 @@ class Scatter(OpRun):
 
 
 class RoiAlign(load_op("", "RoiAlign")):  # type: ignore[misc]
-    """Before opset 16 it does not shift by half a pixel."""
+    """The reference shifts by half a pixel before opset 16 too, where the operator does not."""
 
     op_domain = ""
 
@@ -119,7 +119,7 @@ class MatMulInteger(OpRun):
 
 
 class QLinearMatMul(load_op("", "QLinearMatMul")):  # type: ignore[misc]
-    """The reference cuts float8 codes to integers."""
+    """Refuses float8 operands, which the reference would truncate to integers."""
 
     op_domain = ""
 
@@ -130,7 +130,7 @@ class QLinearMatMul(load_op("", "QLinearMatMul")):  # type: ignore[misc]
 
 
 class ReverseSequence(load_op("", "ReverseSequence")):  # type: ignore[misc]
-    """The reference takes any lengths."""
+    """Validates the sequence lengths, which the reference does not."""
 
     op_domain = ""
 

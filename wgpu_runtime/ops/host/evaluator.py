@@ -1,4 +1,4 @@
-"""Runs one layer on the host through `onnx.reference`.
+"""Runs one layer on the host, through `onnx.reference` or a registered replacement.
 
 This one evaluator serves constant folding, shape arithmetic, the host fallback and the CPU backend.
 """
@@ -30,13 +30,13 @@ def replaces_reference(*op_types: str, domain: str = "") -> Callable[[Replacemen
 
 
 def widened(x: Array) -> Array:
-    """In a type to accumulate in, which holds its values."""
+    """`x` in its accumulation type: float64 for float64 and wide integers, else float32."""
     is_wide = x.dtype == FLOAT64 or (x.dtype.kind in "iu" and x.dtype.itemsize > 2)
     return x.astype(FLOAT64 if is_wide else FLOAT32, copy=False)
 
 
 class HostOperator:
-    """Raises UnsupportedError if the reference has no implementation of the layer."""
+    """One layer as a function of host values. Raises UnsupportedError if nothing implements it."""
 
     def __init__(
         self, layer: Layer, opsets: Mapping[str, int], types: Mapping[str, TensorInfo]
@@ -49,7 +49,7 @@ class HostOperator:
         self._dtypes = [types[name].dtype if name in types else None for name in layer.outputs]
 
     def __call__(self, *values: Any) -> list[Any]:
-        """`values` are those of the layer's present inputs, then of its captures."""
+        """`values`: the inputs that are not omitted, then the outer values that subgraphs read."""
         try:
             with np.errstate(all="ignore"):
                 results = self._run(*values)
@@ -74,7 +74,7 @@ def _reference(
     layer: Layer, opsets: Mapping[str, int], types: Mapping[str, TensorInfo]
 ) -> Callable[..., Any]:
     assert layer._node is not None
-    # With neutral names, the many alike nodes of a model share one evaluator.
+    # Inputs and outputs are renamed by position, so that equal nodes share a cached evaluator.
     node = onnx.NodeProto(
         op_type=layer.op_type,
         domain=layer.domain,

@@ -13,7 +13,7 @@ from wgpu_runtime.graph.layer import Layer
 from wgpu_runtime.ops.conv.windows import make_window
 from wgpu_runtime.ops.host.evaluator import replaces_reference, widened
 
-#: Along one axis: for each tap, the pixel that each point reads and its weight.
+#: The interpolation taps along one axis: pixel indices and weights, one of each per sample point.
 _Taps = list[tuple[Array, Array]]
 
 
@@ -49,7 +49,7 @@ def local_response_normalization(layer: Layer, x: Array) -> list[Array]:
 
 
 def _taps(at: Array, size: int, mode: str, padding: str = "zeros", margin: float = 0) -> _Taps:
-    """As in shaders/image/grid.wgsl. The pixel `size` is a zero."""
+    """The taps at coordinates `at`, as in shaders/image/grid.wgsl. Index `size` is zero padding."""
     at = np.nan_to_num(np.round(at) if mode == "nearest" else at, nan=-(2.0**30))
     at = at.clip(-(2.0**30), 2.0**30)
     t, s = at - np.floor(at), 1 - (at - np.floor(at))
@@ -70,7 +70,7 @@ def _taps(at: Array, size: int, mode: str, padding: str = "zeros", margin: float
 
 
 def _sampled(x: Array, axes: Sequence[_Taps]) -> Array:
-    """[N, C, pixels...] at the points [N, points...], as [N, points..., C]."""
+    """Interpolate images [N, C, pixels...] at points [N, points...], giving [N, points..., C]."""
     padded = np.pad(np.moveaxis(x, 1, -1), [(0, 0), *[(0, 1)] * len(axes), (0, 0)])
     images = np.arange(len(x)).reshape(-1, *[1] * (axes[0][0][0].ndim - 1))
     if len(axes[0]) == 1:
@@ -110,7 +110,7 @@ def deform_conv(
     pixels = math.prod(window.output)
     if offsets.shape != (shape := (len(x), parts * taps * rank, *window.output)):
         raise InputError(f"its offset must have the shape {shape}")
-    # Each part of the channels has offsets of its own, so it counts as an image.
+    # Each offset group has its own offsets, so it is sampled as a separate image.
     images = x.reshape(len(x) * parts, x.shape[1] // parts, *x.shape[2:])
     shifts = widened(offsets).reshape(len(images), taps, rank, pixels)
     starts = np.indices(window.output).reshape(rank, pixels).T * window.strides - window.pads_before

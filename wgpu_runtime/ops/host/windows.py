@@ -26,7 +26,7 @@ def _geometry(layer: Layer) -> tuple[Any, Any, Any, str]:
 
 
 def _taps(window: Window, counts: Shape) -> Iterator[tuple[Shape, tuple[Array, ...]]]:
-    """For each place in the kernel, the positions that it has in `counts` windows, as a grid."""
+    """Each kernel offset, with the pixel that it covers in each of a grid of `counts` windows."""
     for tap in np.ndindex(window.kernel):
         axes = zip(counts, window.strides, tap, window.dilations, window.pads_before, strict=True)
         yield tap, np.ix_(*(np.arange(n) * step + k * gap - pad for n, step, k, gap, pad in axes))
@@ -40,7 +40,7 @@ def _within(positions: Sequence[Array], low: Sequence[int], high: Sequence[int])
 
 
 def _pooled(layer: Layer, x: Any) -> Iterator[tuple[Array, Array, Array, tuple[Array, ...]]]:
-    """For each tap: its values, whether they are in the image, or in its pads too, and where."""
+    """For each kernel offset: values, masks of the image and the padded image, and coordinates."""
     get, size = layer.attributes.get, x.shape[2:]
     window = make_window(x, get("kernel_shape", ()), *_geometry(layer), get("ceil_mode", 0))
     padded = [-pad for pad in window.pads_before], np.add(size, window.pads_after).tolist()
