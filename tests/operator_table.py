@@ -5,6 +5,7 @@ from pathlib import Path
 
 import onnx
 
+import wgpu_runtime.custom.kernel_operator  # noqa: F401 (registers an operator)
 from wgpu_runtime.compiler.decompositions import DECOMPOSITIONS
 from wgpu_runtime.dtypes import BOOL, COMPUTABLE, FLOAT64, FLOATS, INTEGERS, STORABLE
 from wgpu_runtime.ops.control.runner import CONTROLS

@@ -1,14 +1,14 @@
 """Estimates a host layer's result size before it runs, to refuse one beyond the limits."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from wgpu_runtime.dtypes import Array
 from wgpu_runtime.errors import Error, OutOfMemoryError
-from wgpu_runtime.graph.inference import infer_types
+from wgpu_runtime.graph.inference import SMALL_ELEMENTS, infer_types
 from wgpu_runtime.graph.layer import Layer, TensorInfo, guess_shape, operator_name, reads_of
 from wgpu_runtime.limits import MAX_HOST_BYTES, MAX_RANK, check_rank
 from wgpu_runtime.ops.elementwise.operators import FUSIBLE
@@ -34,22 +34,37 @@ class BoundedHostOperator(HostOperator):
         super().__init__(layer, opsets, types)
         self._bounded_layer = layer
         self._bounded_opsets = opsets
+        #: The key of the last inputs whose results were within the limit.
+        self._accepted: Hashable = None
 
     def __call__(self, *values: Any) -> list[Any]:
         layer = self._bounded_layer
-        if nbytes := oversized_result_bytes(MAX_HOST_BYTES, layer, self._bounded_opsets, values):
+        if (key := _size_key(layer, values)) != self._accepted:
             limit = max([MAX_HOST_BYTES, *(x.nbytes for x in values if isinstance(x, np.ndarray))])
-            if nbytes > limit:
+            if nbytes := oversized_result_bytes(limit, layer, self._bounded_opsets, values):
                 raise OutOfMemoryError(
                     f"The tensor {layer.outputs[0]!r} of the layer {layer.name!r} "
                     f"({layer.op_type}) would take {nbytes:,} bytes on the host, and the limit is "
                     f"{limit:,}. Use smaller inputs."
                 )
+            self._accepted = key
         results = super().__call__(*values)
         for name, result in zip(layer.outputs, results, strict=False):
             if isinstance(result, np.ndarray) and result.ndim > MAX_RANK:
                 check_rank(result.ndim, f"The tensor {name!r} of the layer {layer.name!r}")
         return results
+
+
+def _size_key(layer: Layer, values: Sequence[Any]) -> Hashable:
+    """All that the results' size depends on: input shapes and types, and small inputs' values."""
+    # No size in the ml domain depends on a value.
+    most = -1 if layer.domain == "ai.onnx.ml" else SMALL_ELEMENTS
+    return tuple(
+        (x.shape, x.dtype, x.size <= most and x.dtype.kind != "O" and x.tobytes())
+        if isinstance(x, np.ndarray)
+        else None
+        for x in values
+    )
 
 
 def oversized_result_bytes(

@@ -45,6 +45,7 @@ _MICROSOFT = {
         ("QLinearSoftmax", "QLinearAveragePool", "QLinearGlobalAveragePool"), (_TYPED,)
     ),
     **dict.fromkeys(("QLinearConcat", "QLinearWhere"), (_Like(1),)),
+    "Tokenizer": (_TYPED,),
     "QAttention": (_Like(3),) * 2,
     "QEmbedLayerNormalization": (_Like(8), _Like(cast=onnx.TensorProto.INT32)),
 }

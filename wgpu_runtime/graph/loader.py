@@ -8,10 +8,11 @@ import onnx
 from onnx import numpy_helper
 
 from wgpu_runtime.errors import ModelError, UnsupportedError
+from wgpu_runtime.graph.bodies import without_shape
 from wgpu_runtime.graph.hoisting import hoist_weights
 from wgpu_runtime.graph.inference import infer_types
 from wgpu_runtime.graph.inlining import inline_functions
-from wgpu_runtime.graph.layer import TensorInfo, info_from_onnx
+from wgpu_runtime.graph.layer import TensorInfo, info_from_onnx, onnx_type
 from wgpu_runtime.graph.literals import is_constant, open_constant
 from wgpu_runtime.graph.model import Model, ModelData
 from wgpu_runtime.graph.nodes import nested_nodes, sort_layers, subgraphs, to_layers
@@ -47,6 +48,10 @@ def assemble(name: str, skeleton: onnx.ModelProto, host: HostWeights) -> Model:
                 "Export the model again."
             )
     types = infer_types(inputs, layers, weights, opsets)
+    # Where inference finds nothing, the declared type serves. Its shape may be stale.
+    for output in outputs:
+        if output not in types and output.dtype is not None:
+            types[output.name] = info_from_onnx(output.name, without_shape(onnx_type(output)))
     return Model(ModelData(name, skeleton, inputs, outputs, tuple(layers), host, types))
 
 

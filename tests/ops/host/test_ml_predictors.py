@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
-from graphs import assert_same, floats, ints, noise
+from graphs import assert_same, declare, floats, ints, noise
 from host_checks import check_host, ml, on_cpu
 from onnx.numpy_helper import from_array
 
 import wgpu_runtime as wr
+from wgpu_runtime.compiler import host_sizes
 
 TRANSFORMS = ["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT"]
 MODES = [f"BRANCH_{mode}" for mode in ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ")]
@@ -114,6 +115,22 @@ def test_float64_thresholds_keep_their_digits():
     for name in ("nodes_values", "target_weights", "base_values"):
         attributes[f"{name}_as_tensor"] = from_array(np.array(attributes.pop(name)) + 1e-12)
     check_host(*ml("TreeEnsembleRegressor", GAPS.astype("f8"), n_targets=2, **attributes))
+
+
+def test_an_output_that_inference_cannot_type_has_its_declared_type():
+    proto, inputs = regressor(GAPS.astype("f8"), version=1)
+    proto.graph.output[0].CopyFrom(declare("y0", ("f8", None)))
+    assert on_cpu(proto, inputs)[0].dtype == np.float64
+
+
+def test_sizes_are_inferred_once_for_each_shape(monkeypatch):
+    proto, inputs = regressor(GAPS)
+    proto.graph.input[0].CopyFrom(declare("x0", ("f4", None)))
+    worker, calls = wr.Worker(wr.load(proto), backend="cpu"), []
+    monkeypatch.setattr(host_sizes, "infer_types", lambda *given: calls.append(given) or {})
+    for rows in (GAPS[:1], GAPS[1:2], GAPS[:2]):
+        worker.run(dict.fromkeys(inputs, rows))
+    assert len(calls) == 2
 
 
 def test_more_rows_than_a_batch_and_none():

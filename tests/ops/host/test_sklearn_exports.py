@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from graphs import assert_same, noise, oracle
-from host_checks import assert_same_value, check_host, on_cpu, strings
+from host_checks import assert_same_value, on_cpu, strings
 from skl2onnx import to_onnx
 from skl2onnx.common.data_types import DictionaryType, FloatTensorType, StringTensorType
 from sklearn import ensemble, linear_model, preprocessing, svm, tree
@@ -150,7 +150,7 @@ def test_text(model):
     x = strings(*(" ".join(rng.choice(words, rng.integers(6))) for _ in Y), "?")
     proto = export(model, x, Y, [("X", StringTensorType([None, 1]))], locale="C.UTF-8")
     for rows in (x[70:, None], x[-1:, None]):
-        check_host(proto, {"X": rows})
+        check(proto, rows)
 
 
 def test_a_dictionary():
