@@ -56,6 +56,9 @@ def test_an_empty_bin_has_the_phase_0_and_the_others_what_the_graph_says(optimiz
     expected[np.isclose(expected, np.pi)] = -np.pi  # The graph's choice for a negative real bin.
     assert_same(y[0], expected.astype(np.float32))
     assert np.isnan(z[0, :8]).all()
+    again, ratio = run(build(nodes, inputs, "y ratio", constants), inputs, optimize=optimize)
+    np.testing.assert_array_equal(again, y)
+    assert np.isnan(ratio[0, 0]).all()
 
 
 @pytest.mark.parametrize(("order", "count"), [((0, 3, 1, 2), 1), ((0, 1, 2, 3), None)])

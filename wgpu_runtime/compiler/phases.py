@@ -8,6 +8,7 @@ exactly, and one NaN would fill their whole output. Only results that were NaN c
 import dataclasses
 
 from wgpu_runtime.compiler.decompositions import NodeBuilder
+from wgpu_runtime.compiler.folding import drop_dead_layers
 from wgpu_runtime.compiler.graph import Graph, UseDef
 from wgpu_runtime.graph.layer import Layer
 
@@ -27,16 +28,20 @@ def guard_phases(graph: Graph) -> None:
     use_def = UseDef(graph)
     replacements: dict[Layer, list[Layer]] = {}
     for layer in graph.layers:
-        ratio = use_def.is_gpu(layer, "Atan") and use_def.match_producer(layer.inputs[0], "Div")
-        spectra = {_spectrum(use_def, name) for name in ratio.inputs} if ratio else set()
-        if not ratio or None in spectra or len(spectra) != 1:
+        ratio = use_def.is_gpu(layer, "Atan") and use_def.producers.get(layer.inputs[0])
+        if not ratio or not use_def.is_gpu(ratio, "Div"):
             continue
-        op, (imaginary, real) = NodeBuilder(graph, ratio), ratio.inputs
+        spectra = {_spectrum(use_def, name) for name in ratio.inputs}
+        if None in spectra or len(spectra) != 1:
+            continue
+        # The Atan gets a ratio of its own, so the model's is the same whoever else reads it.
+        op = NodeBuilder(graph, dataclasses.replace(ratio, name=layer.name))
+        imaginary, real = ratio.inputs
         is_empty = op("And", *(op("Equal", x, op.like(real, 0)) for x in ratio.inputs))
-        divisor = op("Where", is_empty, op.like(real, 1), real)
-        guarded = dataclasses.replace(ratio, inputs=(imaginary, divisor))
-        replacements[ratio] = [*op.layers(), guarded]
+        guarded = op("Div", imaginary, op("Where", is_empty, op.like(real, 1), real))
+        replacements[layer] = [*op.layers(), dataclasses.replace(layer, inputs=(guarded,))]
     graph.replace(replacements)
+    drop_dead_layers(graph)
 
 
 def _spectrum(use_def: UseDef, name: str) -> Layer | None:
