@@ -1,5 +1,7 @@
 """Compile passes. Each is a small function that changes a `Graph` in place."""
 
+from collections.abc import Callable, Sequence
+
 from wgpu_runtime.compiler.folding import drop_dead_layers
 from wgpu_runtime.compiler.fusion.attention import fuse_attention
 from wgpu_runtime.compiler.fusion.elementwise import fuse_elementwise
@@ -17,8 +19,9 @@ from wgpu_runtime.compiler.placement import place_layers
 from wgpu_runtime.compiler.precision import store_as_float16
 from wgpu_runtime.compiler.quantization.products import keep_weights_quantized
 from wgpu_runtime.compiler.quantization.requantization import fuse_requantization
+from wgpu_runtime.compiler.widening import values_around_sums, widen_constant_sums, widen_sums
 
-_FUSIONS = (
+_PATTERNS = (
     skip_identities,
     fold_batch_norm,
     fuse_normalization,
@@ -29,23 +32,30 @@ _FUSIONS = (
     fuse_grouped_query,
     fuse_rotary_embeddings,
     fuse_slice_updates,
-    fuse_elementwise,
-    fuse_requantization,
 )
+_FORMULAS = (fuse_elementwise, fuse_requantization)
 
 
 def run_passes(
     graph: Graph, *, on_gpu: bool, host_fallback: bool, optimize: bool, precision: str
 ) -> None:
+    widen_constant_sums(graph)
     Lowering(graph, on_gpu=on_gpu, optimize=optimize).lower(graph)
     for each in graph.with_subgraphs():
         guard_phases(each)
     place_layers(graph, on_gpu=on_gpu, host_fallback=host_fallback)
-    for each in graph.with_subgraphs() if optimize and on_gpu else ():
-        for fuse in _FUSIONS:
-            fuse(each)
-            drop_dead_layers(each)
-        order_for_memory(each)
-    if on_gpu and precision == "float16":
-        store_as_float16(graph)
+    fuses, narrows = optimize and on_gpu, on_gpu and precision == "float16"
+    # Fused patterns are float32 inside. Formulas come last, to absorb the casts of the widening.
+    _apply(graph, (*_PATTERNS, widen_sums) if fuses else (widen_sums,))
+    sums = values_around_sums(graph) if narrows else set()
+    _apply(graph, (*_FORMULAS, order_for_memory) if fuses else ())
+    if narrows:
+        store_as_float16(graph, sums)
         drop_dead_layers(graph)
+
+
+def _apply(graph: Graph, passes: Sequence[Callable[[Graph], None]]) -> None:
+    for each in graph.with_subgraphs():
+        for run in passes:
+            run(each)
+            drop_dead_layers(each)

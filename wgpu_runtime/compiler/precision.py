@@ -31,20 +31,23 @@ _TYPE_PRESERVING = frozenset(
 _SMALLEST_WEIGHT = 1024
 
 
-def store_as_float16(graph: Graph) -> None:
+def store_as_float16(graph: Graph, sums: set[str]) -> None:
     """Make products and embedding lookups give float16, and propagate that downstream.
 
-    Masks, positions and other side computations stay float32 and keep their range. A float16 value
-    gets a new name, and a cast restores the old name for any reader that needs float32.
+    Masks, positions and other side computations stay float32 and keep their range, as do the
+    values in `sums`. A float16 value gets a new name, and a cast restores the old name for any
+    reader that needs float32.
     """
     narrow: dict[str, str] = {}
     replacements: dict[Layer, list[Layer]] = {}
-    wide = _kept_wide(graph)
+    wide = _kept_wide(graph) | sums
     for layer in graph.layers:
         if reads_only_shape(layer) and layer.inputs[0] in narrow:
             replacement = dataclasses.replace(layer, inputs=(narrow[layer.inputs[0]],))
             graph.placements[replacement] = graph.placement(layer)
             replacements[layer] = [replacement]
+        elif operator_name(layer) in _TYPE_PRESERVING and layer.outputs[0] in sums:
+            continue
         elif graph.placement(layer) is Placement.GPU and graph.dtype(layer.outputs[0]) == FLOAT32:
             replacements[layer] = _narrowed(graph, layer, narrow, wide)
     graph.replace(replacements)
