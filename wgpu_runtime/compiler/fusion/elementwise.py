@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from types import MappingProxyType
 
 from wgpu_runtime.compiler.graph import Graph, Placement, UseDef, fused_layer, sources_of
-from wgpu_runtime.dtypes import FLOATS
+from wgpu_runtime.dtypes import FLOAT32, FLOATS
 from wgpu_runtime.graph.layer import Layer, reads_of
+from wgpu_runtime.ops.elementwise.casts import cast_formula
 from wgpu_runtime.ops.elementwise.epilogue import MAX_EPILOGUE_OPERANDS
 from wgpu_runtime.ops.elementwise.formula import (
     Argument,
@@ -22,6 +23,8 @@ from wgpu_runtime.ops.registry import find_operator
 
 #: Longer formulas would take long to compile, and overflow a dispatch's uniforms.
 _MAX_INSTRUCTIONS = 24
+#: Operators whose result needs no rounding to fit its type.
+_EXACT = frozenset({"Abs", "Cast", "Max", "Min", "Neg", "Relu", "Where"})
 
 
 class _Group:
@@ -108,8 +111,12 @@ def _epilogue_producer(graph: Graph, use_def: UseDef, group: _Group, name: str) 
 def _with_epilogue(graph: Graph, producer: Layer, group: _Group) -> Layer:
     operator = find_operator(producer)
     assert operator is not None
-    extras = [name for name in group.inputs if name != producer.outputs[0]]
-    formula = _formula(graph, group.layers, [producer.outputs[0], *extras])
+    result = producer.outputs[0]
+    extras = [name for name in group.inputs if name != result]
+    # The parts of one node, such as a Gemm's product and bias, have no rounding between them. In a
+    # subgraph, all layers have the same source.
+    is_one_node = producer.sources == group.layers[0].sources and not graph.declared_outputs
+    formula = _formula(graph, group.layers, [result, *extras], "" if is_one_node else result)
     return dataclasses.replace(
         producer,
         inputs=(*producer.inputs, *[""] * (operator.arity - len(producer.inputs)), *extras),
@@ -119,16 +126,35 @@ def _with_epilogue(graph: Graph, producer: Layer, group: _Group) -> Layer:
     )
 
 
-def _formula(graph: Graph, layers: Sequence[Layer], inputs: Sequence[str]) -> Formula:
+def _formula(
+    graph: Graph, layers: Sequence[Layer], inputs: Sequence[str], unrounded: str = ""
+) -> Formula:
+    """The layers as one formula, in which a narrow float is rounded as if it had been stored.
+
+    `unrounded` names an input that has not been: the result of the kernel that runs the formula.
+    """
     known: dict[str, Argument] = {"": None, **{name: Input(i) for i, name in enumerate(inputs)}}
-    instructions, rank = [], 0
-    for index, layer in enumerate(layers):
+    instructions: list[Instruction] = []
+    rank = 0
+
+    def assign(name: str, instruction: Instruction) -> None:
+        known[name] = Intermediate(len(instructions))
+        instructions.append(instruction)
+
+    def round_if_narrow(name: str) -> None:
+        if (dtype := graph.dtype(name)) is not None and dtype in FLOATS - {FLOAT32}:
+            (cast,) = cast_formula(dtype).instructions
+            assign(name, dataclasses.replace(cast, arguments=(known[name],)))
+
+    round_if_narrow(unrounded)
+    for layer in layers:
         for name in layer.inputs:
             if name not in known:
                 scalar = graph.constants[name].array()
                 known[name] = Scalar(scalar.tobytes(), scalar.dtype)
                 rank = max(rank, 0 if layer.op_type == "Clip" else scalar.ndim)
-        arguments = tuple(known[name] for name in layer.inputs)
-        instructions.append(Instruction(layer.op_type, arguments, tuple(layer.attributes.items())))
-        known[layer.outputs[0]] = Intermediate(index)
+        arguments, result = tuple(known[name] for name in layer.inputs), layer.outputs[0]
+        assign(result, Instruction(layer.op_type, arguments, tuple(layer.attributes.items())))
+        if layer is not layers[-1] and layer.op_type not in _EXACT:
+            round_if_narrow(result)
     return Formula(len(inputs), tuple(instructions), rank)

@@ -39,6 +39,8 @@ def fold_batch_norm(graph: Graph) -> None:
             functools.partial(_gain, epsilon),
             (scale, variance),
         )
+        if not np.isfinite(gain.array()).all():
+            continue  # Infinite filters would give NaN where the layers give infinity.
         weights = (
             Constant.derive("scaled filters", filters.shape, FLOAT32, _scaled, (filters, gain)),
             Constant.derive(

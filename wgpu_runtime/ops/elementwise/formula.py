@@ -1,13 +1,14 @@
 """A formula is a chain of elementwise operators, which becomes one WGSL function."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from wgpu_runtime.dtypes import BOOL, FLOATS, INT64, OPAQUE, SIGNED, DType, wgsl_type
+from wgpu_runtime.dtypes import BOOL, FLOAT64, FLOATS, INT64, OPAQUE, SIGNED, DType, wgsl_type
 from wgpu_runtime.gpu.kernel import Param
 
 
@@ -172,6 +173,23 @@ class Writer:
         """A constant that can be combined with `term`. Narrow floats are not rounded."""
         return self.scalar(value, term.dtype)
 
+    def opaque(self, term: Term, copy: int) -> Term:
+        """The same value, of which the shader compiler knows nothing, not even that it is equal to
+        another `copy`. Its bits gain a multiple of a uniform that is zero.
+        """
+        zero = f"{self._prefix}zero"
+        nothing = f"{copy}u * p.{zero}"
+        if term.dtype in FLOATS:
+            code = f"bitcast<f32>(bitcast<u32>({term.code}) + {nothing})"
+        elif term.dtype == FLOAT64:
+            code = f"{term.code} + vec2u({nothing})"
+        elif term.dtype == BOOL:
+            code = f"{term.code} != bool({nothing})"
+        else:
+            return term  # Integer algebra is exact.
+        self.params[zero] = 0
+        return self.let(code, term.dtype)
+
     def apply(self, op_type: str | Rule, *terms: Term | None, **attributes: Any) -> Term:
         write = RULES[op_type] if isinstance(op_type, str) else op_type
         return write(self, *terms, **attributes)
@@ -181,17 +199,26 @@ class Writer:
 def compile_formula(
     formula: Formula, dtypes: tuple[DType, ...], prefix: str = "s"
 ) -> CompiledFormula:
-    """Raises UnsupportedError for types that an instruction lacks. Uniforms start with `prefix`."""
+    """Raises UnsupportedError for types that an instruction lacks. Uniforms start with `prefix`.
+
+    Drivers simplify as if floats were real numbers: `x - x` to 0, `(a + b) - a` to `b`. So each
+    instruction gets operands that look unrelated, as they would if it loaded them from memory.
+    """
     writer = Writer(prefix)
     inputs = [Term(f"x{index}", dtype) for index, dtype in enumerate(dtypes)]
     results: list[Term] = []
+    reads: Counter[Argument] = Counter()
 
     def term(argument: Argument) -> Term | None:
         if isinstance(argument, Scalar):
             return writer.scalar(argument.value, argument.dtype)
         if argument is None:
             return None
-        return (inputs if isinstance(argument, Input) else results)[argument.index]
+        reads[argument] += 1
+        if isinstance(argument, Input) and reads[argument] == 1:
+            return inputs[argument.index]
+        value = (inputs if isinstance(argument, Input) else results)[argument.index]
+        return writer.opaque(value, reads[argument])
 
     for instruction in formula.instructions:
         terms = [term(argument) for argument in instruction.arguments]

@@ -11,9 +11,8 @@ from wgpu_runtime.ops.elementwise.formula import (
     IDENTITY,
     CompiledFormula,
     Formula,
-    Input,
-    Instruction,
-    Intermediate,
+    Term,
+    Writer,
     compile_formula,
 )
 from wgpu_runtime.ops.elementwise.kernel import THREADS, dispatch_formula
@@ -24,15 +23,16 @@ from wgpu_runtime.sizes import ceil_div
 WIDE_INTEGERS = frozenset({INT32, UINT32, INT64, UINT64})
 BEYOND_FLOAT32 = WIDE_INTEGERS | {FLOAT64}
 
-_MULTIPLY_ADD = Formula(
-    3, (Instruction("Mul", (Input(1), Input(2))), Instruction("Add", (Input(0), Intermediate(0))))
-)
 #: The rows and columns of one thread.
 _TILE = 4
 #: Split-K: add slices until there are this many threads, while each slice stays long enough.
 _ENOUGH_THREADS = 16384
 _SHORTEST_SLICE = 512
 _LONGEST_SLICE = 32768
+
+
+def _multiply_add(writer: Writer, total: Term, a: Term, b: Term) -> Term:
+    return writer.apply("Add", total, writer.apply("Mul", a, b))
 
 
 def multiply_exactly(
@@ -69,7 +69,7 @@ def multiply_exactly(
         {**params, **slicing, "count": slices * threads, "tiles": tiles},
         vectors=(),
         fault=None,
-        multiply_add=compile_formula(_MULTIPLY_ADD, (a.dtype,) * 3).code,
+        multiply_add=compile_formula(Formula.over(_multiply_add, 3), (a.dtype,) * 3).code,
         formula=formula.code,
         **constants,
     )
