@@ -33,6 +33,7 @@ def cramped():
 
 IMAGE = noise(2, 8, 37, 30)
 ROWS = noise(301, 64)
+LONG = noise(19_999)
 
 
 @pytest.mark.parametrize(
@@ -52,6 +53,26 @@ ROWS = noise(301, 64)
         ("MatMul", (ROWS, noise(64, 301)), {"constant": (1,)}),
         ("MatMul", (noise(5, 64), noise(64, 301)), {}),
         ("MatMul", (noise(9, 20, 32), noise(9, 32, 40)), {}),
+        ("MatMul", (LONG, LONG), {}),
+        ("MatMul", (LONG.astype("f2"), LONG.astype("f2")), {"tolerance": 1e-3}),
+        ("MatMul", (noise(19_999, dtype="i8"),) * 2, {}),
+        ("MatMul", (noise(2, 3, 5001), noise(5001, 5)), {"constant": (1,)}),
+        ("MatMul", (noise(2, 3, 5001), noise(2, 5001, 5)), {}),
+        ("MatMul", (noise(2, 3), noise(3, 5001)), {}),
+        ("Gemm", (ROWS, ROWS, noise(64)), {"transA": 1, "alpha": 0.5}),
+        ("Einsum", (LONG, LONG), {"equation": "i,i"}),
+        ("CumSum", (LONG, np.int64(0)), {"constant": (1,)}),
+        ("CumSum", (noise(2, 9001), np.int64(1)), {"constant": (1,), "reverse": 1, "exclusive": 1}),
+        ("CumSum", (noise(99_001, dtype="i8"), np.int64(0)), {"constant": (1,)}),
+        ("CumSum", (ROWS, np.int64(0)), {"constant": (1,)}),
+        ("CumSum", (noise(5001, 2), np.int64(0)), {"constant": (1,)}),
+        ("TopK", (ROWS, ints(200)), {"constant": (1,), "axis": 0, "outputs": 2}),
+        ("TopK", (LONG.round(), ints(50)), {"constant": (1,), "outputs": 2}),
+        ("TopK", (noise(9001, 2), ints(3)), {"constant": (1,), "axis": 0, "outputs": 2}),
+        ("ArgMax", (LONG,), {}),
+        ("Softmax", (LONG,), {}),
+        ("DFT", (noise(1, 64, 301, 2), None, np.int64(1)), {"constant": (2,)}),
+        ("Det", (noise(1001, 3, 3),), {}),
         ("Gemm", (noise(5, 64), ROWS, noise(301)), {"transB": 1}),
         ("Conv", (IMAGE, noise(12, 8, 3, 3)), {"constant": (1,), "pads": [2, 1, 3, 1]}),
         ("Conv", (IMAGE, noise(12, 8, 1, 1), noise(12)), {"constant": (1,)}),
@@ -76,8 +97,15 @@ def test_an_epilogue_follows_the_pieces(cramped):
 
 
 def test_what_cannot_be_cut_is_refused_clearly(cramped):
-    with pytest.raises(wr.UnsupportedError, match=r"CumSum.*78.12 KiB in one binding.*16.00 KiB"):
-        run_op(cramped, "CumSum", noise(20_000), np.int64(0), constant=(1,))
+    with pytest.raises(wr.UnsupportedError, match=r"TopK.*KiB in one binding.*16.00 KiB"):
+        run_op(cramped, "TopK", noise(20_000), ints(20_000), constant=(1,), outputs=2)
+
+
+def test_a_dot_product_beyond_a_baseline_binding():
+    x = np.ones(2**25 + 2**20, np.float32)
+    proto = build([node("MatMul", "x x", "y")], {"x": x})
+    with open_device(limits="baseline", poison=False) as device:
+        assert run(proto, {"x": x}, device)[0] == 34_603_008
 
 
 def test_a_tensor_beyond_the_largest_buffer_is_refused_by_name(hardware_device):
@@ -139,7 +167,6 @@ def test_each_family_at_a_segmentation_models_size(segmentation, op_type, arrays
     ("op_type", "argument", "options"),
     [("CumSum", np.int64(1), {}), ("TopK", ints(1), {"axis": 1, "outputs": 2})],
 )
-def test_other_operators_refuse_that_size(segmentation, op_type, argument, options):
+def test_rows_that_stride_through_that_size_are_planned(segmentation, op_type, argument, options):
     proto, _ = single(op_type, segmentation, argument, constant=(1,), **options)
-    with pytest.raises(wr.UnsupportedError, match=rf"{op_type}.*252.00 MiB.*at most 128.00 MiB"):
-        wr.plan(wr.load(proto))
+    assert wr.plan(wr.load(proto)).layers

@@ -10,11 +10,17 @@ import numpy as np
 from wgpu_runtime.dtypes import FLOAT64, Array, Shape
 from wgpu_runtime.gpu.kernel import Param
 from wgpu_runtime.ops.context import Context
-from wgpu_runtime.ops.elementwise.formula import CompiledFormula
-from wgpu_runtime.ops.elementwise.kernel import lane_modes, vector_names
+from wgpu_runtime.ops.elementwise.formula import IDENTITY, CompiledFormula, Formula, compile_formula
+from wgpu_runtime.ops.elementwise.kernel import (
+    dispatch_formula,
+    evaluate_into,
+    lane_modes,
+    vector_names,
+)
 from wgpu_runtime.ops.linalg.exact_products import BEYOND_FLOAT32, multiply_exactly
 from wgpu_runtime.ops.linalg.tiles import Tile, choose_tile
 from wgpu_runtime.ops.quantization.encoding import Encoding, QuantizedPanels
+from wgpu_runtime.ops.reduce.kernel import widened
 from wgpu_runtime.ops.view import Packed, View, halves, widest_axis
 from wgpu_runtime.sizes import ceil_div, round_up
 
@@ -82,6 +88,9 @@ def multiply_matrices(
     extras: Sequence[View],
 ) -> None:
     """`a` is [batch..., M, K]; `out` and `extras` are [batch..., M, N]. `b` is as in `multiply`."""
+    if _is_too_deep(ctx, a, b) and not b_format.encoding:
+        _multiply_halves(ctx, a, b, b_format, out, epilogue, extras)
+        return
     largest = max(a, out, *extras, key=lambda view: view.span_bytes)
     axis = widest_axis(largest, a.ndim - 1)
     if largest.span_bytes > ctx.target.max_span and largest.shape[axis] > 1:
@@ -95,6 +104,35 @@ def multiply_matrices(
     params = {"a_row": row_stride, "a_step": k_stride}
     left = LeftOperand(a, "rows_of_matrix", has_vectors, tuple(batch_strides), params)
     multiply(ctx, left, a.shape[-1], b, b_format, out, epilogue, extras)
+
+
+def _is_too_deep(ctx: Context, a: View, b: View) -> bool:
+    """Whether an operand exceeds a binding, and stretches over the most memory along K."""
+    return any(
+        x.span_bytes > ctx.target.max_span and widest_axis(x) == axis and a.shape[-1] >= 8
+        for x, axis in ((a, a.ndim - 1), (b, b.ndim - 2))
+    )
+
+
+def _multiply_halves(
+    ctx: Context,
+    a: View,
+    b: View,
+    b_format: MatrixFormat,
+    out: View,
+    epilogue: CompiledFormula,
+    extras: Sequence[View],
+) -> None:
+    """Cut K in two, and run the epilogue on the sum of the two products."""
+    dtype = widened(a.dtype)
+    plain, parts = compile_formula(IDENTITY, (dtype,)), []
+    for start, count in halves(a.shape[-1]):
+        parts.append(ctx.empty(out.shape, dtype))
+        left = a.sliced(a.ndim - 1, start, count)
+        right = b.sliced(b.ndim - 2, start, round_up(count, 4) if b_format.packed else count)
+        multiply_matrices(ctx, left, right, b_format, parts[-1], plain, ())
+    evaluate_into(ctx, Formula.over("Add", 2), parts, parts[0])
+    dispatch_formula(ctx, epilogue, [parts[0], *extras], out)
 
 
 def multiply(

@@ -23,9 +23,9 @@ from wgpu_runtime.errors import InputError
 from wgpu_runtime.gpu.kernel import Param
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.formula import Formula, FormulaCode, Input, compile_formula
-from wgpu_runtime.ops.elementwise.kernel import THREADS, reshape
+from wgpu_runtime.ops.elementwise.kernel import THREADS, copy, dense, reshape
 from wgpu_runtime.ops.registry import operator
-from wgpu_runtime.ops.view import View, normalize_axis, pieces
+from wgpu_runtime.ops.view import View, halves, normalize_axis, pieces
 from wgpu_runtime.sizes import ceil_div
 
 _CHUNK = 32
@@ -72,6 +72,24 @@ def as_rows(ctx: Context, x: View, axis: int) -> View:
     return reshape(ctx, x, shape)
 
 
+def rows_are_scattered(ctx: Context, x: View, axis: int, itemsize: int) -> bool:
+    """Whether a row along `axis`, of `x` or of a row-major result, strides beyond one binding."""
+    stride = max(abs(x.strides[axis]), math.prod(x.shape[axis + 1 :]))
+    reach = stride * (x.shape[axis] - 1) * max(itemsize, x.dtype.itemsize)
+    return bool(x.size) and stride > 1 and reach > ctx.target.max_span // 2
+
+
+def axis_last(ctx: Context, x: View, axis: int) -> View:
+    """A copy in which `axis` is the last, so that its rows are contiguous."""
+    return copy(ctx, x.permuted([*(other for other in range(x.ndim) if other != axis), axis]))
+
+
+def axis_restored(ctx: Context, rows: View, axis: int) -> View:
+    """The inverse of `axis_last`, row-major."""
+    last = rows.ndim - 1
+    return dense(ctx, rows.permuted([*range(axis), last, *range(axis, last)]))
+
+
 def scan(
     ctx: Context,
     x: View,
@@ -87,7 +105,11 @@ def scan(
     a narrower one at most three.
     """
     axis = normalize_axis(axis, x.ndim)
-    out = ctx.empty(x.shape, INT32 if x.dtype == BOOL else x.dtype)
+    dtype = INT32 if x.dtype == BOOL else x.dtype
+    if rows_are_scattered(ctx, x, axis, dtype.itemsize):
+        rows = scan(ctx, axis_last(ctx, x, axis), -1, combine, exclusive=exclusive, reverse=reverse)
+        return axis_restored(ctx, rows, axis)
+    out = ctx.empty(x.shape, dtype)
     if not out.size:
         return out
     views = [as_rows(ctx, view, axis).permuted((0, 2, 1)) for view in (x, out)]
@@ -107,14 +129,22 @@ def _scan(ctx: Context, accumulator: Accumulator, x: View, out: View, exclusive:
     has_carries = chunk < length
     carries = accumulator.empty(ctx, shape if has_carries else (1,))
 
-    def sweep(y: View, stores_each: bool) -> None:
+    def sweep(x: View, carries: View, y: View, stores_each: bool) -> None:
         reads = {"x": x, "carries": carries}
+        shape = outer, ceil_div(x.shape[1], chunk), inner
+        is_too_long = max(view.span_bytes for view in (x, y)) > ctx.target.max_span
+        if is_too_long and outer == inner == 1 and shape[1] > 1:
+            for first, count in halves(shape[1]):
+                span = first * chunk, min(count * chunk, x.shape[1] - first * chunk)
+                target = y.sliced(1, *span) if stores_each else y.sliced(1, first, count)
+                sweep(x.sliced(1, *span), carries.sliced(1, first, count), target, stores_each)
+            return
         is_total = {name: v.dtype == accumulator.dtype for name, v in {**reads, "y": y}.items()}
         lanes = {name: accumulator.lanes if found else 1 for name, found in is_total.items()}
         params: dict[str, Param] = {
             "count": math.prod(shape),
             "shape": shape,
-            "length": length,
+            "length": x.shape[1],
             "chunk": chunk,
             "x_strides": tuple(stride // lanes["x"] for stride in x.strides),
             "y_strides": tuple(stride // lanes["y"] for stride in y.strides),
@@ -134,9 +164,9 @@ def _scan(ctx: Context, accumulator: Accumulator, x: View, out: View, exclusive:
 
     if has_carries:
         totals = accumulator.empty(ctx, shape)
-        sweep(totals, stores_each=False)
+        sweep(x, carries, totals, stores_each=False)
         _scan(ctx, accumulator, totals, carries, exclusive=True)
-    sweep(out, stores_each=True)
+    sweep(x, carries, out, stores_each=True)
 
 
 def one_integer(value: Array | int, name: str) -> int:

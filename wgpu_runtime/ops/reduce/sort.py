@@ -1,5 +1,6 @@
 """A parallel, stable merge sort. For a top-k, each run keeps only its first k entries."""
 
+import functools
 import math
 from collections.abc import Mapping
 
@@ -20,8 +21,18 @@ from wgpu_runtime.dtypes import (
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.gpu.kernel import Param
 from wgpu_runtime.ops.context import Context
+from wgpu_runtime.ops.elementwise.expression import compute
+from wgpu_runtime.ops.elementwise.formula import Scalar
 from wgpu_runtime.ops.elementwise.kernel import THREADS, as_bits
-from wgpu_runtime.ops.reduce.scan import as_rows, one_integer
+from wgpu_runtime.ops.index.gather import gather_elements
+from wgpu_runtime.ops.index.movement import concat
+from wgpu_runtime.ops.reduce.scan import (
+    as_rows,
+    axis_last,
+    axis_restored,
+    one_integer,
+    rows_are_scattered,
+)
 from wgpu_runtime.ops.registry import operator
 from wgpu_runtime.ops.view import View, halves, normalize_axis, pieces
 from wgpu_runtime.sizes import ceil_div
@@ -48,6 +59,20 @@ def sort(
     count = x.shape[axis] if count is None else count
     if not 0 <= count <= x.shape[axis]:
         raise InputError(f"it cannot take {count} values from an axis of {x.shape[axis]}")
+    length = x.shape[axis]
+    top = functools.partial(sort, ctx, descending=descending, index_dtype=index_dtype)
+    if x.size and 8 * count <= length and length * _entry_bytes(x) > ctx.target.max_span:
+        # The best of a row are among the best of its halves.
+        (_, cut), (_, rest) = halves(length)
+        first, early = top(x.sliced(axis, 0, cut), axis, count=count)
+        second, late = top(x.sliced(axis, cut, rest), axis, count=count)
+        late = compute(ctx, ("Add", late, Scalar.of(cut, index_dtype)))
+        values, picks = top(concat(ctx, first, second, axis=axis), axis, count=count)
+        return values, gather_elements(ctx, concat(ctx, early, late, axis=axis), picks, axis=axis)
+    # A row of positions may be wider than a row of `x`, but has only `count` elements.
+    if rows_are_scattered(ctx, x, axis, ceil_div(index_dtype.itemsize * count, length or 1)):
+        values, positions = top(axis_last(ctx, x, axis), -1, count=count)
+        return axis_restored(ctx, values, axis), axis_restored(ctx, positions, axis)
     shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
     values, positions = ctx.empty(shape, x.dtype), ctx.empty(shape, index_dtype)
     if values.size:
@@ -56,6 +81,11 @@ def sort(
         for source, target, places in pieces(rows, ctx.target.max_span, 2):
             _sort(ctx, as_bits(source), as_bits(target), places, order)
     return values, positions
+
+
+def _entry_bytes(x: View) -> int:
+    """The size of a key with its position."""
+    return 16 if x.dtype.itemsize == 8 else 8
 
 
 def _key_params(dtype: DType) -> dict[str, int]:
@@ -73,7 +103,7 @@ def _sort(ctx: Context, x: View, values: View, positions: View, order: Mapping[s
     runs, held = ceil_div(length, _FIRST_RUN), min(_FIRST_RUN, count)
     row = min(runs * held, length)
     size = math.prod(rows) * row
-    if size * (16 if is_wide else 8) > ctx.target.max_span and max(rows) > 1:
+    if size * _entry_bytes(x) > ctx.target.max_span and max(rows) > 1:
         axis = rows.index(max(rows))
         for start, part in halves(rows[axis]):
             source, target, places = (v.sliced(axis, start, part) for v in (x, values, positions))
