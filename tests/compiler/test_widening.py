@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from graphs import assert_same, build, ints, node, noise, oracle
+from graphs import assert_same, build, ints, node, noise, oracle, run
 
 import wgpu_runtime as wr
 
@@ -71,6 +71,15 @@ def test_a_norm_is_that_of_float32(text, dtype, source, options):
     with wr.Worker(wr.load(proto), **options) as worker:
         for outputs in (["y"], [each.output[0] for each in proto.graph.node]):
             assert_same(worker.run(inputs, outputs)["y"], expected.astype(dtype), 2e-3)
+
+
+@pytest.mark.parametrize("optimize", [True, False])
+def test_a_square_stays_wide_up_to_a_float32_sum_but_a_cast_to_float16_rounds(optimize):
+    nodes = [node("Mul", "x x", "s"), node("Cast", "s", "w", to=1), node("ReduceMean", "w", "v")]
+    nodes += [node("Sqrt", "v", "y"), node("Cast", "v", "n", to=10), node("Sqrt", "n", "z")]
+    y, z = run(build(nodes, {"x": X}, "y z"), {"x": X}, optimize=optimize)
+    assert_same(y, np.sqrt(np.mean(X.astype("f4") ** 2, keepdims=True)))
+    assert z == np.inf
 
 
 def test_a_square_that_is_asked_for_still_overflows():

@@ -12,13 +12,13 @@ so it is the same whichever outputs are asked for.
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from onnx import helper
 
 from wgpu_runtime.compiler.graph import Graph, Placement
-from wgpu_runtime.dtypes import FLOAT16, FLOAT32, DType
+from wgpu_runtime.dtypes import FLOAT16, FLOAT32, FLOATS, DType
 from wgpu_runtime.graph.constant import Constant
 from wgpu_runtime.graph.layer import Layer, info_from_onnx, operator_name, reads_of
 from wgpu_runtime.graph.nodes import to_layers
@@ -29,7 +29,7 @@ _MOVES = frozenset(
     {"Concat", "Expand", "Flatten", "Gather", "Identity", "Pad", "Reshape", "Slice", "Split"}
     | {"Squeeze", "Tile", "Transpose", "Unsqueeze"}
 )
-#: These pass a wide value on. A Cast always rounds.
+#: These pass a wide value on. A Cast to float16 always rounds.
 _CARRIERS = (FUSIBLE - {"Cast"}) | _MOVES | {"Mean", "ReduceMax", "ReduceMin"}
 _PRODUCTS = frozenset({"Exp", "Mul", "Pow"})
 _LENGTHS = frozenset({"GlobalLpPool", "LpPool", "ReduceL2"})
@@ -47,7 +47,7 @@ _NORMS = frozenset({"LogSoftmax", "LpNormalization", "Softmax", f"{FUSED}.Normal
 class _Regions:
     """Finds the wide values among those of `layers` that have the type `dtype`."""
 
-    def __init__(self, graph: Graph, layers: Iterable[Layer], dtype: DType) -> None:
+    def __init__(self, graph: Graph, layers: Sequence[Layer], dtype: DType) -> None:
         self._graph = graph
         self._dtype = dtype
         #: The layers that read wide values, in place of the narrow ones.
@@ -59,21 +59,26 @@ class _Regions:
         self._squares: set[str] = set()
         #: For a value that was only moved, where it came from.
         self._origins: dict[str, str] = {}
-        typed = [x for x in layers if x.outputs and graph.dtype(x.outputs[0]) == dtype]
-        for layer in typed:
-            self._classify(layer)
+        for layer in layers:
+            result = graph.dtype(layer.outputs[0]) if layer.outputs else None
+            # The model may itself go on in float32, after a square has overflowed.
+            goes_on = result == FLOAT32 and not self.available.isdisjoint(layer.inputs)
+            if result == dtype or goes_on:
+                self._classify(layer)
         #: The values that some reader does ask for.
         self.wide: set[str] = set()
-        for layer in reversed(typed):
+        for layer in reversed(layers):
             if layer in self.readers or not self.wide.isdisjoint(layer.outputs):
                 self.wide.update(self.available.intersection(layer.inputs))
 
     def _classify(self, layer: Layer) -> None:
         kind, results = operator_name(layer), list(filter(None, layer.outputs))
+        if kind == "Cast" and self._graph.dtype(layer.outputs[0]) == FLOAT32:
+            kind = "Identity"
         variables = [
             name
             for name in layer.inputs
-            if self._graph.dtype(name) == self._dtype and self._graph.scalar(name) is None
+            if self._graph.dtype(name) in FLOATS and self._graph.scalar(name) is None
         ]
         origins = [self._origins.get(name, name) for name in variables]
         multiplies_itself = len(set(origins)) < len(origins)
@@ -146,13 +151,14 @@ def _widen(graph: Graph, layers: Sequence[Layer], *, is_placed: bool) -> None:
                 copies[name] = _twin(graph, name)
                 new += _cast(graph, layer, name, copies[name])
         inputs = tuple(twins.get(name) or copies.get(name, name) for name in layer.inputs)
-        outputs = tuple(name and _twin(graph, name) for name in layer.outputs)
+        is_wide = is_reader and graph.dtype(layer.outputs[0]) == FLOAT32
+        outputs = tuple(x if is_wide or not x else _twin(graph, x) for x in layer.outputs)
         title = layer.name if is_reader else f"{layer.name}/float32"
         new.append(dataclasses.replace(layer, name=title, inputs=inputs, outputs=outputs))
         for name, twin in zip(layer.outputs, outputs, strict=True):
             if name in regions.wide:
                 twins[name] = twin
-            if name and is_reader:
+            if is_reader and twin != name:
                 new += _cast(graph, layer, twin, name)
         if layer in graph.host_reasons:
             graph.placements.update(dict.fromkeys(new, Placement.HOST))
