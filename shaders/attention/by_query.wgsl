@@ -16,11 +16,17 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let q_at{{ r }} = {{ offset("batch", "q_batch") }} + query{{ r }} * p.q_row;
     {% for d in range(key_vectors) %}let q{{ r }}_{{ d }} = load_q(q_at{{ r }} + {{ d }}u); {% endfor +%}
     {% for d in range(value_vectors) %}var sum{{ r }}_{{ d }} = vec4f(); {% endfor +%}
+    {% for d in range(value_vectors) %}var whole{{ r }}_{{ d }} = vec4f(); {% endfor +%}
+    var whole{{ r }} = 0.0;
     var peak{{ r }} = LOWEST;
     var total{{ r }} = 0.0;
 # endfor
     let keys = visible_keys(first + {{ tile.height - 1 }}u);
-    for (var key = 0u; key < keys; key++) {
+    // Keys are summed in up to 32 blocks. In one long sum, the roundings of equal terms add up.
+    let block = max(64u, keys / 32u + 1u);
+    for (var start = 0u; start < keys; start += block) {
+      {% for r in range(tile.rows) %}let earlier{{ r }} = peak{{ r }}; {% endfor +%}
+      for (var key = start; key < min(start + block, keys); key++) {
         let k_at = k_base + key * p.k_row;
         let v_at = v_base + key * p.v_row;
 # for d in range(key_vectors)
@@ -43,11 +49,21 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         sum{{ r }}_{{ d }} = sum{{ r }}_{{ d }} * fade{{ r }} + v{{ d }} * weight{{ r }};
   # endfor
 # endfor
+      }
+# for r in range(tile.rows)
+        let fade{{ r }} = exp(earlier{{ r }} - peak{{ r }});
+        whole{{ r }} = whole{{ r }} * fade{{ r }} + total{{ r }};
+        total{{ r }} = 0.0;
+  # for d in range(value_vectors)
+        whole{{ r }}_{{ d }} = whole{{ r }}_{{ d }} * fade{{ r }} + sum{{ r }}_{{ d }};
+        sum{{ r }}_{{ d }} = vec4f();
+  # endfor
+# endfor
     }
 # for r in range(tile.rows)
     if first + thread + {{ r * tile.teams }}u < p.queries {
         let at = {{ offset("batch", "y_batch") }} + query{{ r }} * p.y_row;
-        {% for d in range(value_vectors) %}store_y(at + {{ d }}u, normalized(sum{{ r }}_{{ d }}, total{{ r }})); {% endfor +%}
+        {% for d in range(value_vectors) %}store_y(at + {{ d }}u, normalized(whole{{ r }}_{{ d }}, whole{{ r }})); {% endfor +%}
     }
 # endfor
 }

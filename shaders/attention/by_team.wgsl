@@ -27,6 +27,10 @@ var<workgroup> mail: array<array<vec4f, {{ tile.lanes }}>, {{ tile.height }}>;
         let column = min(own_column + {{ stage * chunk }}u, {{ vectors - 1 }}u);
   # for i in range(key_loads)
         next{{ i }} = load_{{ name }}({{ name }}_base + min({{ start }} + own_row + {{ i * rows_a_load }}u, last_key) * p.{{ name }}_row + column);
+    # if name == "v"
+        // No weight is not enough: 0 × ∞ is NaN.
+        next{{ i }} = select(next{{ i }}, vec4f(), {{ start }} + own_row + {{ i * rows_a_load }}u > last_key);
+    # endif
   # endfor
   # for i in range(query_loads if name == "k" else 0)
         next_q{{ i }} = load_q(q_base + min(first + own_row + {{ i * rows_a_load }}u, p.queries - 1u) * p.q_row + column);
@@ -107,13 +111,16 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
   # endif
         workgroupBarrier();
 {{ fetch("k", 0, "start + %du" % keys_a_round, key_vectors) if loop.last else fetch("v", stage + 1, "start", value_vectors) }}
+        // A round is summed apart. In one long sum, the roundings of equal terms add up.
+        {% for r in range(tile.rows) %}var part{{ r }}_{{ stage }} = vec4f(); {% endfor +%}
         for (var step = 0u; step < {{ chunk }}u; step++) {
             let i = step * {{ shares }}u + lane / {{ chunk }}u;
             let v = mat4x4f({% for j in range(4) %}staged[i + {{ j * tile.lanes }}u][own_column], {% endfor %});
   # for r in range(tile.rows)
-            sum{{ r }}_{{ stage }} = accumulate(sum{{ r }}_{{ stage }}, mail[row{{ r }}][i], v);
+            part{{ r }}_{{ stage }} = accumulate(part{{ r }}_{{ stage }}, mail[row{{ r }}][i], v);
   # endfor
         }
+        {% for r in range(tile.rows) %}sum{{ r }}_{{ stage }} += part{{ r }}_{{ stage }}; {% endfor +%}
 # endfor
     }
     workgroupBarrier();

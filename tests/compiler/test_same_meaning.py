@@ -77,6 +77,25 @@ def test_batch_norm_of_no_variance_gives_infinity():
     assert run(build(nodes, inputs, constants=constants), inputs)[0] == np.inf
 
 
+def attention(device, q, k, v):
+    nodes = [node("MatMul", "q k", "s"), node("Softmax", "s", "p"), node("MatMul", "p v", "y")]
+    inputs = {"q": q, "k": k, "v": v}
+    return run(build(nodes, inputs), inputs, device)[0]
+
+
+def test_attention_passes_an_infinite_value_on(device):
+    v = noise(6, 8)
+    v[-1, -1] = np.inf
+    assert (attention(device, noise(4, 8), noise(8, 6), v)[:, -1] == np.inf).all()
+
+
+def test_attention_over_many_equal_keys_does_not_drift(device):
+    """As over the silence that pads a clip of speech."""
+    k, v = np.repeat(noise(8, 1), 1500, axis=1), np.repeat(noise(1, 8), 1500, axis=0)
+    k[:, 0] = 0
+    assert_same(attention(device, noise(16, 8), k, v), v[:16], 3e-6)
+
+
 UNARY = "negative", "abs", "sqrt", "square", "reciprocal", "exp", "log", "tanh", "floor", "sign"
 BINARY = *["add", "subtract", "multiply", "divide"] * 3, "maximum", "minimum", "pow"
 STEPS = [
