@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from wgpu_runtime.pytrees import tree_map
+
 if TYPE_CHECKING:
     from wgpu_runtime.memory.tensor import Tensor
 
@@ -50,8 +52,8 @@ def _arithmetic(name: str) -> tuple[Callable[[Any, Any], "Tensor"], ...]:
 
 def _on_host(value: Any) -> Any:
     """The arrays refuse writes, which would be lost."""
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(map(_on_host, value))
+    if isinstance(value, list | tuple):  # A subclass, which NumPy looks into as well.
+        return tree_map(_on_host, list(value) if isinstance(value, list) else tuple(value))
     if not isinstance(value, ArrayOperators):
         return value
     array = np.asarray(value)
@@ -60,7 +62,8 @@ def _on_host(value: Any) -> Any:
 
 
 def _call_numpy(function: Any, arguments: Any, options: dict[str, Any]) -> Any:
-    return function(*_on_host(arguments), **{key: _on_host(x) for key, x in options.items()})
+    arguments, options = tree_map(_on_host, (arguments, options))
+    return function(*arguments, **options)
 
 
 class ArrayOperators:
