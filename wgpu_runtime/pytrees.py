@@ -104,7 +104,7 @@ def key_of(value: Any, override: Callable[[Any], Hashable | None] | None = None)
         return kind, *[key_of(x, override) for x in value]
     if kind is slice or kind is range:
         return kind, key_of((value.start, value.stop, value.step), override)
-    if dataclasses.is_dataclass(kind):
+    if hasattr(kind, "__dataclass_fields__"):
         fields = dataclasses.fields(kind)
         return kind, *[key_of(getattr(value, field.name, None), override) for field in fields]
     return Identity(value)
