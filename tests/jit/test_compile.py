@@ -10,6 +10,9 @@ from graphs import build, check, floats, ints, node, noise, oracle
 
 import wgpu_runtime as wr
 
+# These tests count traces by appending to a list.
+pytestmark = pytest.mark.filterwarnings("ignore:.* changes (calls|traces)")
+
 
 def classifier(opset=21):
     weights = {"w": noise(64, 40), "b": noise(40)}

@@ -3,31 +3,34 @@
 import functools
 import inspect
 import threading
-from collections import OrderedDict
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 import numpy as np
+from cachetools import LRUCache
 
-from wgpu_runtime.arrays.primitives import Operand, assign, device_of, is_tracing
+from wgpu_runtime.arrays.primitives import Operand, as_operand, assign, device_of, is_tracing
 from wgpu_runtime.arrays.traced import Builder, Capture, Traced
 from wgpu_runtime.callers import warn
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.graph.model import Model
 from wgpu_runtime.jit.calls import free_activations, run_model
 from wgpu_runtime.jit.graphs import build_model
-from wgpu_runtime.jit.guards import Surroundings
-from wgpu_runtime.jit.pytrees import Parts, join, key_of, split
+from wgpu_runtime.jit.guards import Guard, GuardBuilder, hashes_by_value
+from wgpu_runtime.jit.observing import Origin, origin_of
 from wgpu_runtime.memory.device import Device, device_or_default
 from wgpu_runtime.memory.tensor import Tensor, active_trace
 from wgpu_runtime.ops.registry import revision
+from wgpu_runtime.pytrees import Flat, Identity, flatten, key_of, unflatten
 
 _MAX_TRACES = 16
 #: Only so many of the latest traces keep their activations' memory.
 _WARM_TRACES = 3
 #: So many calls in a row that each needed a trace earn a warning.
 _WASTED_TRACES = 32
+#: A warning names no more than so many causes of each kind.
+_MAX_NAMED = 6
 
 
 class _NoGraphError(InputError, AttributeError):
@@ -37,17 +40,20 @@ class _NoGraphError(InputError, AttributeError):
 @dataclass
 class _Trace:
     model: Model
-    #: The result, with holes for the model's first outputs.
-    outline: Any
-    #: For each argument that the function writes to or returns, by position, its output.
+    #: The function's result, with placeholders for the model's first outputs.
+    treedef: Any
+    #: From the position of an input that the function writes to, or returns, to that output's.
     written: dict[int, int]
     returned: dict[int, int]
     captures: list[Capture]
-    surroundings: Surroundings
+    guards: list[Guard]
     device: Device | None
 
     def is_current(self) -> bool:
-        return not self.surroundings.have_changed() and all(x.is_current() for x in self.captures)
+        for read, matches in self.guards:
+            if not matches(read()):
+                return False
+        return all(x.is_current() for x in self.captures)
 
 
 class CompiledFunction(Model):
@@ -60,7 +66,10 @@ class CompiledFunction(Model):
             raise InputError(f"compile() takes a Python function, not {function!r}.") from None
         functools.update_wrapper(self, function, updated=())
         self._function = function
-        self._traces: OrderedDict[object, _Trace] = OrderedDict()
+        self._traces: LRUCache[Hashable, _Trace] = LRUCache(_MAX_TRACES)
+        #: The models that keep their activations, the latest last.
+        self._warm: list[Model] = []
+        self._warned: set[str] = set()
         self._latest: Model | None = None
         self._misses = 0
         self._lock = threading.RLock()
@@ -81,7 +90,7 @@ class CompiledFunction(Model):
         for position, output in trace.returned.items():
             if isinstance(same := operands[position], Tensor):
                 results[output] = same
-        return join(trace.outline, results)
+        return unflatten(trace.treedef, results)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
@@ -99,7 +108,7 @@ class CompiledFunction(Model):
         return self._latest
 
     def __getattr__(self, name: str) -> Any:
-        """The state of a Model, which its methods and properties ask for."""
+        """Inherited methods and properties find their state in the latest trace's model."""
         if hasattr(Model, name) or (name.startswith("_") and not name.startswith("__")):
             return getattr(self._settled(), name)
         raise AttributeError(f"'CompiledFunction' object has no attribute {name!r}")
@@ -119,22 +128,24 @@ class CompiledFunction(Model):
 
     def _trace_for(self, arguments: Any, named: Any) -> tuple[_Trace, list[Operand]]:
         call = self._signature.bind(*arguments, **named)
-        parts = split(dict(call.arguments))
-        key = revision(), key_of(parts.outline), *((x.shape, x.dtype) for x in parts.operands)
+        flat = flatten(dict(call.arguments), _is_array)
+        operands = list(map(_as_operand, flat.leaves))
+        key = revision(), _static_key(flat), *[(x.shape, x.dtype) for x in operands]
         with self._lock:
-            trace = self._traces.pop(key, None)
+            trace = self._traces.get(key)
             if trace is not None and trace.is_current():
                 self._misses = 0
             else:
-                trace = self._trace(call, parts)
+                if stale := self._traces.pop(key, None):
+                    self._warm = [x for x in self._warm if x is not stale.model]
+                trace = self._traces[key] = self._trace(call, flat._replace(leaves=operands))
                 self._count_miss()
-            self._traces[key] = trace
-            if self._latest is not trace.model and len(self._traces) > _WARM_TRACES:
-                free_activations(list(self._traces.values())[-_WARM_TRACES - 1].model)
-            self._latest = trace.model
-            if len(self._traces) > _MAX_TRACES:
-                self._traces.popitem(last=False)
-        return trace, parts.operands
+            if self._latest is not trace.model:
+                self._latest = trace.model
+                self._warm = [*(x for x in self._warm if x is not trace.model), trace.model]
+                if len(self._warm) > _WARM_TRACES:
+                    free_activations(self._warm.pop(0))
+        return trace, operands
 
     def _count_miss(self) -> None:
         self._misses += 1
@@ -145,51 +156,122 @@ class CompiledFunction(Model):
                 "argument, such as np.float32(value)."
             )
 
-    def _trace(self, call: inspect.BoundArguments, parts: Parts) -> _Trace:
-        builder = Builder(given_device := device_of(parts.operands))
-        names = [builder.fresh_name(name) for name in parts.names]
+    def _trace(self, call: inspect.BoundArguments, flat: Flat) -> _Trace:
+        builder = Builder(given_device := device_of(flat.leaves))
+        names = list(map(builder.fresh_name, _names(flat)))
         given = [
             builder.value(name, x.dtype, x.shape)
-            for name, x in zip(names, parts.operands, strict=True)
+            for name, x in zip(names, flat.leaves, strict=True)
         ]
-        surroundings = Surroundings([self._function, *parts.others])
-        call.arguments.update(join(parts.outline, given))
+        guards = GuardBuilder([self._function, *flat.static])
+        call.arguments.update(unflatten(flat.treedef, given))
         token = active_trace.set(builder)
         try:
-            result = split(self._function(*call.args, **call.kwargs))
-            _check_containers(parts, given, split(dict(call.arguments)))
+            value = guards.run(functools.partial(self._function, *call.args, **call.kwargs))
+            _check_containers(flat, given, flatten(dict(call.arguments), _is_array))
+            result = flatten(value, _is_array)
+            results = list(zip(_names(result), map(as_operand, result.leaves), strict=True))
             positions = {id(x): at for at, x in enumerate(given)}
-            found = enumerate(positions.get(id(x)) for x in result.operands)
+            found = enumerate(positions.get(id(x)) for x in result.leaves)
             returned = {at: output for output, at in found if at is not None}
             written = {}
             for at in (at for at, x in enumerate(given) if x._cell.name != names[at]):
-                written[at] = returned.get(at, len(result.operands))
+                written[at] = returned.get(at, len(results))
                 if at not in returned:
-                    result.names.append(f"{names[at]}_written")
-                    result.operands.append(given[at])
-            if not result.operands:
+                    results.append((f"{names[at]}_written", given[at]))
+            if not results:
                 raise InputError(
                     f"{self._title} neither returns a tensor nor writes to one, so there is "
                     "nothing to compile. Return its results."
                 )
-            outputs = {
-                builder.fresh_name(name): builder.traced(x)
-                for name, x in zip(result.names, result.operands, strict=True)
-            }
+            outputs = {builder.fresh_name(name): builder.traced(x) for name, x in results}
             model = build_model(builder, self._title, names, outputs)
         finally:
             builder.close()
             active_trace.reset(token)
-        surroundings.settle()
+        self._warn_of(guards.effects, guards.unwatched)
         device = None if given_device else builder.device
         return _Trace(
-            model, result.outline, written, returned, builder.captures, surroundings, device
+            model, result.treedef, written, returned, builder.captures, guards.guards, device
         )
 
+    def _warn_of(self, effects: list[str], unwatched: list[str]) -> None:
+        """One warning for a trace, unless those of earlier traces have named it all."""
+        if self._warned.issuperset(effects + unwatched):
+            return
+        sentences = []
+        if effects:
+            sentences.append(
+                f"{self._title} {_listed(effects)}. That happens only while it is traced: later "
+                "calls skip it and reuse the values from then. Do it outside the function, and "
+                "pass the result as a tensor or a NumPy argument, such as np.float32(value)."
+            )
+        if unwatched:
+            sentences.append(
+                f"{self._title} uses {_listed(unwatched)}, which compile() cannot watch for "
+                "changes, being too large or opaque. Pass what changes as an argument, and keep "
+                "a large constant in a tensor, a tuple or a read-only array."
+            )
+        warn(" ".join(sentences))
+        self._warned.update(effects + unwatched)
 
-def _check_containers(before: Parts, given: list[Traced], after: Parts) -> None:
-    is_same = list(map(id, given)) == list(map(id, after.operands))
-    if not is_same or key_of(before.outline) != key_of(after.outline):
+
+def _listed(phrases: list[str]) -> str:
+    unique = list(dict.fromkeys(phrases))
+    rest = f" and {len(unique) - _MAX_NAMED} more" if len(unique) > _MAX_NAMED else ""
+    return ", ".join(unique[:_MAX_NAMED]) + rest
+
+
+def _is_array(value: object) -> bool:
+    return hasattr(type(value), "__array__") or hasattr(type(value), "__dlpack__")
+
+
+def _as_operand(value: Any) -> Operand:
+    operand = as_operand(value)
+    if isinstance(value, np.ndarray) and not value.dtype.isnative:
+        assert isinstance(operand, np.ndarray)
+        operand.flags.writeable = False  # It is a copy, where a write would be lost.
+    return operand
+
+
+def _names(flat: Flat) -> list[str]:
+    """`parts_0` for `parts[0]`. A path that starts with no dict's key starts with `output`."""
+    prefix = () if isinstance(flat.treedef, dict) else ("output",)
+    return ["_".join(map(str, (*prefix, *path))) or "output" for path in flat.paths]
+
+
+def _static_key(flat: Flat) -> Hashable:
+    """The key of all in the arguments but their tensors and arrays."""
+    states = []
+    for value in flat.static:
+        kind = type(value)
+        has_fields = is_dataclass(kind) or isinstance(value, dict | list | slice)
+        if kind.__hash__ is None and not has_fields:
+            raise InputError(
+                f"A compiled function cannot take a {kind.__name__}, since it could not tell when "
+                "that changes. Pass tensors, arrays, numbers and strings, alone or in lists and "
+                "dicts."
+            )
+        # Equal objects share a trace, and neither `==` nor a dataclass's fields need cover all.
+        if (has_fields or hashes_by_value(kind)) and origin_of(kind.__module__) is Origin.USER:
+            states.append(getattr(value, "__dict__", None))
+    return key_of((flat.treedef, states), _leaf_key)
+
+
+def _leaf_key(value: Any) -> Hashable | None:
+    """A large array in a dataclass is left to the guards. What defines `==` is keyed by that."""
+    if isinstance(value, np.ndarray) and value.nbytes > 1 << 16:
+        return Identity(value)
+    kind: Any = type(value)
+    is_strict = isinstance(value, float | complex | tuple | frozenset | np.generic)
+    if is_strict or is_dataclass(kind) or not hashes_by_value(kind):
+        return None
+    return kind, value
+
+
+def _check_containers(before: Flat, given: list[Traced], after: Flat) -> None:
+    is_same = list(map(id, given)) == list(map(id, after.leaves))
+    if not is_same or key_of(before.treedef, _leaf_key) != key_of(after.treedef, _leaf_key):
         raise InputError(
             "A compiled function cannot change a list or dict that it is given, since only its "
             "tensors are written back. Return the new values, or assign with t[...] = value."
