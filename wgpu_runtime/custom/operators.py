@@ -1,13 +1,14 @@
 """Users' own ONNX operators."""
 
+import functools
 import inspect
 import traceback
-from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar, overload
 
 import numpy as np
+from cachetools import LRUCache
 
 from wgpu_runtime.compiler.program import Options, compile_program
 from wgpu_runtime.dtypes import STORABLE, stand_in
@@ -20,15 +21,15 @@ from wgpu_runtime.ops import registry
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.control.runner import CONTROLS
 from wgpu_runtime.ops.view import View
+from wgpu_runtime.pytrees import key_of
 from wgpu_runtime.runtime.inline import run_inline
-from wgpu_runtime.runtime.signatures import content_of
 
 __all__ = ["register_op"]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _MAX_TRACES = 64
-#: The loader and the planner give these their meaning.
+#: The loader and the planner handle these themselves, so they cannot be replaced.
 _FIXED = frozenset({*CONTROLS, "Constant", "Identity", "Shape", "Size"})
 
 
@@ -106,7 +107,7 @@ class _TracedOperator:
         self._key = key
         self._function = function
         self._name = getattr(function, "__name__", type(function).__name__)
-        self._models: OrderedDict[Hashable, Model] = OrderedDict()
+        self._models: LRUCache[Hashable, Model] = LRUCache(_MAX_TRACES)
 
     def positions_of(self, names: Collection[str]) -> frozenset[int]:
         parameters = self._signature.parameters.values()
@@ -120,15 +121,14 @@ class _TracedOperator:
         return frozenset(map(inputs.index, names))
 
     def run(self, ctx: Context, /, *inputs: Any, **attributes: Any) -> list[View]:
-        key = _key((inputs, tuple(attributes.items()), ctx.output_count))
+        key = key_of((inputs, attributes, ctx.output_count), _spec)
         with self._explained(ctx, inputs), registry.expanding(*self._key):
             with LOCK:
-                model = self._models.pop(key, None)
-            model = model or self._trace(inputs, attributes, ctx.output_count)
-            with LOCK:
-                self._models[key] = model
-                if len(self._models) > _MAX_TRACES:
-                    self._models.popitem(last=False)
+                model = self._models.get(key)
+            if model is None:
+                model = self._trace(inputs, attributes, ctx.output_count)
+                with LOCK:
+                    self._models[key] = model
             options = Options(True, False, True, "float32", ctx.target.float64)
             outputs = [output.name for output in model.outputs[: ctx.output_count]]
             views = (x for x in inputs if isinstance(x, View))
@@ -144,10 +144,10 @@ class _TracedOperator:
                 f"do not fit {self._name}{self._signature}: {error}."
             ) from None
 
-        def body(*tensors: Tensor) -> Sequence[Tensor]:
+        def body(function: Callable[..., Any], *tensors: Tensor) -> Sequence[Tensor]:
             rest = iter(tensors)
             arguments = (next(rest) if isinstance(x, View) else _copied(x) for x in inputs)
-            result = self._function(*arguments, **attributes)
+            result = function(*arguments, **attributes)
             results = result if isinstance(result, list | tuple) else (result,)
             if len(results) < count or not all(map(_is_array, results[:count])):
                 kinds = ", ".join(type(x).__name__ for x in results)
@@ -158,7 +158,10 @@ class _TracedOperator:
             return tuple(results[:count])
 
         shapes = (stand_in(x.shape, x.dtype) for x in inputs if isinstance(x, View))
-        return compile(body).model_for(*shapes)
+        # Bound in this way, the function is in sight of the search for side effects.
+        bound: Any = functools.partial(body, self._function)
+        bound.__name__ = self._name
+        return compile(bound).model_for(*shapes)
 
     @contextmanager
     def _explained(self, ctx: Context, inputs: Sequence[Any]) -> Iterator[None]:
@@ -187,11 +190,6 @@ def _is_array(value: object) -> bool:
     return isinstance(value, Tensor | np.ndarray | np.generic)
 
 
-def _key(value: Any) -> Hashable:
-    if isinstance(value, tuple):
-        return tuple(map(_key, value))
-    if isinstance(value, View):
-        return value.dtype, value.shape
-    if isinstance(value, np.ndarray):
-        return content_of(value)
-    return repr(value)
+def _spec(value: object) -> Hashable | None:
+    """A trace depends on a device input's type and shape alone."""
+    return (value.dtype, value.shape) if isinstance(value, View) else None
