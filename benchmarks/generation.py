@@ -4,8 +4,8 @@
     benchmarks/run --lavapipe generation [--tokens N] [--caches ...] [--weights ...]
 
 The cache stays on the device, and only each new token is read back. Host time is the CPU time that
-the Python thread takes to submit a token's step and take its cache; waiting for the token is not in
-it. The run fails if float32 strays from PyTorch's tokens, or if a token after the first few
+the Python thread takes to submit a token's step; waiting for the token is not in it.
+The run fails if float32 strays from PyTorch's tokens, or if a token after the first few
 compiles a shader. With a fixed cache, each token replays one plan. A growing cache gives each new
 shapes, so the last plan is revised; "plain" is such a cache in an export of transformers' own code.
 """
@@ -30,22 +30,26 @@ CACHES = ("fixed", "growing", "plain")
 WEIGHTS = ("float32", "float16", "int8", "int4")
 
 
+def open_worker(model: wr.Model) -> wr.Worker:
+    state = {x: x.replace("past", "present") for x in model.inputs if x.startswith("past")}
+    return wr.Worker(model, backend="gpu", host_fallback=False, state=state)
+
+
 def generate(
     worker: wr.Worker, model: wr.Model, prompt: Sequence[int], count: int
 ) -> Iterator[tuple[int, float]]:
     """Each token, and the host's seconds for it."""
-    slots = [info for info in model.inputs if info.startswith("past")]
     is_fixed = "positions" in model.inputs
     rows = len(prompt) + count if is_fixed else 0
+    slots = [info for info in model.inputs if info.startswith("past")]
     cache = {x: np.zeros((*x.shape[:2], rows, x.shape[3]), x.dtype) for x in slots}
     ids, start = np.array([prompt], np.int64), 0
     for _ in range(count):
         positions = {"positions": np.arange(start, start + ids.size)} if is_fixed else {}
         host_start = time.thread_time()
         worker.execute({"input_ids": ids, **positions, **cache})
-        cache = {slot: worker.take_output(slot.replace("past", "present")) for slot in slots}
         host = time.thread_time() - host_start
-        ids, start = worker.peek_output("next_token").numpy(), start + ids.size
+        ids, start, cache = worker.peek_output("next_token").numpy(), start + ids.size, {}
         yield int(ids.item()), host
 
 
@@ -55,7 +59,7 @@ def measure(cache: str, weights: str, count: int) -> Sequence[object]:
     model = model if weights == "float32" else wr.quantize(model, weights)
     pipelines = wr.default_device()._gpu.pipelines
     tokens, wall, host, compiled = [], [], [], []
-    with wr.Worker(model, backend="gpu", host_fallback=False) as worker:
+    with open_worker(model) as worker:
         stream = generate(worker, model, reference["prompt"], count)
         for _ in range(count):
             start = time.perf_counter()

@@ -1,4 +1,4 @@
-"""Upload and readback beside plain wgpu calls, `stream` beside a loop, and the host's share.
+"""Upload and readback beside plain wgpu calls, and `stream` beside a loop.
 
 benchmarks/run --lavapipe transfers
 """
@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import wgpu
 from catalogue import MODELS, sentence
-from timing import figure, print_table, seconds, turn_about
+from timing import figure, print_table, turn_about
 
 import wgpu_runtime as wr
 
@@ -78,27 +78,6 @@ def stream_rows(worker: wr.Worker, length: int, count: int) -> Iterator[Sequence
         yield title, *percentiles(latencies), figure(np.median([each[title][1] for each in rounds]))
 
 
-def host_rows(worker: wr.Worker) -> Iterator[Sequence[object]]:
-    """On an idle device, neither waits. `execute` adds the checks and uploads to the replay."""
-    inputs, engine = sentence(), worker.storage._session.engine
-    worker.run(inputs)
-    commands = next(reversed(engine._plans.values())).bound[1]
-
-    def replay() -> None:
-        engine.gpu.push(commands)
-        engine.gpu.flush()
-
-    for title, work in (
-        ("Encode and submit", replay),
-        ("All of execute", lambda: worker.execute(inputs)),
-    ):
-        times = []
-        for _ in range(30):
-            times.append(seconds(work) * 1e6)
-            engine.gpu.wait(engine.gpu.fence())
-        yield title, len(commands), *(figure(np.median(times) / n) for n in (1, len(commands)))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--items", type=int, default=50)
@@ -113,7 +92,6 @@ def main() -> None:
     worker = wr.Worker(wr.load(MODELS["minilm"].path()), backend="gpu")
     header = f"MiniLM, {arguments.length} tokens", "Median ms", "99th percentile", "Items a second"
     print_table(header, stream_rows(worker, arguments.length, arguments.items))
-    print_table(("Host time, MiniLM", "Dispatches", "µs", "µs a dispatch"), host_rows(worker))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@ import os
 import signal
 import warnings
 
+import bind_groups
 import hypothesis
 import pytest
 
@@ -26,6 +27,20 @@ def no_tuning_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("WGPU_RUNTIME_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def watch_bind_groups():
+    with pytest.MonkeyPatch.context() as patch:
+        bind_groups.watch(patch)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def bind_groups_are_valid():
+    yield
+    found, bind_groups.violations[:] = bind_groups.violations.copy(), []
+    assert not found
 
 
 @pytest.fixture

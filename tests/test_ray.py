@@ -101,7 +101,7 @@ def test_a_compiled_function_takes_any_number_of_rows():
 
 def test_options_reach_the_device_and_the_worker():
     predictor = Predictor(lookup(), limits="baseline", host_fallback=False)
-    assert "baseline" in repr(predictor._worker.storage.allocator._device)
+    assert "baseline" in repr(predictor._worker.storage.allocator._given_device)
     assert predictor({"ids": np.array([2, 0])})["y"].tolist() == [60, 20]
     assert "the CPU" in repr(Predictor(lookup(), backend="cpu")._worker)
 

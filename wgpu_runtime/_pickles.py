@@ -18,12 +18,10 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import helper
 
-import wgpu_runtime.custom.kernel_operator  # noqa: F401 (a saved model may have Kernel nodes)
+import wgpu_runtime.custom  # noqa: F401 (a saved model may have Kernel nodes)
 from wgpu_runtime.dtypes import Array, Shape, as_bytes
 from wgpu_runtime.errors import ModelError
-from wgpu_runtime.graph.loader import assemble
-from wgpu_runtime.graph.model import Model, model_data
-from wgpu_runtime.graph.weights import HostWeights
+from wgpu_runtime.graph import HostWeights, Model, assemble, model_data
 
 _VERSION = 1
 #: A smaller weight is not worth a buffer of its own.

@@ -12,12 +12,11 @@ import onnx
 from onnx import helper, numpy_helper
 from onnx.backend import base
 
-import wgpu_runtime.custom.kernel_operator  # noqa: F401 (a saved model may have Kernel nodes)
+import wgpu_runtime.custom  # noqa: F401 (a saved model may have Kernel nodes)
 from wgpu_runtime.errors import InputError, UnsupportedError
-from wgpu_runtime.graph.loader import load
-from wgpu_runtime.graph.model import Model
-from wgpu_runtime.memory.device import Device
-from wgpu_runtime.runtime.worker import Worker
+from wgpu_runtime.graph import Model, load
+from wgpu_runtime.memory import Device
+from wgpu_runtime.runtime import Worker
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 

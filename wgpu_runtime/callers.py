@@ -1,11 +1,15 @@
 """Finds the line of user code that called into the package, for warnings and the leak report."""
 
+import contextlib
 import os
 import sys
 import warnings
+from collections.abc import Iterator
+from contextvars import ContextVar
 from types import FrameType
 
 PACKAGE = os.path.dirname(__file__) + os.sep
+_warns = ContextVar("warns", default=True)
 
 
 def user_line() -> tuple[str, int]:
@@ -18,4 +22,15 @@ def user_line() -> tuple[str, int]:
 
 def warn(message: str) -> None:
     """A warning that points at the user's line, however deep it arises."""
-    warnings.warn_explicit(message, UserWarning, *user_line(), module="wgpu_runtime")
+    if _warns.get():
+        warnings.warn_explicit(message, UserWarning, *user_line(), module="wgpu_runtime")
+
+
+@contextlib.contextmanager
+def unwarned() -> Iterator[None]:
+    """For work that repeats what the user has been warned of. Other threads still warn."""
+    token = _warns.set(False)
+    try:
+        yield
+    finally:
+        _warns.reset(token)

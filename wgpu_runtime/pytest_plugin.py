@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from wgpu_runtime.memory.device import Device
-    from wgpu_runtime.memory.leaks import LeakWatch
+    from wgpu_runtime.memory import Device, LeakWatch
 
 _VARIABLES = {"wgpu_adapter": "WGPU_RUNTIME_ADAPTER", "wgpu_limits": "WGPU_RUNTIME_LIMITS"}
 _LISTED_LINES = 20
@@ -72,24 +71,24 @@ class _Run:
 
     def open_device(self) -> "Device":
         from wgpu_runtime.errors import Error
-        from wgpu_runtime.memory.device import Device
+        from wgpu_runtime.memory import open_untuned
 
         try:
-            self._device = self._device or Device._open(*self._arguments, tuned=False)
+            self._device = self._device or open_untuned(*self._arguments)
         except Error as error:
             raise pytest.fail.Exception(f"wgpu_device: {error}", pytrace=False) from None
         self._make_default()
         return self._device
 
     def watch(self) -> None:
-        from wgpu_runtime.memory.leaks import LeakWatch
+        from wgpu_runtime.memory import LeakWatch
 
         self._make_default()
         self._watch = self._watch or LeakWatch()
 
     def _make_default(self) -> None:
         if self._device is not None:
-            from wgpu_runtime.memory.device import as_default
+            from wgpu_runtime.memory import as_default
 
             self._until_teardown.enter_context(as_default(self._device))
 

@@ -5,16 +5,12 @@ from typing import Any
 
 import numpy as np
 
-import wgpu_runtime.custom.kernel_operator  # noqa: F401 (a saved model may have Kernel nodes)
+import wgpu_runtime.custom  # noqa: F401 (a saved model may have Kernel nodes)
 from wgpu_runtime.dtypes import Array
 from wgpu_runtime.errors import InputError, suggest
-from wgpu_runtime.graph.loader import load
-from wgpu_runtime.graph.model import Model, settled
-from wgpu_runtime.graph.source import ModelSource
-from wgpu_runtime.memory.arrays import as_array
-from wgpu_runtime.memory.device import Device
-from wgpu_runtime.runtime.inputs import declared_input
-from wgpu_runtime.runtime.worker import Worker
+from wgpu_runtime.graph import Model, ModelSource, load, settled
+from wgpu_runtime.memory import Device, as_array
+from wgpu_runtime.runtime import Worker, declared_input
 
 __all__ = ["Predictor"]
 

@@ -7,9 +7,7 @@ import anywidget
 import traitlets
 
 from wgpu_runtime.errors import InputError, suggest
-from wgpu_runtime.profiling import trace_json
-from wgpu_runtime.profiling.digests import digest
-from wgpu_runtime.profiling.trace import Trace
+from wgpu_runtime.profiling import Trace, digest, recompute_of, trace_json
 
 from .assets import PALETTE, asset, bundle
 from .picture import picture
@@ -46,7 +44,7 @@ class LifetimeExplorer(anywidget.AnyWidget):
         super().__init__(
             **{"layer": trace.peak_layer, **traits},
             _trace=trace_json.dumps(trace),
-            _live=trace._recipe is not None,
+            _live=recompute_of(trace) is not None,
         )
         self.on_msg(self._on_request)
 
@@ -72,12 +70,12 @@ class LifetimeExplorer(anywidget.AnyWidget):
         _RECOMPUTING.submit(self._answer, name)
 
     def _answer(self, name: str) -> None:
-        recipe = self._shown._recipe
-        if name != self._wanted or recipe is None:
+        recompute = recompute_of(self._shown)
+        if name != self._wanted or recompute is None:
             self.send({"name": name, "error": "Another tensor was asked for. Select it again."})
             return
         try:
-            answer = {"digest": digest(name, recipe([name])[name], _MOST_CELLS)}
+            answer = {"digest": digest(name, recompute([name])[name], _MOST_CELLS)}
         except Exception as error:  # Nobody else would see what a thread raises.
             self.send({"name": name, "error": str(error)})
         else:

@@ -3,7 +3,7 @@
 import keyword
 from typing import Any
 
-from wgpu_runtime.custom.kernels import kernel
+from wgpu_runtime.custom import kernel
 from wgpu_runtime.errors import InputError
 
 

@@ -6,8 +6,8 @@ from typing import ClassVar
 
 import ipywidgets
 
-from wgpu_runtime.gpu.lock import LOCK
-from wgpu_runtime.memory.device import Device, device_or_default
+from wgpu_runtime.gpu import LOCK
+from wgpu_runtime.memory import Device, device_or_default, pending_readbacks
 from wgpu_runtime.sizes import format_bytes
 
 from .markup import card, note, table
@@ -67,7 +67,7 @@ class PoolMonitor(ipywidgets.VBox):  # type: ignore[misc]
         device = self._device
         with LOCK:
             stats, tensors = device.stats, device.live_tensors()
-            pending = sum(lease.buffer.mappable for pool in device._pools for lease in pool.leases)
+            pending = pending_readbacks(device)
         requests = stats.pool_hits + stats.buffers_created
         rows = [
             (x.name, f"{x.dtype}{list(x.shape)}", format_bytes(x.nbytes), f"{x.filename}:{x.line}")

@@ -5,8 +5,7 @@ import hashlib
 import json
 from string import Template
 
-from wgpu_runtime.profiling import trace_json
-from wgpu_runtime.profiling.trace import Trace
+from wgpu_runtime.profiling import Trace, title_of_trace, trace_json
 
 from .assets import PALETTE, asset, bundle
 from .markup import text
@@ -15,7 +14,7 @@ from .markup import text
 def page(trace: Trace) -> str:
     script = bundle("page.js")
     return Template(asset("page.html")).substitute(
-        title=text(f"{trace._title or 'Trace'} · wgpu-runtime"),
+        title=text(f"{title_of_trace(trace) or 'Trace'} · wgpu-runtime"),
         style=asset("explorer.css"),
         # With no "<" in it, no name can end the element that it is in.
         trace=trace_json.dumps(trace).replace("<", "\\u003c"),

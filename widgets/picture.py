@@ -4,8 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
-from wgpu_runtime.profiling.comparison import Comparison
-from wgpu_runtime.profiling.trace import Trace, TracedTensor
+from wgpu_runtime.profiling import Comparison, Trace, TracedTensor, reserved_bytes, title_of_trace
 from wgpu_runtime.sizes import format_bytes
 
 from .assets import PALETTE
@@ -30,7 +29,7 @@ def picture(trace: Trace) -> str:
         tag("rect", width="100%", height="100%", fill="#fff"),
         tag(
             "g",
-            _label(12, 22, trace._title[-90:] or "Trace", font_weight=600, font_size=15),
+            _label(12, 22, title_of_trace(trace)[-90:] or "Trace", font_weight=600, font_size=15),
             _label(12, 41, summary),
             *_memory_map(trace, floor=310, height=230),
             *_live_bytes(trace, floor=428, height=84),
@@ -74,7 +73,7 @@ def _memory_map(trace: Trace, floor: int, height: int) -> Iterator[Markup]:
 
 def _live_bytes(trace: Trace, floor: int, height: int) -> Iterator[Markup]:
     live = trace.live_bytes
-    top = max(*live, *trace._reserved, 1, 1)
+    top = max(*live, *reserved_bytes(trace), 1, 1)
     stride = max(len(live) // _ACROSS, 1)
 
     def steps(values: list[int]) -> str:
@@ -88,7 +87,7 @@ def _live_bytes(trace: Trace, floor: int, height: int) -> Iterator[Markup]:
     yield from _byte_axis(top, floor, height)
     start = f"M{_LEFT} {floor}"
     yield tag("path", d=f"{start}{steps(live)}V{floor}z", fill=PALETTE[3], stroke=PALETTE[0])
-    reserved = start + steps(list(trace._reserved))
+    reserved = start + steps(list(reserved_bytes(trace)))
     yield tag("path", d=reserved, fill="none", stroke=_INK, stroke_dasharray="5 3")
     if live:
         x = _LEFT + (trace.peak_layer + 0.5) / len(live) * _ACROSS

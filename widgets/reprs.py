@@ -6,12 +6,19 @@ from collections import Counter
 import numpy as np
 
 from wgpu_runtime.errors import Error
-from wgpu_runtime.graph.model import Model
-from wgpu_runtime.memory.device import Device
-from wgpu_runtime.memory.stats import MemoryStats
-from wgpu_runtime.memory.tensor import Tensor
-from wgpu_runtime.profiling.comparison import Comparison, Difference
-from wgpu_runtime.profiling.lifetimes import title_of
+from wgpu_runtime.graph import Model, format_shape, model_data
+from wgpu_runtime.memory import (
+    Device,
+    MemoryStats,
+    Tensor,
+    gpu_of,
+    host_values,
+    is_baseline_device,
+    is_polled,
+    is_valid,
+    title_of_tensor,
+)
+from wgpu_runtime.profiling import Comparison, Difference, title_of, verdict_of
 from wgpu_runtime.sizes import format_bytes
 
 from .assets import PALETTE
@@ -24,15 +31,16 @@ _SHOWN_ROWS = 12
 
 
 def tensor_html(tensor: Tensor) -> str:
-    if not tensor._is_valid:
+    if not is_valid(tensor):
         return card(repr(tensor))
     data, nbytes = tensor.data, tensor.size * tensor.dtype.itemsize
-    title = f"{tensor._title()} · {format_bytes(nbytes)} on the {'GPU' if data.on_gpu else 'CPU'}"
+    place = "GPU" if data.on_gpu else "CPU"
+    title = f"{title_of_tensor(tensor)} · {format_bytes(nbytes)} on the {place}"
     try:
         if tensor.has_cache or not data.on_gpu:
-            values = data._cached(tensor.size).reshape(tensor.shape)
+            values = host_values(tensor)
         # A read would use up a download that user code is polling for.
-        elif nbytes <= _MOST_READ_BYTES and getattr(data, "_scheduled", None) is None:
+        elif nbytes <= _MOST_READ_BYTES and not is_polled(tensor):
             values = tensor.numpy()
         else:
             return card(title, note("Not read back. Call ", tag("code", ".numpy()"), " for that."))
@@ -42,11 +50,13 @@ def tensor_html(tensor: Tensor) -> str:
 
 
 def model_html(model: Model) -> str:
-    layouts = model._weights.layouts.values()
+    layouts = model_data(model).weights.specs.values()
     weight_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in layouts)
-    opsets = ", ".join(f"{domain or 'ai.onnx'} {n}" for domain, n in model._opsets.items())
+    opsets = ", ".join(
+        f"{domain or 'ai.onnx'} {n}" for domain, n in model_data(model).opsets.items()
+    )
     ports = [
-        (role, info.name, info.dtype or "", info._shape_text())
+        (role, info.name, info.dtype or "", format_shape(info))
         for role, infos in (("input", model.inputs), ("output", model.outputs))
         for info in infos
     ]
@@ -60,9 +70,9 @@ def model_html(model: Model) -> str:
 
 
 def device_html(device: Device) -> str:
-    gpu = device._gpu
+    gpu = gpu_of(device)
     facts = [
-        "baseline limits" if device._baseline else "the adapter's limits",
+        "baseline limits" if is_baseline_device(device) else "the adapter's limits",
         f"buffers up to {format_bytes(gpu.target.max_buffer)}",
         f"bindings up to {format_bytes(gpu.target.max_binding)}",
         *sorted(gpu.handle.features),
@@ -114,7 +124,7 @@ def comparison_html(comparison: Comparison) -> str:
         caption, shown = "The largest errors:", worst[:_SHOWN_ROWS]
     rest = tag("details", tag("summary", f"All {len(rows)} tensors"), listing(rows))
     return card(
-        comparison._verdict(),
+        verdict_of(comparison),
         error_plot(comparison),
         note(caption),
         listing(shown),

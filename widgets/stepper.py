@@ -8,9 +8,9 @@ import ipywidgets
 import numpy as np
 
 from wgpu_runtime.errors import Error, InputError, suggest
-from wgpu_runtime.graph.layer import Layer
-from wgpu_runtime.profiling.digests import is_numeric, statistics
-from wgpu_runtime.runtime.worker import Worker
+from wgpu_runtime.graph import Layer, reads_of
+from wgpu_runtime.profiling import is_numeric, statistics
+from wgpu_runtime.runtime import Worker, latest_run
 from wgpu_runtime.sizes import format_bytes
 
 from .markup import card, note, number, table, tag
@@ -116,10 +116,11 @@ class Stepper(ipywidgets.VBox):  # type: ignore[misc]
         )
 
     def _value(self, name: str) -> Any:
-        return self._worker.storage._session.frame.host(name)
+        scope = latest_run(self._worker.storage).scope
+        return scope.download(scope.get(name))
 
     def _row(self, role: str, name: str) -> tuple[object, ...]:
-        constants = self._worker.storage._session.program.constants
+        constants = latest_run(self._worker.storage).scope.program.constants
         if constant := constants.get(name):
             return "weight", name, f"{constant.dtype}{list(constant.shape)}"
         try:
@@ -138,7 +139,7 @@ class Stepper(ipywidgets.VBox):  # type: ignore[misc]
         if layer is None:
             self._report.value = card(f"Before the first of {total} layers", finding)
             return
-        rows = [self._row("in", name) for name in dict.fromkeys(layer._reads)]
+        rows = [self._row("in", name) for name in dict.fromkeys(reads_of(layer))]
         rows += [self._row("out", name) for name in layer.outputs if name]
         active = self._worker.storage.allocator.stats.activation_bytes
         fused = f" · fused from {', '.join(layer.sources)}" * (len(layer.sources) > 1)

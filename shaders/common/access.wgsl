@@ -1,4 +1,4 @@
-{# Declares a binding with `load_NAME(i)` and, if it is written, `store_NAME(i, value)`. #}
+{# Declares a binding, and for each operand in it `load_NAME(i)` and `store_NAME(i, value)`. #}
 
 {# The element of a narrow type that sits in `word` at bit `shift`. #}
 # macro unpack(x, word, shift)
@@ -20,42 +20,86 @@
   # endif
 # endmacro
 
-# macro declare(x, binding, wide_words)
+{# The type in which an operand is stored, if it has a binding to itself. #}
+{% macro element(x, wide_words) -%}
+  {% set size = x.dtype.itemsize %}
+  {% if wide_words and size * x.lanes == 16 %}vec2<u64>
+  {%- elif size >= 4 %}{{ x.type if x.lanes == 1 else "vec4<" ~ x.type ~ ">" }}
+  {%- elif x.lanes == 4 %}{{ "u32" if size == 1 else "vec2u" }}
+  {#- Neighbouring elements share a word, and other threads write those. #}
+  {%- else %}{{ "atomic<u32>" if x.written else "u32" }}
+  {%- endif %}
+{%- endmacro %}
+
+{# Operands that would be stored in different types share a binding of plain words. #}
+# macro declare(binding, members, wide_words)
+  # set elements = []
+  # for x in members
+{{ elements.append(element(x, wide_words) | trim) or "" }}
+  # endfor
+  # set mixed = elements | unique | list | length > 1
+  # set atomic = "atomic<u32>" in elements
+  # set memory = members[0].name ~ "_memory"
+@group(0) @binding({{ binding }})
+var<storage, {{ "read" if members[0].read_only else "read_write" }}> {{ memory }}: array<{{
+    "atomic<u32>" if atomic else "u32" if mixed else elements[0] }}>;
+  # for x in members
+    # set own = element(x, wide_words and not mixed) | trim | replace("atomic<u32>", "u32")
+{{ raw_access(x, memory, own, mixed, atomic) }}
+{{ typed_access(x, memory, own == "vec2<u64>") }}
+  # endfor
+# endmacro
+
+{# `fetch_raw_NAME(at)` and `put_raw_NAME(at, v)` move one item of the type `own`. #}
+# macro raw_access(x, memory, own, mixed, atomic)
+  # set words = [x.dtype.itemsize * x.lanes // 4, 1] | max if mixed else 1
+  # set bits = "u32" if words == 1 else "vec%du" % words
+fn fetch_raw_{{ x.name }}(at: u32) -> {{ own }} {
+  # if mixed or atomic
+    return bitcast<{{ own }}>({{ bits }}(
+    # for word in range(words)
+      # set place = "%s[at * %du + %du]" % (memory, words, word)
+        {{ "atomicLoad(&" ~ place ~ ")" if atomic else place }},
+    # endfor
+    ));
+  # else
+    return {{ memory }}[at];
+  # endif
+}
+  # if x.written and x.dtype.itemsize * x.lanes >= 4
+fn put_raw_{{ x.name }}(at: u32, v: {{ own }}) {
+    # if mixed
+      # for word in range(words)
+        # set place = "%s[at * %du + %du]" % (memory, words, word)
+        # set value = "bitcast<%s>(v)" % bits ~ ("[%d]" % word if words > 1 else "")
+    {{ "atomicStore(&%s, %s)" % (place, value) if atomic else place ~ " = " ~ value }};
+      # endfor
+    # else
+    {{ memory }}[at] = v;
+    # endif
+}
+  # endif
+# endmacro
+
+# macro typed_access(x, memory, wide)
   # set size = x.dtype.itemsize
   # set value = x.type if x.lanes == 1 else "vec4<" ~ x.type ~ ">"
-  # set memory = x.name ~ "_memory"
-  # set at = "p." ~ x.name ~ "_base + i"
-  # set wide = wide_words and size * x.lanes == 16
-  # if wide
-    # set element = "vec2<u64>"
-  # elif size >= 4
-    # set element = value
-  # elif x.lanes == 4
-    # set element = "u32" if size == 1 else "vec2u"
-  # else
-    {# Neighbouring elements share a word, and other threads write those. #}
-    # set element = "atomic<u32>" if x.written else "u32"
-  # endif
-@group(0) @binding({{ binding }})
-var<storage, {{ "read" if x.constant else "read_write" }}> {{ memory }}: array<{{ element }}>;
-
 fn load_{{ x.name }}(i: u32) -> {{ value }} {
+    let at = p.{{ x.name }}_base + i;
   # if wide
-    let v = {{ memory }}[{{ at }}];
+    let v = fetch_raw_{{ x.name }}(at);
     return bitcast<{{ value }}>(vec4u(u32(v.x), u32(v.x >> 32u), u32(v.y), u32(v.y >> 32u)));
   # elif size >= 4
-    return {{ memory }}[{{ at }}];
+    return fetch_raw_{{ x.name }}(at);
   # elif x.lanes == 4
-    let v = {{ memory }}[{{ at }}];
+    let v = fetch_raw_{{ x.name }}(at);
     return {{ value }}(
     # for lane in range(4)
         {{ unpack(x, "v" if size == 1 else "v[%d]" % (lane // 2), "%du" % (lane * size * 8 % 32)) | trim }},
     # endfor
     );
   # else
-    let at = {{ at }};
-    # set word = "%s[at / %du]" % (memory, 4 // size)
-    let word = {{ "atomicLoad(&" ~ word ~ ")" if x.written else word }};
+    let word = fetch_raw_{{ x.name }}(at / {{ 4 // size }}u);
     let shift = at % {{ 4 // size }}u * {{ 8 * size }}u;
     return {{ unpack(x, "word", "shift") | trim }};
   # endif
@@ -63,20 +107,20 @@ fn load_{{ x.name }}(i: u32) -> {{ value }} {
 
   # if x.written
 fn store_{{ x.name }}(i: u32, v: {{ value }}) {
+    let at = p.{{ x.name }}_base + i;
     # if wide
     let bits = bitcast<vec4u>(v);
-    {{ memory }}[{{ at }}] = vec2<u64>(bits.xz) | (vec2<u64>(bits.yw) << vec2u(32u));
+    put_raw_{{ x.name }}(at, vec2<u64>(bits.xz) | (vec2<u64>(bits.yw) << vec2u(32u)));
     # elif size >= 4
-    {{ memory }}[{{ at }}] = v;
+    put_raw_{{ x.name }}(at, v);
     # elif x.lanes == 4
     let bits = vec4u({% for lane in "xyzw" %}{{ pack(x, "v." ~ lane) | trim }}, {% endfor %});
       # if size == 1
-    {{ memory }}[{{ at }}] = bits.x | (bits.y << 8u) | (bits.z << 16u) | (bits.w << 24u);
+    put_raw_{{ x.name }}(at, bits.x | (bits.y << 8u) | (bits.z << 16u) | (bits.w << 24u));
       # else
-    {{ memory }}[{{ at }}] = bits.xz | (bits.yw << vec2u(16u));
+    put_raw_{{ x.name }}(at, bits.xz | (bits.yw << vec2u(16u)));
       # endif
     # else
-    let at = {{ at }};
     let shift = at % {{ 4 // size }}u * {{ 8 * size }}u;
     atomicAnd(&{{ memory }}[at / {{ 4 // size }}u], ~({{ 256 ** size - 1 }}u << shift));
     atomicOr(&{{ memory }}[at / {{ 4 // size }}u], {{ pack(x, "v") | trim }} << shift);

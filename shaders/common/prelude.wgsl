@@ -1,13 +1,13 @@
 {# Comes before every kernel: its uniforms `p`, its bindings, and typed access to them. #}
 struct Params {
+# if reports_faults
+    fault_code: u32,
+# endif
     groups: u32,
     groups_x: u32,
 # for name in operands
     {{ name }}_base: u32,
 # endfor
-# if reports_faults
-    fault_base: u32,
-# endif
 # for name, kind in params.items()
   # if kind is string
     {{ name }}: {{ kind }},
@@ -34,12 +34,13 @@ const LOWEST = -0x1.fffffep+127f;
 
 # include "common/narrow_floats.wgsl"
 # from "common/access.wgsl" import declare
-# for operand in operands.values()
-{{ declare(operand, loop.index, wide_words) }}
+# set bindings = operands.values() | groupby("binding")
+# for binding, members in bindings
+{{ declare(binding + 1, members, wide_words) }}
 # endfor
 
 # if reports_faults
-@group(0) @binding({{ operands | length + 1 }}) var<storage, read_write> faults: array<atomic<u32>>;
+@group(0) @binding({{ bindings | length + 1 }}) var<storage, read_write> fault_word: atomic<u32>;
 // Makes the readback of this run's results raise an error that names this layer.
-fn report_fault() { atomicMax(&faults[p.fault_base], p.fault_code); }
+fn report_fault() { atomicMax(&fault_word, p.fault_code); }
 # endif

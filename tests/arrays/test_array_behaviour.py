@@ -7,7 +7,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import wgpu_runtime as wr
-from wgpu_runtime.runtime.eager import EagerContext
+from wgpu_runtime.runtime import Replayer
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore:Array functions run on")
 
@@ -132,9 +132,9 @@ def test_a_count_needs_no_copy_in_64_bits(fresh_device):
 def test_work_on_a_taken_output_outlasts_its_worker(software_device, monkeypatch):
     worker = wr.Worker(wr.compile(wr.negative, np.ones(2, "f4")), device=software_device)
     worker.execute(np.ones(2, "f4"))
-    y, view_of = worker.take_output(), EagerContext.view_of
+    y, value_of = worker.take_output(), Replayer.value_of
     # As if another thread, or the garbage collector, did so in the middle of the function.
-    monkeypatch.setattr(EagerContext, "view_of", lambda *a: (worker.dispose(), view_of(*a))[1])
+    monkeypatch.setattr(Replayer, "value_of", lambda *a: (worker.dispose(), value_of(*a))[1])
     assert (y * 2).tolist() == [-2, -2]
 
 

@@ -93,3 +93,8 @@ def test_a_square_that_is_asked_for_still_overflows():
 def test_a_sum_that_nothing_follows_is_left_alone(text):
     proto, _ = spelled(text, "f2")
     assert len(wr.Worker(wr.load(proto)).storage.layers) == len(proto.graph.node)
+
+
+def test_a_compiled_norm_does_not_overflow(software_device):
+    norm = wr.compile(lambda x: x / wr.sqrt(wr.mean(x * x) + 1e-3))
+    assert norm(wr.tensor(np.float16([-300, 300]), software_device)).tolist() == [-1, 1]

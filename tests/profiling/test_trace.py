@@ -19,8 +19,9 @@ from traced import hidden, layered
 
 import wgpu_runtime as wr
 from wgpu_runtime.gpu.observers import observers
+from wgpu_runtime.memory import allocation_of
 from wgpu_runtime.profiling.digests import digest
-from wgpu_runtime.runtime import progress
+from wgpu_runtime.runtime import latest_run, progress
 
 
 def assert_consistent(trace):
@@ -42,7 +43,7 @@ def test_peak_and_offsets_are_the_allocators(device):
         assert trace.weight_bytes == worker.stats.weight_bytes
         assert sum(layer.dispatches for layer in trace.layers) == worker.stats.dispatches
         assert [x.name for x in trace.layers] == [x.name for x in worker.storage.layers]
-        output = worker.peek_output().data._place
+        output = allocation_of(worker.peek_output()).range
         assert trace.buffer_sizes == (output.buffer.nbytes,)
         assert [x.offset for x in trace.tensors if x.scope == "output"] == [output.offset]
     # The same loop by hand, where each tensor's real place can be looked at.
@@ -53,8 +54,8 @@ def test_peak_and_offsets_are_the_allocators(device):
         for layer in storage.layers:
             storage.prepare_layer(layer)
             storage.execute(layer)
-            view = storage._session.frame.view(layer.outputs[0])
-            written.append((layer.outputs[0], view.data._place.offset))
+            value = latest_run(storage).scope.get(layer.outputs[0])
+            written.append((layer.outputs[0], value.data.range.offset))
             storage.dispose_after_layer(layer)
             storage.post_layer_cleanup()
     offsets = {name: x.offset for x in trace.tensors for name in (x.name, *x.aliases)}
@@ -227,7 +228,7 @@ def test_values_outlive_the_worker_and_the_inputs(fresh_device):
     level = fresh_device.stats.total_bytes
     assert alive() is None and fresh_device.stats.activation_bytes == 0
     assert trace._snapshots["h1"]["max"] == pytest.approx(expected.max(), rel=1e-5)
-    np.testing.assert_allclose(trace._recipe(["h1"])["h1"], expected, atol=1e-5)
+    np.testing.assert_allclose(trace._recompute(["h1"])["h1"], expected, atol=1e-5)
     assert fresh_device.stats.total_bytes == level
 
 

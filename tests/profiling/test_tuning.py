@@ -20,8 +20,8 @@ def tile_in_use():
     check(PROTO, X, device)
     worker = wr.Worker(wr.load(PROTO), device=device)
     worker.run(X)
-    ((_, (launch,)),) = tuner.planned_launches(worker)
-    return variant_name(dict(launch.kernel.constants)["tile"])
+    ((_, ((dispatch, _),)),) = tuner.planned_launches(worker)
+    return variant_name(dict(dispatch.constants)["tile"])
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def test_the_winner_is_kept_and_used(cache, tmp_path, monkeypatch):
     default, real = tile_in_use(), tuner.seconds_of
 
     def handicapped(gpu, launches):
-        return real(gpu, launches) + 10 * (dict(launches[0].kernel.constants)["tile"].rows != 8)
+        return real(gpu, launches) + 10 * (dict(launches[0][0].constants)["tile"].rows != 8)
 
     monkeypatch.setattr(tuner, "seconds_of", handicapped)
     result = CliRunner().invoke(cli.app, ["tune", str(tmp_path / "model.onnx")])

@@ -9,6 +9,7 @@ from huggingface_hub import hf_hub_download
 from samples import MINILM, sentences
 
 import wgpu_runtime as wr
+from wgpu_runtime.runtime import latest_run
 
 CONFIGURATIONS = {
     "default": {},
@@ -58,11 +59,12 @@ def test_after_three_lengths_fifty_others_build_at_most_five_pipelines(model, ke
     device = open_device(kernels=kernels)
     storage, seen = wr.ModelStorage(wr.TensorAllocator(device)), set()
     storage.prepare_storage(model)
+    prepared = latest_run(storage).prepared
 
     def kernels_for(length):
-        storage._session.plan_ahead(dict.fromkeys(model.inputs, (1, length)))
-        launches = storage._session.engine.guide.launches.values()
-        return {launch.kernel for each in launches for launch in each}
+        prepared._plan_ahead(dict.fromkeys(model.inputs, (1, length)))
+        *_, bound = prepared.plans.plans.values()
+        return {x.kernel for layer in bound.plan.layers for x in layer.recording.dispatches}
 
     seen.update(*map(kernels_for, (8, 64, 128)))
     others = set().union(*map(kernels_for, random.Random(0).sample(range(1, 257), 50)))

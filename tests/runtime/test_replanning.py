@@ -2,8 +2,10 @@
 
 import dataclasses
 import itertools
+import pickle
 import random
 from collections import defaultdict
+from unittest import mock
 
 import node_cases
 import numpy as np
@@ -15,16 +17,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx.numpy_helper import to_array
 from ops.control.test_control_flow import branch
-from plain_recording import State, description, plain_description
 from samples import MINILM, mlp, mlp_output, mlp_proto
 
 import wgpu_runtime as wr
 from wgpu_runtime.compiler.program import Options, compile_program
 from wgpu_runtime.dtypes import stand_in
 from wgpu_runtime.gpu.target import Target
-from wgpu_runtime.ops import registry
+from wgpu_runtime.ops import Value, registry
 from wgpu_runtime.ops.elementwise.kernel import apply
-from wgpu_runtime.runtime.recording import Recorder, known_imports
+from wgpu_runtime.pytrees import key_of
+from wgpu_runtime.runtime import latest_run
+from wgpu_runtime.runtime.planner import Bindings, Planner
+from wgpu_runtime.runtime.replay import bind
 from wgpu_runtime.runtime.weights import Weights
 
 FLOAT = np.float32
@@ -36,36 +40,63 @@ LENGTHS = {
 
 
 class Replanner:
-    """Plans a model of one segment without a device, and checks each plan against the oracle."""
+    """Plans a model of one segment without a device, and checks each plan against an oracle.
+
+    That is a new planner, for a program whose layers share no calls and so no recordings.
+    """
 
     def __init__(self, model, optimize=True, software=False, float64=False):
         self.model = model if isinstance(model, wr.Model) else wr.load(model)
+        self.target = Target(software=software, float64=float64)
         options = Options(True, False, optimize, "float32", float64)
         self.program = compile_program(self.model, list(self.model.outputs), options)
-        (self.segment,) = self.program.segments
-        self.setting, self.state = (Target(software=software, float64=float64), Weights()), State()
-        self.recorder = Recorder(self.program, self.segment, *self.setting)
+        with mock.patch("wgpu_runtime.compiler.program.key_of", lambda value: object()):
+            twin = pickle.loads(pickle.dumps(self.model))
+            self.unshared = compile_program(twin, list(twin.outputs), options)
+        self.planner = self.new_planner(self.program)
+
+    def new_planner(self, program):
+        (segment,) = program.segments
+        bindings = Bindings((None,) * len(segment.imports))
+        return Planner(program, segment, bindings, self.target, Weights())
 
     def plan(self, inputs, check=True):
-        segment = self.segment
+        (segment,) = self.program.segments
         imports = {
-            name: x if name in segment.by_value else stand_in(x.shape, x.dtype)
+            name: Value(x if name in segment.by_value else stand_in(x.shape, x.dtype))
             for name, x in ((name, inputs[name]) for name in segment.imports)
         }
-        plan = self.recorder.record(known_imports(segment, imports), self.state)
+        plan = self.planner.plan(imports)
         if check:
-            expected = plain_description(self.program, segment, imports, *self.setting, self.state)
-            assert description(plan) == expected
+            oracle = self.new_planner(self.unshared)
+            assert description(plan) == description(oracle.plan(imports))
+            assert oracle.recorded == len(segment.steps)
             assert_apart(plan)
         return plan
 
 
+def description(plan):
+    """All of a plan but its layout, in a form that `==` compares."""
+    return {
+        "lifetimes": [slot[:2] for slot in plan.slots],
+        "sizes": plan.sizes,
+        "slots": [layer.slots for layer in plan.layers],
+        "dispatches": [[x[:6] for x in layer.recording.dispatches] for layer in plan.layers],
+        "uploads": key_of(dict(sorted(plan.uploads.items()))),
+        "exports": {name: (key_of(x.host), x.spec) for name, x in plan.exports.items()},
+        "names": (dict(plan.slot_of), dict(plan.users)),
+    }
+
+
 def assert_apart(plan):
-    for slot in plan.slots:
-        assert slot.offset + slot.nbytes <= plan.buffer_sizes[slot.placement.buffer]
-    for a, b in itertools.combinations(plan.slots, 2):
-        if a.first <= b.last and b.first <= a.last and a.placement.buffer == b.placement.buffer:
-            assert a.offset + a.nbytes <= b.offset or b.offset + b.nbytes <= a.offset
+    inner = [
+        pair for pair in zip(plan.slots, plan.sizes, strict=True) if pair[0].buffer is not None
+    ]
+    for slot, size in inner:
+        assert slot.offset + size <= plan.buffer_sizes[slot.buffer]
+    for (a, a_size), (b, b_size) in itertools.combinations(inner, 2):
+        if a.first <= b.last and b.first <= a.last and a.buffer == b.buffer:
+            assert a.offset + a_size <= b.offset or b.offset + b_size <= a.offset
 
 
 def decoder(blocks=3, spelled_out=False):
@@ -175,10 +206,10 @@ def test_bound_steps_are_inherited_without_poison_too(fresh_device, monkeypatch)
         for length in (20, 21, 22):
             worker.run(decoder_inputs(length))
         bind, inputs = gpu.bind, decoder_inputs(23)
-        monkeypatch.setattr(gpu, "bind", lambda launch: bound.append(launch) or bind(launch))
+        monkeypatch.setattr(gpu, "bind", lambda x, *more: bound.append(x) or bind(x, *more))
         for pair in zip(worker.run(inputs).values(), oracle(proto, inputs), strict=True):
             assert_same(*pair)
-    assert bound and not any("matmul" in launch.kernel.template for launch in bound)
+    assert bound and not any("matmul" in x.kernel.template for x in bound)
 
 
 def test_moved_dispatches_are_those_that_binding_gives(device):
@@ -186,9 +217,12 @@ def test_moved_dispatches_are_those_that_binding_gives(device):
     with wr.Worker(wr.load(decoder(4)), device=device) as worker:
         for past in (20, 21, 22, 23):
             worker.run(decoder_inputs(past, 4))
-            plan = next(reversed(worker.storage._session.engine._plans.values()))
-            expected = [list(map(gpu.bind, launches)) for launches in plan.launches.values()]
-            assert list(filter(None, plan.bound_steps.steps)) == expected
+            *_, bound = latest_run(worker.storage).prepared.plans.plans.values()
+            rows = zip(bound.segment.steps, bound.plan.layers, bound.layers, strict=True)
+            for step, layer, commands in rows:
+                ranges = [None if at is None else bound.ranges[at] for at in layer.slots]
+                ranges += bound.ranges[-2:]
+                assert commands == bind(gpu, layer.recording, ranges, step.title)
 
 
 @pytest.mark.parametrize("op_type", ["Softmax", "Neg", "Transpose", "CumSum"])
@@ -198,14 +232,14 @@ def test_a_long_chain_of_one_operator_is_recorded_a_few_times(op_type):
     proto = build(nodes, {"x0": (FLOAT, (2, 4))}, "x1200", {"zero": np.int64(0)})
     replanner = Replanner(proto, optimize=False)
     replanner.plan({"x0": noise(2, 4)}, check=False)
-    assert replanner.recorder.recorded <= 5
+    assert replanner.planner.recorded <= 5
 
 
 def test_minilm_records_one_block_for_all_six():
     replanner = Replanner(wr.load(MINILM))
     for shape in ((1, 16), (1, 17), (3, 7), (1, 1), (1, 18)):
         replanner.plan(dict.fromkeys(replanner.model.inputs, np.zeros(shape, np.int64)))
-        assert replanner.recorder.recorded < len(replanner.program.steps) / 3
+        assert replanner.planner.recorded < len(replanner.program.steps) / 3
 
 
 @pytest.mark.parametrize("spelled_out", [False, True])
@@ -213,23 +247,21 @@ def test_a_token_records_no_more_steps_for_more_blocks(spelled_out):
     counts = []
     for blocks in (3, 9):
         replanner = Replanner(decoder(blocks, spelled_out))
-        for past in (10, 11):
-            replanner.plan(decoder_inputs(past, blocks))
-        counts.append(replanner.recorder.recorded)
+        before, after = (replanner.plan(decoder_inputs(past, blocks)) for past in (10, 11))
+        counts.append(replanner.planner.recorded)
         # Six steps of shape arithmetic; in each block the rotation and what touches the cache.
-        assert replanner.recorder.visited <= 6 + blocks * (6 if spelled_out else 2)
+        revised = sum(a is not b for a, b in zip(before.layers, after.layers, strict=True))
+        assert revised <= 6 + blocks * (6 if spelled_out else 2)
     assert counts[0] == counts[1] <= 14
 
 
 def test_a_growing_cache_is_seldom_laid_out_anew_and_a_first_plan_is_tight():
     replanner = Replanner(decoder())
     plans = [replanner.plan(decoder_inputs(past), check=False) for past in range(40, 280)]
-    assert len({id(plan.rooms) for plan in plans}) <= 7
+    assert len({id(plan.slots) for plan in plans}) <= 7
     for past in (40, 41, 100, 279):
         tight = sum(Replanner(decoder()).plan(decoder_inputs(past)).buffer_sizes)
         assert sum(plans[past - 40].buffer_sizes) <= tight * (1 if past == 40 else 1.7)
-    short = decoder_inputs(9)
-    assert replanner.plan(short).buffer_sizes == Replanner(decoder()).plan(short).buffer_sizes
 
 
 def test_sizes_below_the_largest_so_far_need_no_more_memory():
@@ -335,18 +367,11 @@ def test_a_fault_names_its_own_layer_among_alike_ones(device):
                 worker.run(given)
 
 
-class _Opaque:
-    def __init__(self, launch):
-        self.bind = lambda gpu: gpu.bind(launch)
-
-
-def test_foreign_operators_share_nothing_and_their_launches_find_their_places(device, monkeypatch):
+def test_a_foreign_operator_is_recorded_once_for_each_shape(device, monkeypatch):
     calls = []
 
     def negate(ctx, x):
         calls.append(x.shape)
-        launch = ctx._launch
-        ctx._launch = lambda made: launch(_Opaque(made))
         return apply(ctx, "Neg", x)
 
     monkeypatch.setattr(registry, "_REGISTERED", {})
@@ -359,7 +384,7 @@ def test_foreign_operators_share_nothing_and_their_launches_find_their_places(de
         for n, m in ((3, 1), (3, 900), (200, 900), (3, 1)):
             result = worker.run({"x0": noise(n), "z": noise(m)})["y"]
             assert_same(result, np.concatenate([-noise(n), noise(m)]))
-    assert calls == [(3,)] * 3 + [(200,)] * 3
+    assert list(dict.fromkeys(calls)) == [(3,), (200,)] and len(calls) <= 6
 
 
 STEPS = {

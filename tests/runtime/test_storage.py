@@ -5,6 +5,7 @@ from graphs import assert_same, build, node, noise
 from samples import WIDTH, mlp, mlp_output, mlp_proto, mlp_tensors
 
 import wgpu_runtime as wr
+from wgpu_runtime.graph import model_data
 
 X = noise(40, WIDTH)
 
@@ -167,7 +168,7 @@ def test_after_a_takeover_the_file_is_read_again_or_its_absence_explained(tmp_pa
     for source, change in ((path, None), (mlp_proto(), "no file"), (path, "has changed")):
         model = wr.load(source)
         worker = wr.Worker(model, takeover_weights=True)
-        assert "w1" not in model._weights._arrays
+        assert "w1" not in model_data(model).weights._arrays
         assert_same(worker.run({"x": X})["y"], mlp_output(X))
         if change is None:
             assert_same(wr.Worker(model, backend="cpu").run({"x": X})["y"], mlp_output(X))

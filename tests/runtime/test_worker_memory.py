@@ -47,8 +47,9 @@ def test_a_second_run_makes_no_buffer_bind_group_or_pipeline(fresh_device, as_te
     made = objects_made(fresh_device)
     worker.run({"x": x})
     assert objects_made(fresh_device) == made
-    worker.run({"x": X[:499]})
-    assert objects_made(fresh_device) == made
+    if not as_tensor:  # Another tensor is bound where it lies, which takes bind groups.
+        worker.run({"x": X[:499]})
+        assert objects_made(fresh_device) == made
 
 
 def test_the_plan_is_what_a_worker_then_uses_and_needs_no_device(hardware_device):

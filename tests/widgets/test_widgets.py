@@ -1,6 +1,5 @@
 """The Python side of the widgets, the reprs, `compare` and the `trace` command."""
 
-import dataclasses
 import json
 from xml.etree import ElementTree
 
@@ -14,7 +13,7 @@ from wgpu_runtime.widgets import LifetimeExplorer, PoolMonitor, Stepper, reprs
 
 import wgpu_runtime as wr
 from wgpu_runtime import cli
-from wgpu_runtime.runtime.frame import Frame
+from wgpu_runtime.runtime.cursor import Cursor
 
 
 def text_of(markup):
@@ -79,14 +78,16 @@ def test_compare_agrees(device):
 
 
 def test_compare_names_the_first_layer_that_diverges(software_device, monkeypatch):
-    execute = Frame._execute_on_device
+    gather = Cursor._gather
 
-    def faulty(frame, step, operator, inputs):
-        if step.layer.name == HOSTILE:
-            inputs = [dataclasses.replace(inputs[0], strides=(0, 32, 1)), *inputs[1:]]
-        execute(frame, step, operator, inputs)
+    def faulty(cursor, step, layer):
+        signature, memories = gather(cursor, step, layer)
+        if step.layer.name == HOSTILE and not step.is_on_host:
+            first, *others = signature.inputs
+            signature = signature._replace(inputs=(first._replace(strides=(0, 32, 1)), *others))
+        return signature, memories
 
-    monkeypatch.setattr(Frame, "_execute_on_device", faulty)
+    monkeypatch.setattr(Cursor, "_gather", faulty)
     comparison = wr.compare(*layered(second=HOSTILE), device=software_device)
     assert [row.diverges for row in comparison.rows[:3]] == [False, True, True]
     assert comparison.first_divergence.layer.name == HOSTILE

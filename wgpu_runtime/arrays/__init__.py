@@ -1,1 +1,21 @@
 """The array functions, and pictures as tensors."""
+
+from wgpu_runtime.arrays.creation import astype
+from wgpu_runtime.arrays.indexing import read_part, write_part
+from wgpu_runtime.arrays.namespace import *
+from wgpu_runtime.arrays.operations import update
+from wgpu_runtime.arrays.primitives import (
+    Operand,
+    apply_many,
+    as_operand,
+    assign,
+    current_builder,
+    device_of,
+    is_tracing,
+    place,
+    replayer_for,
+    value_of,
+)
+from wgpu_runtime.arrays.shape_inference import layout_of
+from wgpu_runtime.arrays.subscripts import getitem, setitem
+from wgpu_runtime.arrays.traced import OPSET, Builder, Traced, cell_of, make_node

@@ -20,10 +20,8 @@ from wgpu_runtime.dtypes import (
     storable,
 )
 from wgpu_runtime.errors import InputError, OutOfMemoryError
-from wgpu_runtime.memory.arrays import as_array, is_python_data
-from wgpu_runtime.memory.tensor import Tensor
-from wgpu_runtime.ops.index.movement import distinct_axes
-from wgpu_runtime.ops.view import normalize_axis
+from wgpu_runtime.memory import Tensor, as_array, is_python_data
+from wgpu_runtime.ops import distinct_axes, normalize_axis
 
 Number = bool | int | float
 

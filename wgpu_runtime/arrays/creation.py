@@ -19,13 +19,20 @@ from wgpu_runtime.arrays.primitives import (
     place,
 )
 from wgpu_runtime.dtypes import FLOAT32, Array, DType, storable
-from wgpu_runtime.errors import InputError, OutOfMemoryError
-from wgpu_runtime.gpu.adapters import LARGEST_BINDING
-from wgpu_runtime.memory.arrays import as_array, as_shape, convert, is_python_data
-from wgpu_runtime.memory.device import Device, device_or_default
-from wgpu_runtime.memory.operators import script
-from wgpu_runtime.memory.pool import too_large
-from wgpu_runtime.memory.tensor import Tensor
+from wgpu_runtime.errors import InputError
+from wgpu_runtime.gpu import LARGEST_BINDING
+from wgpu_runtime.memory import (
+    Device,
+    Tensor,
+    as_array,
+    as_shape,
+    check_size,
+    convert,
+    device_or_default,
+    gpu_of,
+    is_python_data,
+)
+from wgpu_runtime.seam import above
 
 __all__ = [
     "arange", "asarray", "astype", "empty", "empty_like", "eye", "from_dlpack", "full",
@@ -46,7 +53,7 @@ def asarray(
 ) -> Tensor:
     """A tensor with these values: `obj` itself where it will do, unless `copy` is true."""
     if isinstance(obj, list | tuple) and any(isinstance(item, Tensor) for item in obj):
-        obj = script("stack")(obj)  # On the device, and in a trace too.
+        obj = above("arrays", "stack")(obj)  # On the device, and in a trace too.
     if is_python_data(obj) and dtype is not None:
         # Straight to the type that is asked for, not through float32.
         values, wanted = as_array(obj, "The data"), storable(dtype)
@@ -136,12 +143,9 @@ def made_by_numpy(
     count: int, dtype: DType, device: Device | None, make: Callable[[], Array]
 ) -> Tensor:
     """These derive from constants alone, so the host makes them, with NumPy's very roundings."""
-    limit = (
-        2 * LARGEST_BINDING if is_tracing() else device_or_default(device)._gpu.target.max_buffer
-    )
-    if count * dtype.itemsize > limit:
-        label = f"A tensor of {count:,} {dtype} elements"
-        raise OutOfMemoryError(too_large(label, count * dtype.itemsize, limit))
+    gpu = None if is_tracing() else gpu_of(device_or_default(device))
+    limit = gpu.target.max_buffer if gpu else 2 * LARGEST_BINDING
+    check_size(f"A tensor of {count:,} {dtype} elements", count * dtype.itemsize, limit)
     try:
         with np.errstate(all="ignore"):
             return place(make().astype(dtype, copy=False), device)

@@ -6,13 +6,19 @@ from typing import Any
 import numpy as np
 
 from wgpu_runtime.arrays.arguments import computable, is_real, result_type
-from wgpu_runtime.arrays.expressions import Term, compute
+from wgpu_runtime.arrays.expressions import Element, compute
 from wgpu_runtime.arrays.primitives import array_function, as_operand
-from wgpu_runtime.arrays.ufuncs import Rule, binary, comparison, operands_and_numbers, unary
+from wgpu_runtime.arrays.ufuncs import (
+    ElementFunction,
+    binary,
+    comparison,
+    operands_and_numbers,
+    unary,
+)
 from wgpu_runtime.dtypes import BOOL, FLOAT32, FLOATS, INT32, INT64, SIGNED, UNSIGNED, DType
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.memory.tensor import Tensor
-from wgpu_runtime.ops.elementwise.formula import Scalar
+from wgpu_runtime.memory import Tensor
+from wgpu_runtime.ops import Scalar
 
 __all__ = [
     "abs",
@@ -80,39 +86,39 @@ __all__ = [
 ]  # fmt: skip
 
 
-def _op(op_type: str, bools: str = "") -> Rule:
+def _op(op_type: str, bools: str = "") -> ElementFunction:
     return lambda x, *others: x.op(bools if x.dtype == BOOL else op_type, *others)
 
 
-def _of_reals(rule: Rule) -> Rule:
+def _of_reals(rule: ElementFunction) -> ElementFunction:
     """Leaves integers as they are."""
     return lambda x: rule(x) if is_real(x.dtype) else x
 
 
-def _is_real_and(op_type: str) -> Rule:
+def _is_real_and(op_type: str) -> ElementFunction:
     return lambda x: x.op(op_type) if is_real(x.dtype) else x.to(BOOL) & False
 
 
-def _negative(x: Term) -> Term:
+def _negative(x: Element) -> Element:
     return 0 - x if x.dtype in UNSIGNED else -x
 
 
-def _is_below_zero(x: Term) -> Term:
+def _is_below_zero(x: Element) -> Element:
     """True for -0 too."""
     return (x < 0) | (1 / x < 0)
 
 
-def _expm1(x: Term) -> Term:
+def _expm1(x: Element) -> Element:
     half = (x * 0.5).op("Tanh")
     return (x.op("Abs") < 0.5).choose(2 * half / (1 - half), x.op("Exp") - 1)
 
 
-def _log1p(x: Term) -> Term:
+def _log1p(x: Element) -> Element:
     return (x.op("Abs") < 0.5).choose(2 * (x / (2 + x)).op("Atanh"), (1 + x).op("Log"))
 
 
-def _logarithm(base: int) -> Rule:
-    def rule(x: Term) -> Term:
+def _logarithm(base: int) -> ElementFunction:
+    def rule(x: Element) -> Element:
         # A power of the base must give a whole number, or its floor would be one too small.
         value = x.op("Log") / math.log(base)
         whole, error = value.op("Round"), 2 * float(np.finfo(x.dtype).eps)
@@ -121,12 +127,12 @@ def _logarithm(base: int) -> Rule:
     return rule
 
 
-def _logaddexp(a: Term, b: Term) -> Term:
+def _logaddexp(a: Element, b: Element) -> Element:
     rest = _log1p((-(a - b).op("Abs")).op("Exp"))
     return a.equals(b).choose(a + math.log(2), a.op("Max", b) + rest)
 
 
-def _hypot(a: Term, b: Term) -> Term:
+def _hypot(a: Element, b: Element) -> Element:
     a, b = a.op("Abs"), b.op("Abs")
     large = a.op("Max", b)
     ratio = a.op("Min", b) / large
@@ -134,7 +140,7 @@ def _hypot(a: Term, b: Term) -> Term:
     return (a.op("IsInf") | b.op("IsInf")).choose(math.inf, length)
 
 
-def _atan2(y: Term, x: Term) -> Term:
+def _atan2(y: Element, x: Element) -> Element:
     angle = (y / x).op("Abs").op("Atan")
     angle = (y.equals(0) & x.equals(0)).choose(0, angle)
     angle = (y.op("IsInf") & x.op("IsInf")).choose(math.pi / 4, angle)
@@ -142,20 +148,20 @@ def _atan2(y: Term, x: Term) -> Term:
     return _is_below_zero(y).choose(-angle, angle)
 
 
-def _truncated_rest(a: Term, b: Term) -> tuple[Term, Term]:
+def _truncated_rest(a: Element, b: Element) -> tuple[Element, Element]:
     """What is left of a division towards zero, and whether flooring would go one further."""
     rest = a.op("Mod", b, fmod=1)
     return rest, ~rest.equals(0) & ((rest < 0) ^ (b < 0))
 
 
-def _remainder(a: Term, b: Term) -> Term:
+def _remainder(a: Element, b: Element) -> Element:
     if not is_real(a.dtype):
         return a.op("Mod", b)
     rest, is_opposite = _truncated_rest(a, b)
     return is_opposite.choose(rest + b, rest)
 
 
-def _floor_divide(a: Term, b: Term) -> Term:
+def _floor_divide(a: Element, b: Element) -> Element:
     if a.dtype in UNSIGNED:
         return a / b
     rest, is_opposite = _truncated_rest(a, b)
@@ -166,7 +172,7 @@ def _floor_divide(a: Term, b: Term) -> Term:
     return b.equals(0).choose(a / b, quotient)
 
 
-def _pow(base: Term, exponent: Term) -> Term:
+def _pow(base: Element, exponent: Element) -> Element:
     if is_real(base.dtype):
         return base.op("Pow", exponent)
     if isinstance(exponent.argument, Scalar) and exponent.argument.value < 0:
@@ -174,16 +180,16 @@ def _pow(base: Term, exponent: Term) -> Term:
     return base.to(INT32 if base.dtype.itemsize <= 4 else INT64).op("Pow", exponent)
 
 
-def _unsigned(x: Term) -> Term:
+def _unsigned(x: Element) -> Element:
     return x.to(np.dtype(f"u{x.dtype.itemsize}"))
 
 
-def _shift_left(x: Term, count: Term) -> Term:
+def _shift_left(x: Element, count: Element) -> Element:
     return _unsigned(x).op("BitShift", _unsigned(count), direction="LEFT")
 
 
-def _shift_right(x: Term, count: Term) -> Term:
-    def shifted(value: Term) -> Term:
+def _shift_right(x: Element, count: Element) -> Element:
+    def shifted(value: Element) -> Element:
         return _unsigned(value).op("BitShift", _unsigned(count), direction="RIGHT").to(x.dtype)
 
     if x.dtype in UNSIGNED:
@@ -191,7 +197,7 @@ def _shift_right(x: Term, count: Term) -> Term:
     return (x < 0).choose(shifted(x.op("BitwiseNot")).op("BitwiseNot"), shifted(x))
 
 
-def _logical(op_type: str) -> Rule:
+def _logical(op_type: str) -> ElementFunction:
     return lambda x, *others: x.to(BOOL).op(op_type, *(other.to(BOOL) for other in others))
 
 
@@ -271,7 +277,7 @@ def where(condition: Any, x1: Any, x2: Any, /) -> Tensor:
     """`x1` where the condition holds, and `x2` elsewhere."""
     condition, *choices = operands_and_numbers(as_operand(condition), x1, x2)
     dtype = result_type(*choices)
-    return compute(Term.choose, [condition, *choices], [BOOL, dtype, dtype])
+    return compute(Element.choose, [condition, *choices], [BOOL, dtype, dtype])
 
 
 @array_function
@@ -282,7 +288,7 @@ def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
     given = {name: at for name, at in limits.items() if _limits(x.dtype, name, at)}
     values = operands_and_numbers(x, *given.values())
 
-    def rule(value: Term, *bounds: Term) -> Term:
+    def rule(value: Element, *bounds: Element) -> Element:
         for name, bound in zip(given, bounds, strict=True):
             value = _op(name, bools="Or" if name == "Max" else "And")(value, bound)
         return value

@@ -1,8 +1,9 @@
 """Writes an elementwise function once, for one dispatch when eager and for nodes when traced."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -14,72 +15,80 @@ from wgpu_runtime.arrays.primitives import (
     assign,
     current_builder,
     device_of,
-    eager_context,
     has_shape,
     place,
-    view_of,
+    replayer_for,
+    value_of,
 )
 from wgpu_runtime.dtypes import BOOL, FLOAT64, DType
 from wgpu_runtime.errors import UnsupportedError
-from wgpu_runtime.memory.tensor import Tensor
-from wgpu_runtime.ops.elementwise.formula import (
+from wgpu_runtime.memory import Tensor, check_writable, shares_memory
+from wgpu_runtime.ops import (
+    Call,
     Formula,
     Input,
-    Result,
+    Instruction,
+    Intermediate,
     Scalar,
-    Step,
+    broadcast_shapes,
     compile_formula,
+    evaluate,
+    evaluate_into,
 )
-from wgpu_runtime.ops.elementwise.kernel import evaluate, evaluate_into
-from wgpu_runtime.ops.view import broadcast_shapes
 
 _TESTS = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf"}
 #: These need no arithmetic, so every device runs them on float64.
 _ON_BITS = {"Cast", "IsNaN", "IsInf", "Where", "Not", "And", "Or"}
 
 
-def _operator(op_type: str, reflected: bool = False) -> Callable[["Term", Any], "Term"]:
+def _operator(op_type: str, reflected: bool = False) -> Callable[["Element", Any], "Element"]:
     return lambda a, b: a.like(b).op(op_type, a) if reflected else a.op(op_type, b)
 
 
 @dataclasses.dataclass(eq=False)
-class Term:
+class Element:
     """One element in a formula under construction. Its operators are ONNX's, with no promotion."""
 
-    steps: list[Step]
-    argument: Input | Result | Scalar
+    steps: list[Instruction]
+    argument: Input | Intermediate | Scalar
     dtype: DType
 
-    def op(self, op_type: str, *others: "Term | Number", **attributes: Hashable) -> "Term":
+    def op(self, op_type: str, *others: "Element | Number", **attributes: Hashable) -> "Element":
         terms = [self, *map(self.like, others)]
         return self._step(op_type, terms, BOOL if op_type in _TESTS else self.dtype, attributes)
 
-    def like(self, value: "Term | Number") -> "Term":
-        if isinstance(value, Term):
+    def like(self, value: "Element | Number") -> "Element":
+        if isinstance(value, Element):
             return value
         scalar = Scalar(as_element(value, self.dtype).tobytes(), self.dtype)
-        return Term(self.steps, scalar, self.dtype)
+        return Element(self.steps, scalar, self.dtype)
 
-    def to(self, dtype: DType) -> "Term":
+    def to(self, dtype: DType) -> "Element":
         if dtype == self.dtype:
             return self
         to = onnx.helper.np_dtype_to_tensor_dtype(dtype)
         return self._step("Cast", [self], dtype, {"to": to})
 
-    def choose(self, if_true: "Term | Number", if_false: "Term | Number") -> "Term":
-        typed = if_true if isinstance(if_true, Term) else if_false
-        assert isinstance(typed, Term)
+    def choose(self, if_true: "Element | Number", if_false: "Element | Number") -> "Element":
+        typed = if_true if isinstance(if_true, Element) else if_false
+        assert isinstance(typed, Element)
         terms = [self, typed.like(if_true), typed.like(if_false)]
         return self._step("Where", terms, typed.dtype, {})
 
-    def equals(self, other: "Term | Number") -> "Term":
+    def equals(self, other: "Element | Number") -> "Element":
         return self.op("Equal", other)
 
     def _step(
-        self, op_type: str, terms: Sequence["Term"], dtype: DType, attributes: dict[str, Hashable]
-    ) -> "Term":
-        self.steps.append(Step(op_type, tuple(t.argument for t in terms), (*attributes.items(),)))
-        return Term(self.steps, Result(len(self.steps) - 1), dtype)
+        self,
+        op_type: str,
+        terms: Sequence["Element"],
+        dtype: DType,
+        attributes: dict[str, Hashable],
+    ) -> "Element":
+        self.steps.append(
+            Instruction(op_type, tuple(t.argument for t in terms), (*attributes.items(),))
+        )
+        return Element(self.steps, Intermediate(len(self.steps) - 1), dtype)
 
     __add__, __radd__ = _operator("Add"), _operator("Add", True)
     __sub__, __rsub__ = _operator("Sub"), _operator("Sub", True)
@@ -88,64 +97,89 @@ class Term:
     __lt__, __gt__ = _operator("Less"), _operator("Greater")
     __and__, __or__, __xor__ = _operator("And"), _operator("Or"), _operator("Xor")
 
-    def __invert__(self) -> "Term":
+    def __invert__(self) -> "Element":
         return self.op("Not")
 
-    def __neg__(self) -> "Term":
+    def __neg__(self) -> "Element":
         return self.op("Neg")
 
 
+class PreparedFormula(NamedTuple):
+    """A function's formula, and its calls: for a new tensor, and into one that is given first."""
+
+    formula: Formula
+    has_shader: bool
+    needs_float64: bool
+    new: Call
+    into: Call
+
+
 def compute(
-    function: Callable[..., Term],
+    function: Callable[..., Element],
     values: Sequence[Operand | Number],
     dtypes: Sequence[DType],
     out: Tensor | None = None,
 ) -> Tensor:
-    """`function` of a term for each value, converted to its type in `dtypes`.
+    """`function` of an element for each value, converted to its type in `dtypes`.
 
     One value at least is no Python number. `out` has the result's shape and type.
     """
-    steps: list[Step] = []
-    operands: list[Any] = []
-    terms = []
+    operands: list[Any] = [x for x in values if not is_number(x)]
+    return evaluate_now(prepare_formula(formula_of(function, values, dtypes)), operands, out)
+
+
+def formula_of(
+    function: Callable[..., Element], values: Sequence[Any], dtypes: Sequence[DType]
+) -> tuple[Formula, tuple[DType, ...], bool]:
+    """Also the types of its inputs, and whether any step has float64."""
+    steps: list[Instruction] = []
+    types: list[DType] = []
+    elements = []
     for value, dtype in zip(values, dtypes, strict=True):
         if is_number(value):
-            terms.append(Term(steps, Input(0), dtype).like(value))  # type: ignore[arg-type]
+            elements.append(Element(steps, Input(0), dtype).like(value))
         else:
-            operands.append(value)
-            terms.append(Term(steps, Input(len(operands) - 1), operands[-1].dtype).to(dtype))
-    result = function(*terms)
-    if result.argument != Result(len(steps) - 1):
+            types.append(value.dtype)
+            elements.append(Element(steps, Input(len(types) - 1), value.dtype).to(dtype))
+    result = function(*elements)
+    if result.argument != Intermediate(len(steps) - 1):
         to = onnx.helper.np_dtype_to_tensor_dtype(result.dtype)
         result._step("Cast", [result], result.dtype, {"to": to})
-    formula = Formula(len(operands), tuple(steps))
-    if not current_builder():
-        ctx = eager_context("an elementwise function", operands, None)
-        is_wide = FLOAT64 in (*dtypes, result.dtype) and not ctx.target.float64
-        if _has_shader(formula, operands, is_wide):
-            views = [view_of(ctx, operand) for operand in operands]
-            if out is None or not _may_write_at_once(out, operands):
-                return _into(out, ctx.result(evaluate(ctx, formula, *views)))
-            evaluate_into(ctx, formula, views, ctx.view_of(out))
-            ctx.wrote(out)
-            return out
-    return _into(out, _step_by_step(formula, operands))
+    return Formula(len(types), tuple(steps)), tuple(types), FLOAT64 in (*dtypes, result.dtype)
 
 
-def _has_shader(formula: Formula, operands: Sequence[Operand], lacks_float64: bool) -> bool:
-    if lacks_float64 and any(step.op_type not in _ON_BITS for step in formula.steps):
-        return False
+@functools.lru_cache(maxsize=1024)
+def prepare_formula(described: tuple[Formula, tuple[DType, ...], bool]) -> PreparedFormula:
+    formula, types, has_float64 = described
     try:
-        compile_formula(formula, tuple(x.dtype for x in operands))
+        has_shader = bool(compile_formula(formula, types))
     except UnsupportedError:
-        return False
-    return True
+        has_shader = False
+    needs_float64 = has_float64 and any(x.op_type not in _ON_BITS for x in formula.instructions)
+    new = Call(lambda ctx, *views: evaluate(ctx, formula, *views), copies_views=True)
+    into = Call(lambda ctx, out, *views: evaluate_into(ctx, formula, views, out), dense=())
+    return PreparedFormula(formula, has_shader, needs_float64, new, into)
+
+
+def evaluate_now(
+    kernel: PreparedFormula, operands: Sequence[Operand], out: Tensor | None
+) -> Tensor:
+    if kernel.has_shader and not current_builder():
+        replayer = replayer_for("an elementwise function", operands)
+        if replayer.gpu.target.float64 or not kernel.needs_float64:
+            given = [value_of(replayer, operand) for operand in operands]
+            if out is None or not _may_write_at_once(out, operands):
+                return _into(out, replayer.tensor(replayer.call(kernel.new, *given)[0]))
+            replayer.call(kernel.into, target := replayer.value_of(out), *given)
+            replayer.wrote(out, target)
+            return out
+    return _into(out, _step_by_step(kernel.formula, operands))
 
 
 def _may_write_at_once(out: Tensor, operands: Sequence[Operand]) -> bool:
     """Each thread must read only the element of `out` that it writes."""
-    out.data._check_writable()
-    sharers = (x for x in operands if isinstance(x, Tensor) and out.data._overlaps(x.data))
+    check_writable(out)
+    sharers = (x for x in operands if isinstance(x, Tensor) and shares_memory(out, x))
     return out.data.on_gpu and all(x.data is out.data and x.shape == out.shape for x in sharers)
 
 
@@ -167,7 +201,7 @@ def _step_by_step(formula: Formula, operands: Sequence[Operand]) -> Tensor:
             return np.asarray(argument.value)
         return (inputs if isinstance(argument, Input) else results)[argument.index]
 
-    for step in formula.steps:
+    for step in formula.instructions:
         arguments = map(value, step.arguments)
         results.append(apply(str(step.op_type), *arguments, device=device, **dict(step.attributes)))
     return results[-1]

@@ -7,11 +7,11 @@ import onnx
 
 from wgpu_runtime.arrays.creation import astype, in_type
 from wgpu_runtime.arrays.elementwise import isnan, less, logical_or
-from wgpu_runtime.arrays.expressions import Term, compute
+from wgpu_runtime.arrays.expressions import Element, compute
 from wgpu_runtime.arrays.primitives import apply, array_function, as_operand, device_of
 from wgpu_runtime.arrays.ufuncs import loop_types, operands_and_numbers
 from wgpu_runtime.dtypes import BOOL, DType
-from wgpu_runtime.memory.tensor import Tensor
+from wgpu_runtime.memory import Tensor
 
 __all__ = [
     "copysign", "nextafter", "signbit",
@@ -32,11 +32,11 @@ def _floats(name: str, *values: Any) -> list[Tensor]:
     return [in_type(x, dtype, device_of(operands)) for x in operands]
 
 
-def _magnitude(bits: Term) -> Term:
+def _magnitude(bits: Element) -> Element:
     return bits.op("BitwiseAnd", int(np.iinfo(bits.dtype).max))
 
 
-def _with_sign(magnitude: Term, is_negative: Term) -> Term:
+def _with_sign(magnitude: Element, is_negative: Element) -> Element:
     lowest = int(np.iinfo(magnitude.dtype).min)
     return is_negative.choose(magnitude.op("BitwiseOr", lowest), magnitude)
 
@@ -63,7 +63,7 @@ def nextafter(x1: Any, x2: Any, /) -> Tensor:
     floats = _floats("nextafter", x1, x2)
     bits = [_bits(x) for x in floats]
 
-    def rule(a: Term, b: Term, is_nan: Term) -> Term:
+    def rule(a: Element, b: Element, is_nan: Element) -> Element:
         start, goal = ((x < 0).choose(-_magnitude(x), x) for x in (a, b))
         end = (start < goal).choose(start + 1, start - 1)
         moved = _with_sign(end.op("Abs"), end.equals(0).choose(a, end) < 0)

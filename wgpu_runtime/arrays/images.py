@@ -28,9 +28,8 @@ from wgpu_runtime.arrays.primitives import (
 )
 from wgpu_runtime.dtypes import BOOL, FLOAT32, INTEGERS, UINT8, Array, DType, storable
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.gpu.textures import Texture, is_texture
-from wgpu_runtime.memory.device import Device, device_over
-from wgpu_runtime.memory.tensor import Tensor
+from wgpu_runtime.gpu import Texture, is_texture
+from wgpu_runtime.memory import Device, Tensor, device_over
 
 __all__ = ["from_image", "to_image"]
 

@@ -7,46 +7,52 @@ import numpy as np
 
 from wgpu_runtime.dtypes import Shape
 from wgpu_runtime.errors import BadIndexError, InputError
-from wgpu_runtime.memory.array_data import ArrayTensorData
-from wgpu_runtime.memory.arrays import as_array, convert
-from wgpu_runtime.memory.buffer_data import BufferTensorData
-from wgpu_runtime.memory.tensor import Tensor
-from wgpu_runtime.ops.elementwise.kernel import copy, copy_into
-from wgpu_runtime.ops.view import View, dense_strides
-from wgpu_runtime.runtime.eager import EagerContext
+from wgpu_runtime.memory import (
+    ArrayTensorData,
+    Tensor,
+    allocation_of,
+    as_array,
+    check_writable,
+    convert,
+    host_values,
+    shares_memory,
+)
+from wgpu_runtime.ops import COPY_INTO, View, dense_strides
+from wgpu_runtime.runtime import Replayer
 
 
 def read_part(tensor: Tensor, index: Any) -> Tensor:
-    data, items = tensor.data, _items(index)
+    memory, items = allocation_of(tensor), _items(index)
     check_index(tensor, items)
-    if not isinstance(data, BufferTensorData):
-        part = np.array(data._cached(tensor.size).reshape(tensor.shape)[items], order="C")
+    if memory is None:
+        part = np.array(host_values(tensor)[items], order="C")
         return Tensor(ArrayTensorData(part), part.shape)
-    ctx = EagerContext.beside(data, "indexing")
-    return ctx.result(_basic_view(ctx.view_of(tensor), items))
+    replayer = Replayer(memory.pool, "indexing")
+    whole = replayer.value_of(tensor)
+    return replayer.tensor(replayer.copy(whole.viewed(_basic_view(whole.view, items))))
 
 
 def write_part(tensor: Tensor, index: Any, value: Any) -> None:
     """A tensor on a device must have the type of the target."""
-    data, items = tensor.data, _items(index)
-    data._check_writable()
+    memory, items = allocation_of(tensor), _items(index)
+    check_writable(tensor)
     device = tensor.device
     if not (isinstance(value, Tensor) and device and value.device):
         value = convert(as_array(value, "The value"), tensor.dtype, "The value")
     elif value.device is not device:
         raise InputError("The value is on another device. Move it with value.to_device(device).")
     shape = check_fill(value.shape, part := check_index(tensor, items))
-    if not isinstance(data, BufferTensorData):
-        data._cached(tensor.size).reshape(tensor.shape)[items] = value.reshape(shape)
+    if memory is None:
+        host_values(tensor)[items] = value.reshape(shape)
         return
-    ctx = EagerContext.beside(data, "indexing")
-    source = ctx.view_of(value) if isinstance(value, Tensor) else ctx.upload(value)
-    source = source.restrided(shape, dense_strides(shape))
-    if math.prod(part) == data.capacity:
-        data._fault_word = None  # Nothing is left of the values that it was about.
-    target = _basic_view(ctx.view_of(tensor), items)
-    copy_into(ctx, copy(ctx, source) if data._overlaps(source.data) else source, target)
-    ctx.wrote(tensor)
+    replayer, is_tensor = Replayer(memory.pool, "indexing"), isinstance(value, Tensor)
+    source = replayer.value_of(value) if is_tensor else replayer.upload(value)
+    source = source.viewed(source.view.restrided(shape, dense_strides(shape)))
+    source = replayer.copy(source) if is_tensor and shares_memory(tensor, value) else source
+    # If all is replaced, nothing is left of the values that an earlier fault was about.
+    whole = replayer.value_of(tensor, is_read=math.prod(part) < tensor.data.capacity)
+    replayer.call(COPY_INTO, source, whole.viewed(_basic_view(whole.view, items)))
+    replayer.wrote(tensor, whole)
 
 
 def _items(index: Any) -> tuple[Any, ...]:

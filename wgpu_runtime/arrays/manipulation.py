@@ -26,9 +26,8 @@ from wgpu_runtime.arrays.primitives import (
 )
 from wgpu_runtime.dtypes import INT32, INT64, INTEGERS, UINT64
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.memory.arrays import as_shape
-from wgpu_runtime.memory.tensor import Tensor
-from wgpu_runtime.ops.view import broadcast_shapes
+from wgpu_runtime.memory import Tensor, as_shape
+from wgpu_runtime.ops import broadcast_shapes
 
 __all__ = [
     "broadcast_arrays", "broadcast_to", "concat", "expand_dims", "flip", "matrix_transpose",

@@ -1,4 +1,4 @@
-"""The public array functions. `Tensor` calls the private names here too."""
+"""The public array functions."""
 # ruff: noqa: F401, F403
 
 from wgpu_runtime.arrays.arguments import result_type
@@ -8,9 +8,6 @@ from wgpu_runtime.arrays.elementwise import *
 from wgpu_runtime.arrays.float_bits import *
 from wgpu_runtime.arrays.manipulation import *
 from wgpu_runtime.arrays.operations import op
-from wgpu_runtime.arrays.operations import update as _update
 from wgpu_runtime.arrays.products import *
 from wgpu_runtime.arrays.searching import *
 from wgpu_runtime.arrays.statistics import *
-from wgpu_runtime.arrays.subscripts import getitem as _getitem
-from wgpu_runtime.arrays.subscripts import setitem as _setitem

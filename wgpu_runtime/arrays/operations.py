@@ -9,8 +9,8 @@ from wgpu_runtime.arrays.products import matmul
 from wgpu_runtime.arrays.traced import make_node, opset_of
 from wgpu_runtime.arrays.ufuncs import BINARY_RULES, check_update, run
 from wgpu_runtime.errors import InputError, ModelError, UnsupportedError
-from wgpu_runtime.graph.nodes import to_layers
-from wgpu_runtime.memory.tensor import Tensor
+from wgpu_runtime.graph import to_layers
+from wgpu_runtime.memory import Tensor
 
 
 def op(op_type: str, /, *inputs: Any, outputs: int = 1, domain: str = "", **attributes: Any) -> Any:

@@ -11,10 +11,17 @@ from wgpu_runtime.arrays.manipulation import reshape, sliced
 from wgpu_runtime.arrays.primitives import apply, as_operand, is_tracing, place
 from wgpu_runtime.dtypes import FLOAT32, UINT8, Array
 from wgpu_runtime.errors import InputError, UnsupportedError
-from wgpu_runtime.gpu.textures import Texture, is_texture
-from wgpu_runtime.memory.buffer_data import BufferTensorData
-from wgpu_runtime.memory.device import Device, device_over
-from wgpu_runtime.memory.tensor import Tensor
+from wgpu_runtime.gpu import Texture, is_texture
+from wgpu_runtime.memory import (
+    Device,
+    Tensor,
+    allocate,
+    allocation_of,
+    device_over,
+    gpu_of,
+    pool_of,
+    tensor_over,
+)
 
 #: What so many channels mean, where nothing else says. L is grey.
 CHANNELS = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
@@ -95,19 +102,19 @@ def _device_of(texture: Texture, device: Device | None) -> Device:
 
 def _from_texture(texture: Texture, device: Device | None) -> Tensor:
     device = _device_of(texture, device)
-    count = math.prod(texture.shape)
-    data = BufferTensorData._leased(device, device._pool, count, texture.dtype, "A texture's copy")
-    texture.copy(device._gpu, data._place)
-    rows = Tensor(data, texture.shape)
+    nbytes = math.prod(texture.shape) * texture.dtype.itemsize
+    memory = allocate(pool_of(device), nbytes, "A texture's copy")
+    texture.copy(gpu_of(device), memory.range)
+    rows = tensor_over(memory, texture.dtype, texture.shape)
     return rows if texture.width == texture.shape[2] else sliced(rows, {2: range(texture.width)})
 
 
 def write_texture(pixels: Tensor, texture: Texture) -> None:
     device = _device_of(texture, None if is_tracing() else pixels.device)
     rows = apply("Pad", pixels, ints([0, texture.shape[2] - texture.width]), None, ints([2]))
-    data = rows.data
-    assert isinstance(data, BufferTensorData)
-    texture.copy(device._gpu, data._place)
+    memory = allocation_of(rows)
+    assert memory is not None
+    texture.copy(gpu_of(device), memory.range)
 
 
 def as_pillow(pixels: Tensor) -> Any:

@@ -1,10 +1,12 @@
 """What all array functions are made of: ONNX operators, run at once or added to a trace."""
 
+import copy
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
+from cachetools import LRUCache
 
 from wgpu_runtime.arrays.indexing import write_part
 from wgpu_runtime.arrays.shape_inference import result_layouts
@@ -12,25 +14,29 @@ from wgpu_runtime.arrays.traced import OPSET, Builder, Traced, make_node, opset_
 from wgpu_runtime.callers import warn
 from wgpu_runtime.dtypes import Array, storable
 from wgpu_runtime.errors import Error, InputError, OutOfMemoryError, UnsupportedError
-from wgpu_runtime.graph.inference import infer_types
-from wgpu_runtime.graph.layer import Layer, TensorInfo
-from wgpu_runtime.graph.nodes import to_layers
-from wgpu_runtime.memory.arrays import with_default_type
-from wgpu_runtime.memory.buffer_data import BufferTensorData
-from wgpu_runtime.memory.device import Device, device_or_default
-from wgpu_runtime.memory.tensor import Tensor, active_trace
-from wgpu_runtime.ops.host.evaluator import HostOperator
-from wgpu_runtime.ops.reals import NO_FLOAT64
-from wgpu_runtime.ops.refusals import refusal
-from wgpu_runtime.ops.registry import find_operator
-from wgpu_runtime.ops.view import View
-from wgpu_runtime.runtime.eager import EagerContext
+from wgpu_runtime.gpu import LOCK
+from wgpu_runtime.graph import Layer, infer_types, info_from_array, to_layers
+from wgpu_runtime.memory import (
+    Device,
+    Tensor,
+    active_trace,
+    allocation_of,
+    device_or_default,
+    pool_of,
+    with_default_type,
+)
+from wgpu_runtime.ops import NO_FLOAT64, Call, HostOperator, Value, find_operator, refusal, revision
+from wgpu_runtime.pytrees import key_of
+from wgpu_runtime.runtime import Replayer
 
 #: A NumPy array is a constant, which goes to the device of the tensors beside it.
 Operand: TypeAlias = Tensor | Array
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+#: For each operator, attributes and types: the call, and the inputs that it reads on the host.
+_calls = LRUCache[Hashable, tuple[Call, frozenset[int]]](1024)
 
 
 def is_tracing() -> bool:
@@ -88,18 +94,17 @@ def device_of(operands: Iterable[object]) -> Device | None:
     return next(iter(devices), None)
 
 
-def eager_context(title: str, operands: Sequence[object], device: Device | None) -> EagerContext:
+def replayer_for(title: str, operands: Sequence[object], device: Device | None = None) -> Replayer:
     """Results come from the pool of the first tensor, so they count against its budget."""
-    stores = [x.data for x in operands if isinstance(x, Tensor)]
-    device = device_or_default(device_of(operands) or device)
-    first = next((data for data in stores if isinstance(data, BufferTensorData)), None)
-    return EagerContext(device, first._pool if first else device._pool, title)
+    memories = [data for x in operands if isinstance(x, Tensor) and (data := allocation_of(x))]
+    for memory in memories[1:]:
+        if memory.device is not memories[0].device:
+            device_of(operands)
+    return Replayer(memories[0].pool if memories else pool_of(device_or_default(device)), title)
 
 
-def view_of(ctx: EagerContext, operand: Operand) -> View:
-    if isinstance(operand, Tensor) and operand.data.on_gpu:
-        return ctx.view_of(operand)
-    return ctx.upload(np.asarray(operand))
+def value_of(replayer: Replayer, operand: Operand) -> Value:
+    return replayer.value_of(operand) if isinstance(operand, Tensor) else Value(operand)
 
 
 def place(operand: Operand, device: Device | None = None) -> Tensor:
@@ -109,8 +114,8 @@ def place(operand: Operand, device: Device | None = None) -> Tensor:
         return builder.traced(operand)
     if isinstance(operand, Tensor) and operand.data.on_gpu:
         return operand
-    ctx = eager_context("an upload", (), device)
-    return ctx.result(view_of(ctx, operand))
+    replayer = replayer_for("an upload", (), device)
+    return replayer.tensor(replayer.upload(np.asarray(operand)))
 
 
 def apply(op_type: str, /, *inputs: Operand | None, **attributes: Any) -> Tensor:
@@ -131,20 +136,45 @@ def apply_many(
     if builder := current_builder():
         builder.device = builder.device or (device and device_or_default(device))
         return _add_to_trace(builder, op_type, inputs, outputs, domain, attributes)
-    names = tuple("" if x is None else f"x{index}" for index, x in enumerate(inputs))
-    results = tuple(f"y{index}" for index in range(outputs))
-    layer = Layer(op_type, op_type, names, results, domain, attributes, opset_of(op_type, domain))
-    ctx = eager_context(op_type, inputs, device)
-    ctx.opset, ctx.output_count = layer.opset, outputs
-    operator, types = find_operator(layer), [None if x is None else x.dtype for x in inputs]
-    if (reason := refusal(layer, types, ctx.target.float64)) or operator is None:
-        return _on_host(ctx, layer, inputs, reason)
+    replayer, types = (
+        replayer_for(op_type, inputs, device),
+        [x if x is None else x.dtype for x in inputs],
+    )
+    key = (
+        op_type,
+        domain,
+        outputs,
+        *types,
+        key_of(attributes),
+        replayer.gpu.target.float64,
+        revision(),
+    )
+    with LOCK:
+        found = _calls.get(key)
+    if found is None:
+        names = tuple("" if x is None else f"x{index}" for index, x in enumerate(inputs))
+        results, opset = tuple(f"y{index}" for index in range(outputs)), opset_of(op_type, domain)
+        layer = Layer(op_type, op_type, names, results, domain, copy.deepcopy(attributes), opset)
+        operator = find_operator(layer)
+        if (reason := refusal(layer, types, replayer.gpu.target.float64)) or operator is None:
+            return _on_host(replayer, layer, inputs, reason)
+        call = Call(
+            operator,
+            layer.attributes,
+            opset,
+            (True,) * outputs,
+            True,
+            not operator.reads_back,
+            op_type,
+        )
+        with LOCK:
+            found = _calls[key] = call, operator.host_inputs
+    call, on_host = found
     arguments = [
-        None if x is None else np.asarray(x) if index in operator.host_inputs else view_of(ctx, x)
+        None if x is None else np.asarray(x) if index in on_host else value_of(replayer, x)
         for index, x in enumerate(inputs)
     ]
-    views = operator.run(ctx, *arguments, **attributes)
-    return [ctx.result(view) for view in ([views] if isinstance(views, View) else views[:outputs])]
+    return list(map(replayer.tensor, replayer.call(call, *arguments)))
 
 
 def _add_to_trace(
@@ -164,13 +194,13 @@ def _add_to_trace(
 
 
 def _on_host(
-    ctx: EagerContext, layer: Layer, inputs: Sequence[Operand | None], reason: str | None
+    replayer: Replayer, layer: Layer, inputs: Sequence[Operand | None], reason: str | None
 ) -> list[Tensor]:
     node = make_node(layer.op_type, layer.inputs, layer.outputs, layer.domain, layer.attributes)
     opsets = {"": OPSET, layer.domain: layer.opset}
     (layer,) = to_layers([node], opsets)
     given = {f"x{index}": np.asarray(x) for index, x in enumerate(inputs) if x is not None}
-    types = infer_types([TensorInfo._of(*pair) for pair in given.items()], [layer], {}, opsets)
+    types = infer_types([info_from_array(*pair) for pair in given.items()], [layer], {}, opsets)
     results = HostOperator(layer, opsets, types)(*given.values())
     _warn_of_host(
         "Array functions run on the host, which is slow, for float64 that the device lacks. "
@@ -179,7 +209,7 @@ def _on_host(
         else f"Array functions run on the host, which is slow, for {layer.op_type}: {reason}."
     )
     arrays = [as_operand(result) for result in results]
-    return [ctx.result(view_of(ctx, array)) for array in arrays]
+    return [replayer.tensor(replayer.upload(np.asarray(array))) for array in arrays]
 
 
 _warn_of_host = functools.cache(warn)

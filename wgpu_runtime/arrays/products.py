@@ -10,7 +10,7 @@ from wgpu_runtime.arrays.manipulation import expand_dims, permuted, reshape, squ
 from wgpu_runtime.arrays.primitives import apply, array_function
 from wgpu_runtime.arrays.statistics import summable
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.memory.tensor import Tensor
+from wgpu_runtime.memory import Tensor
 
 __all__ = [
     "matmul", "tensordot", "vecdot",

@@ -15,7 +15,7 @@ from wgpu_runtime.arrays.primitives import (
 )
 from wgpu_runtime.dtypes import BFLOAT16, BOOL, FLOAT32, INT64, UINT8
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.memory.tensor import Tensor
+from wgpu_runtime.memory import Tensor
 
 __all__ = [
     "argsort", "nonzero", "searchsorted", "sort",

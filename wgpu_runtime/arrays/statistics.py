@@ -41,7 +41,7 @@ from wgpu_runtime.dtypes import (
     storable,
 )
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.memory.tensor import Tensor
+from wgpu_runtime.memory import Tensor
 
 __all__ = [
     "all", "any", "argmax", "argmin", "count_nonzero", "cumulative_prod", "cumulative_sum",

@@ -33,9 +33,8 @@ from wgpu_runtime.arrays.primitives import (
 from wgpu_runtime.arrays.searching import nonzero
 from wgpu_runtime.dtypes import BOOL, INT64, INTEGERS, Shape, stand_in
 from wgpu_runtime.errors import BadIndexError
-from wgpu_runtime.memory.arrays import as_array, convert
-from wgpu_runtime.memory.tensor import Tensor
-from wgpu_runtime.ops.view import broadcast_shapes
+from wgpu_runtime.memory import Tensor, as_array, convert
+from wgpu_runtime.ops import broadcast_shapes
 
 
 @dataclasses.dataclass

@@ -14,10 +14,8 @@ from onnx import helper, numpy_helper
 
 from wgpu_runtime.dtypes import INT64, Array, DType, Shape, as_bytes
 from wgpu_runtime.errors import InputError, UnsupportedError
-from wgpu_runtime.graph.layer import TensorInfo
-from wgpu_runtime.graph.weights import Weight
-from wgpu_runtime.memory.device import Device
-from wgpu_runtime.memory.tensor import Tensor
+from wgpu_runtime.graph import TensorInfo, Weight, info_from_onnx
+from wgpu_runtime.memory import Device, Tensor, Watch, reshaped
 
 #: Array functions are written in this version of ONNX's operators.
 OPSET = 21
@@ -73,7 +71,7 @@ class Traced(Tensor):
         return self._builder.device
 
     def shallow_reshape(self, shape: int | Iterable[int]) -> Self:
-        return type(self)(self._builder, self._cell, self._dtype, self._reshaped(shape))
+        return type(self)(self._builder, self._cell, self._dtype, reshaped(self, shape))
 
     def deep_copy(self) -> Self:
         cell = Cell(self._builder.name_of(self), self._known_shape)
@@ -95,31 +93,8 @@ class Traced(Tensor):
         return False
 
 
-class Capture:
-    """Tells whether a tensor from outside, whose values a trace used, is still as it was.
-
-    Every write on the device drops the host cache, and a write to an element replaces a frozen one.
-    """
-
-    def __init__(self, tensor: Tensor) -> None:
-        if tensor.data._is_shared:
-            raise InputError(
-                "A compiled function cannot tell when a wgpu buffer that you share changes. Pass "
-                "its tensor as an argument."
-            )
-        tensor.upload_if_dirty()
-        values = tensor.data._cached(tensor.size)
-        self.tensor = weakref.ref(tensor)
-        self._cache = tensor.data._cache
-        self._host_bytes = None if tensor.data.on_gpu else values.tobytes()
-        if self._cache is not None and tensor.data.on_gpu:
-            self._cache.flags.writeable = False
-
-    def is_current(self) -> bool:
-        tensor = self.tensor()  # If it is gone, another has taken its place.
-        if tensor is None or not tensor._is_valid or tensor.data._cache is not self._cache:
-            return False
-        return self._host_bytes is None or self._host_bytes == tensor.numpy().tobytes()
+def cell_of(tensor: Traced) -> Cell:
+    return tensor._cell
 
 
 class Builder:
@@ -134,7 +109,7 @@ class Builder:
         #: Of every value, since ONNX's inference knows nothing of users' operators.
         self.types: dict[str, TensorInfo] = {}
         self.opsets = {"": OPSET}
-        self.captures: list[Capture] = []
+        self.captures: list[Watch] = []
         self._is_open = True
         self._taken: dict[str, int] = {}
         self._watched: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
@@ -176,7 +151,7 @@ class Builder:
     def watch(self, tensor: Tensor) -> None:
         """The trace depends on the values that this tensor has now."""
         if id(tensor) not in self._watched:
-            self.captures.append(Capture(tensor))
+            self.captures.append(Watch(tensor))
             self._watched[id(tensor)] = tensor
 
     def close(self) -> None:
@@ -220,7 +195,7 @@ class Builder:
 
 def _declaration(name: str, dtype: DType, shape: Shape | None) -> TensorInfo:
     element = helper.np_dtype_to_tensor_dtype(dtype)
-    return TensorInfo._from_onnx(name, helper.make_tensor_type_proto(element, shape))
+    return info_from_onnx(name, helper.make_tensor_type_proto(element, shape))
 
 
 def make_node(

@@ -1,20 +1,30 @@
 """Gives an elementwise function the types that NumPy's function of that name computes in."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
+from cachetools import LRUCache
 
 from wgpu_runtime.arrays.arguments import as_numpy_would, as_operands, computable, is_number
-from wgpu_runtime.arrays.expressions import Term, compute
+from wgpu_runtime.arrays.expressions import (
+    Element,
+    PreparedFormula,
+    compute,
+    evaluate_now,
+    formula_of,
+    prepare_formula,
+)
 from wgpu_runtime.arrays.primitives import array_function, as_operand
 from wgpu_runtime.dtypes import BOOL, FLOAT32, FLOATS, UINT8, UINT64, DType
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.memory.tensor import Tensor
-from wgpu_runtime.ops.view import broadcast_shapes
+from wgpu_runtime.gpu import LOCK
+from wgpu_runtime.memory import Tensor
+from wgpu_runtime.ops import broadcast_shapes
+from wgpu_runtime.pytrees import key_of
 
-Rule = Callable[..., Term]
+ElementFunction = Callable[..., Element]
 
 
 class Unary(Protocol):
@@ -26,7 +36,14 @@ class Binary(Protocol):
 
 
 #: By name, for the in-place operators.
-BINARY_RULES: dict[str, Rule] = {}
+BINARY_RULES: dict[str, ElementFunction] = {}
+#: For a function, its types and its Python numbers: the formula, and the type of its result.
+#: These round once in any case. Without casts around them, the compiler can keep a norm wide.
+_SINGLE_OPERATORS = frozenset(
+    {"abs", "add", "divide", "maximum", "minimum", "multiply", "negative", "pow", "reciprocal"}
+    | {"sqrt", "square", "subtract"}
+)
+_formulas = LRUCache[Hashable, tuple[PreparedFormula, DType]](1024)
 
 
 def operands_and_numbers(*values: Any) -> list[Any]:
@@ -60,17 +77,32 @@ def loop_types(name: str, values: Sequence[Any]) -> tuple[DType, ...]:
     return _loop(name, tuple(map(_kind, values)))
 
 
-def run(name: str, rule: Rule, values: Sequence[Any], out: Tensor | None = None) -> Tensor:
-    values = operands_and_numbers(*values)
-    *dtypes, result = loop_types(name, values)
+def run(
+    name: str, rule: ElementFunction, values: Sequence[Any], out: Tensor | None = None
+) -> Tensor:
+    operands = [x for x in values if isinstance(x, Tensor)]
+    if len(operands) < len(values):
+        values = operands_and_numbers(*values)
+        operands = [x for x in values if not is_number(x)]
+    given = [key_of(x) if is_number(x) else x.dtype for x in values]
+    key: Any = name, rule, None if out is None else out.dtype, *[(type(x), x) for x in given]
+    with LOCK:
+        found = _formulas.get(key)
+    if found is None:
+        *dtypes, result = loop_types(name, values)
+
+        def function(*terms: Element) -> Element:
+            if name not in _SINGLE_OPERATORS:
+                terms = tuple(x.to(FLOAT32) if x.dtype in FLOATS else x for x in terms)
+            value = rule(*terms).to(result)
+            return value if out is None else value.to(out.dtype)
+
+        found = prepare_formula(formula_of(function, values, dtypes)), result
+        with LOCK:
+            _formulas[key] = found
     if out is not None:
-        check_update(out, result, broadcast_shapes(*(getattr(x, "shape", ()) for x in values)))
-
-    def function(*terms: Term) -> Term:
-        value = rule(*(x.to(FLOAT32) if x.dtype in FLOATS else x for x in terms)).to(result)
-        return value if out is None else value.to(out.dtype)
-
-    return compute(function, values, dtypes, out)
+        check_update(out, found[1], broadcast_shapes(*(x.shape for x in operands)))
+    return evaluate_now(found[0], operands, out)
 
 
 def check_update(target: Tensor, dtype: DType, shape: tuple[int, ...]) -> None:
@@ -89,14 +121,14 @@ def _named(function: Callable[..., Tensor], name: str) -> Any:
     return array_function(function)
 
 
-def unary(name: str, rule: Rule) -> Unary:
+def unary(name: str, rule: ElementFunction) -> Unary:
     def function(x: Any, /) -> Tensor:
         return run(name, rule, [x])
 
     return _named(function, name)
 
 
-def binary(name: str, rule: Rule) -> Binary:
+def binary(name: str, rule: ElementFunction) -> Binary:
     def function(x1: Any, x2: Any, /) -> Tensor:
         return run(name, rule, [x1, x2])
 
@@ -107,7 +139,7 @@ def binary(name: str, rule: Rule) -> Binary:
 def comparison(name: str, op_type: str, negated: bool = False) -> Binary:
     """Integers compare exactly, whatever their types."""
 
-    def rule(a: Term, b: Term) -> Term:
+    def rule(a: Element, b: Element) -> Element:
         if a.dtype == b.dtype:
             a, b = (x.to(UINT8) if x.dtype == BOOL else x for x in (a, b))
             return ~a.op(op_type, b) if negated else a.op(op_type, b)

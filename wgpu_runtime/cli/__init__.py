@@ -5,7 +5,7 @@ import warnings
 
 import typer
 
-import wgpu_runtime.custom.kernel_operator  # noqa: F401 (a saved model may have Kernel nodes)
+import wgpu_runtime.custom
 from wgpu_runtime.cli.bench import bench
 from wgpu_runtime.cli.demo import demo
 from wgpu_runtime.cli.devices import devices

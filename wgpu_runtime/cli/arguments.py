@@ -11,10 +11,9 @@ import typer
 
 from wgpu_runtime.dtypes import BOOL, INTEGERS, Array, Shape
 from wgpu_runtime.errors import InputError, OutOfMemoryError, suggest
-from wgpu_runtime.graph.layer import TensorInfo
-from wgpu_runtime.graph.model import Model
-from wgpu_runtime.memory.device import Device
-from wgpu_runtime.runtime.inputs import check_shape
+from wgpu_runtime.graph import Model, TensorInfo
+from wgpu_runtime.memory import Device
+from wgpu_runtime.runtime import check_shape
 
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://OWNER/NAME/FILE.")

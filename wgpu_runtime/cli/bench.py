@@ -9,11 +9,10 @@ import typer
 
 from wgpu_runtime.cli import arguments
 from wgpu_runtime.cli.output import print_table
-from wgpu_runtime.graph.loader import load
-from wgpu_runtime.memory.device import device_or_default
-from wgpu_runtime.memory.stats import MemoryStats
-from wgpu_runtime.profiling.tuner import planned_launches, seconds_of
-from wgpu_runtime.runtime.worker import Worker
+from wgpu_runtime.graph import load
+from wgpu_runtime.memory import MemoryStats, device_or_default, gpu_of
+from wgpu_runtime.profiling import planned_launches, seconds_of
+from wgpu_runtime.runtime import Worker
 from wgpu_runtime.sizes import format_bytes
 
 _LISTED_LAYERS = 10
@@ -59,7 +58,7 @@ def bench(
         ]
         print_table(("", ""), rows)
         layers = worker.storage.layers
-        costs = {i: seconds_of(device._gpu, each) for i, each in planned_launches(worker)}
+        costs = {i: seconds_of(gpu_of(device), each) for i, each in planned_launches(worker)}
         total = sum(costs.values())
         print()
         print_table(

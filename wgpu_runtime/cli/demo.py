@@ -12,9 +12,9 @@ from wgpu_runtime.cli.bench import memory_summary, milliseconds
 from wgpu_runtime.cli.output import print_table
 from wgpu_runtime.cli.trace import trace_with_values
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.graph.loader import load
-from wgpu_runtime.profiling.planning import plan
-from wgpu_runtime.runtime.worker import Worker
+from wgpu_runtime.graph import load
+from wgpu_runtime.profiling import plan
+from wgpu_runtime.runtime import Worker, latest_run
 
 #: Both are made by scripts/train_demo_model.py.
 MODEL = Path(__file__).with_name("digits.onnx")
@@ -38,11 +38,11 @@ def demo(
     with Worker(load(MODEL), device=arguments.chosen_device(adapter, limits)) as worker:
         guesses = worker.run(images)["probabilities"].argmax(axis=1)
         latency = statistics.median(milliseconds(lambda: worker.run(images)) for _ in range(5))
-        engine = worker.storage._session.engine
+        device = latest_run(worker.storage).prepared.device
         correct = int((guesses == labels).sum())
         _draw(pixels[:_SHOWN], guesses[:_SHOWN])
         rows = [
-            ("Adapter", engine.device.summary if engine else "none: this ran on the CPU backend"),
+            ("Adapter", device.summary if device else "none: this ran on the CPU backend"),
             ("Accuracy", f"{correct / len(labels):.1%} ({correct} of {len(labels)} unseen digits)"),
             ("Latency", f"{latency:.1f} ms for all {len(labels)}, upload and readback included"),
             ("Memory", memory_summary(worker.stats)),
@@ -53,11 +53,11 @@ def demo(
 
 
 def _write_page(worker: Worker, images: dict[str, np.ndarray], output: Path) -> str:
-    session = worker.storage._session
-    if session.engine:
+    prepared = latest_run(worker.storage).prepared
+    if prepared.device:
         trace = trace_with_values(worker, images)
     else:
-        trace = plan(session.model, {name: array.shape for name, array in images.items()})
+        trace = plan(prepared.model, {name: array.shape for name, array in images.items()})
     try:
         trace.save(output)
     except InputError as error:  # A folder that is read-only should not fail the demo.

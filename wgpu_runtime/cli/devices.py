@@ -1,7 +1,7 @@
 """`wgpu-runtime devices`"""
 
 from wgpu_runtime.cli.output import print_table
-from wgpu_runtime.gpu.adapters import choose_adapter, list_adapters
+from wgpu_runtime.gpu import choose_adapter, list_adapters
 from wgpu_runtime.sizes import format_bytes
 
 

@@ -9,12 +9,10 @@ import typer
 
 from wgpu_runtime.cli import arguments
 from wgpu_runtime.cli.output import print_table, printable
-from wgpu_runtime.compiler.support import operator_support
+from wgpu_runtime.compiler import operator_support
 from wgpu_runtime.errors import OutOfMemoryError, UnsupportedError
-from wgpu_runtime.graph.layer import TensorInfo
-from wgpu_runtime.graph.loader import load
-from wgpu_runtime.graph.model import Model, model_data
-from wgpu_runtime.profiling.planning import plan
+from wgpu_runtime.graph import Model, TensorInfo, load, model_data
+from wgpu_runtime.profiling import plan
 from wgpu_runtime.sizes import format_bytes
 
 _JSON_VERSION = 1

@@ -12,8 +12,8 @@ from wgpu_runtime.cli.output import print_table
 from wgpu_runtime.dtypes import STORABLE
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.files import replacing
-from wgpu_runtime.graph.loader import load
-from wgpu_runtime.runtime.worker import Worker
+from wgpu_runtime.graph import load
+from wgpu_runtime.runtime import Worker
 
 
 def run(

@@ -9,10 +9,9 @@ import typer
 from wgpu_runtime.cli import arguments
 from wgpu_runtime.cli.output import print_table
 from wgpu_runtime.dtypes import Array
-from wgpu_runtime.graph.loader import load
-from wgpu_runtime.profiling.trace import Trace
-from wgpu_runtime.profiling.tracing import draws_random_numbers
-from wgpu_runtime.runtime.worker import Worker
+from wgpu_runtime.graph import load
+from wgpu_runtime.profiling import Trace, draws_random_numbers
+from wgpu_runtime.runtime import Worker, latest_run
 from wgpu_runtime.sizes import format_bytes
 
 _MOST_SNAPSHOTS = 16
@@ -60,9 +59,9 @@ def trace_with_values(
 ) -> Trace:
     """The trace of a second run, whose times leave out the driver's warm-up."""
     first = worker.trace(inputs)
-    session = worker.storage._session
-    if names is None and not draws_random_numbers(session.program):
-        model, peak = session.model, first.peak_layer
+    prepared = latest_run(worker.storage).prepared
+    if names is None and not draws_random_numbers(prepared.program):
+        model, peak = prepared.model, first.peak_layer
         known = {name for layer in model.layers for name in layer.outputs}.union(model.inputs)
         names, room = [], _MOST_SNAPSHOT_BYTES
         for tensor in sorted(first.tensors, key=lambda x: max(x.first - peak, peak - x.last)):

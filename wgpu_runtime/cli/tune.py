@@ -2,8 +2,8 @@
 
 from wgpu_runtime.cli import arguments
 from wgpu_runtime.cli.output import print_table
-from wgpu_runtime.graph.loader import load
-from wgpu_runtime.memory.device import device_or_default
+from wgpu_runtime.graph import load
+from wgpu_runtime.memory import device_or_default, gpu_of
 from wgpu_runtime.profiling import tuner
 
 
@@ -30,6 +30,6 @@ def tune(
             for x in findings
         ),
     )
-    tuning = device._gpu.target.tuning
+    tuning = gpu_of(device).target.tuning
     tuning.save()
     print(f"Saved to {tuning.path}")

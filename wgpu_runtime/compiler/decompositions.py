@@ -15,9 +15,8 @@ from onnx import TensorProto, helper, numpy_helper
 from wgpu_runtime.compiler.fragments import add_nodes
 from wgpu_runtime.compiler.graph import Graph
 from wgpu_runtime.dtypes import FLOAT32, INT64, Array
-from wgpu_runtime.graph.layer import Layer, reads_of
-from wgpu_runtime.graph.source import Origin
-from wgpu_runtime.ops.norm.contrib import MICROSOFT
+from wgpu_runtime.graph import Layer, Origin, reads_of
+from wgpu_runtime.ops import MICROSOFT
 
 DECOMPOSITION_OPSETS = {"": 21, MICROSOFT: 1}
 

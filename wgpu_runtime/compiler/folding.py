@@ -11,11 +11,9 @@ from wgpu_runtime.compiler.host_sizes import oversized_result_bytes
 from wgpu_runtime.compiler.placement import reads_only_shape
 from wgpu_runtime.dtypes import Array, stand_in
 from wgpu_runtime.errors import Error
-from wgpu_runtime.graph.constant import Constant
-from wgpu_runtime.graph.layer import Layer, node_of, reads_of
-from wgpu_runtime.graph.nodes import subgraphs
+from wgpu_runtime.graph import Constant, Layer, node_of, reads_of, subgraphs
 from wgpu_runtime.limits import MAX_FOLDED_BYTES, MAX_TOTAL_FOLDED_BYTES
-from wgpu_runtime.ops.host.evaluator import HostOperator
+from wgpu_runtime.ops import HostOperator
 
 #: Results up to this size are always folded, and their values are kept.
 _SMALL_BYTES = 4096

@@ -8,12 +8,18 @@ import onnx
 
 from wgpu_runtime.compiler.graph import Graph
 from wgpu_runtime.dtypes import Array, as_bytes
-from wgpu_runtime.graph.constant import Constant
-from wgpu_runtime.graph.inference import SMALL_ELEMENTS, infer_types
-from wgpu_runtime.graph.layer import Layer, onnx_type
-from wgpu_runtime.graph.literals import constant_value, is_constant
-from wgpu_runtime.graph.nodes import sort_layers, to_layers
-from wgpu_runtime.graph.source import Origin
+from wgpu_runtime.graph import (
+    SMALL_ELEMENTS,
+    Constant,
+    Layer,
+    Origin,
+    constant_value,
+    infer_types,
+    is_constant,
+    onnx_type,
+    sort_layers,
+    to_layers,
+)
 
 
 def literal(array: Array) -> Constant:

@@ -10,20 +10,19 @@ import onnx
 
 from wgpu_runtime.compiler.host_sizes import BoundedHostOperator
 from wgpu_runtime.dtypes import COMPUTABLE, STORABLE, Array, DType, stand_in
-from wgpu_runtime.graph.constant import Constant
-from wgpu_runtime.graph.layer import (
+from wgpu_runtime.graph import (
+    Constant,
     Layer,
+    Model,
     TensorInfo,
     info_from_array,
     info_from_onnx,
     is_tensor_type,
+    model_data,
     reads_of,
+    streamed_constants,
 )
-from wgpu_runtime.graph.model import Model, model_data
-from wgpu_runtime.graph.streaming import streamed_constants
-from wgpu_runtime.ops.control.runner import CONTROLS, Control
-from wgpu_runtime.ops.host.evaluator import HostOperator
-from wgpu_runtime.ops.registry import FUSED
+from wgpu_runtime.ops import CONTROLS, FUSED, Control, HostOperator
 
 #: Constants up to this size may be shapes or conditions, and are cheap to upload again.
 _HOST_BYTES = 4096
@@ -39,11 +38,6 @@ class Placement(enum.Enum):
     HOST = enum.auto()
 
 
-# ALIASES BEGIN
-Site = Placement
-
-
-# ALIASES END
 class Graph:
     """A model's layers, constants and types, which the passes change in place.
 
@@ -97,11 +91,6 @@ class Graph:
         constant = self.constants.get(name)
         return constant is not None and constant.dtype in STORABLE and constant.nbytes > _HOST_BYTES
 
-    # ALIASES BEGIN
-    def site(self, layer: Layer) -> Placement:
-        return self.placement(layer)
-
-    # ALIASES END
     def placement(self, layer: Layer) -> Placement:
         return self.placements.get(layer, Placement.GPU)
 

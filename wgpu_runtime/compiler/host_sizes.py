@@ -8,11 +8,17 @@ import numpy as np
 
 from wgpu_runtime.dtypes import Array
 from wgpu_runtime.errors import Error, OutOfMemoryError
-from wgpu_runtime.graph.inference import SMALL_ELEMENTS, infer_types
-from wgpu_runtime.graph.layer import Layer, TensorInfo, guess_shape, operator_name, reads_of
+from wgpu_runtime.graph import (
+    SMALL_ELEMENTS,
+    Layer,
+    TensorInfo,
+    guess_shape,
+    infer_types,
+    operator_name,
+    reads_of,
+)
 from wgpu_runtime.limits import MAX_HOST_BYTES, MAX_RANK, check_rank
-from wgpu_runtime.ops.elementwise.operators import FUSIBLE
-from wgpu_runtime.ops.host.evaluator import HostOperator
+from wgpu_runtime.ops import FUSIBLE, HostOperator
 
 #: Operators whose results are never larger than an input.
 _NEVER_GROW = frozenset(

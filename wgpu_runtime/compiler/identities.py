@@ -4,7 +4,7 @@ import dataclasses
 
 from wgpu_runtime.compiler.graph import Graph, Placement, UseDef
 from wgpu_runtime.dtypes import COMPUTABLE
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.graph import Layer
 
 
 def skip_identities(graph: Graph) -> None:

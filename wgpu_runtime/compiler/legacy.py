@@ -9,9 +9,9 @@ from onnx import helper
 from wgpu_runtime.compiler.decompositions import DECOMPOSITION_OPSETS, NodeBuilder
 from wgpu_runtime.compiler.graph import Graph
 from wgpu_runtime.dtypes import INT64
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.graph import Layer
 from wgpu_runtime.limits import MAX_RANK
-from wgpu_runtime.ops.reals import REALS, real_type
+from wgpu_runtime.ops import REALS, real_type
 
 _BROADCASTING = ("Add", "And", "Div", "Equal", "Greater", "Less", "Mul", "Or", "Pow", "Sub", "Xor")
 

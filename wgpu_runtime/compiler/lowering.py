@@ -25,12 +25,18 @@ from wgpu_runtime.compiler.subgraphs import open_subgraph
 from wgpu_runtime.compiler.validation import check_layer
 from wgpu_runtime.dtypes import FLOATS
 from wgpu_runtime.errors import Error, UnsupportedError
-from wgpu_runtime.graph.bodies import SUBGRAPH_ATTRIBUTES
-from wgpu_runtime.graph.functions import function_body
-from wgpu_runtime.graph.layer import Layer, node_of, onnx_type, operator_name, reads_of
-from wgpu_runtime.graph.nodes import to_layers
-from wgpu_runtime.graph.source import Origin
-from wgpu_runtime.ops.registry import as_custom, find_operator
+from wgpu_runtime.graph import (
+    SUBGRAPH_ATTRIBUTES,
+    Layer,
+    Origin,
+    function_body,
+    node_of,
+    onnx_type,
+    operator_name,
+    reads_of,
+    to_layers,
+)
+from wgpu_runtime.ops import as_custom, find_operator
 
 
 class Lowering:

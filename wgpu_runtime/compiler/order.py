@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 
 from wgpu_runtime.compiler.graph import Graph, Placement, UseDef
-from wgpu_runtime.graph.layer import Layer, guess_shape, reads_of
-from wgpu_runtime.memory.planner import Request, live_bytes
+from wgpu_runtime.graph import Layer, guess_shape, reads_of
+from wgpu_runtime.memory import Request, live_bytes
 
 #: Shapes are not known yet, so each open dimension is taken to be this long.
 _OPEN_DIMENSION = 64

@@ -10,7 +10,7 @@ import dataclasses
 from wgpu_runtime.compiler.decompositions import NodeBuilder
 from wgpu_runtime.compiler.folding import drop_dead_layers
 from wgpu_runtime.compiler.graph import Graph, UseDef
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.graph import Layer
 
 _SELECTIONS = (
     "Gather",

@@ -5,9 +5,8 @@ from collections import defaultdict
 from wgpu_runtime.compiler.graph import Graph, Placement
 from wgpu_runtime.dtypes import FLOATS
 from wgpu_runtime.errors import UnsupportedError, unsupported_nodes
-from wgpu_runtime.graph.layer import Layer, captures_of, operator_name, reads_of
-from wgpu_runtime.ops.refusals import refusal
-from wgpu_runtime.ops.registry import find_operator
+from wgpu_runtime.graph import Layer, captures_of, operator_name, reads_of
+from wgpu_runtime.ops import find_operator, refusal
 
 #: The control operators that copy tensor data. The others only pass values on.
 _CUTS_OR_JOINS = ("Loop", "Scan", "SplitToSequence", "ConcatFromSequence")

@@ -9,12 +9,8 @@ from wgpu_runtime.compiler.fusion.elementwise import as_formula
 from wgpu_runtime.compiler.graph import Graph, Placement, UseDef, fused_layer
 from wgpu_runtime.compiler.placement import reads_only_shape
 from wgpu_runtime.dtypes import FLOAT16, FLOAT32, Array
-from wgpu_runtime.graph.constant import Constant
-from wgpu_runtime.graph.layer import Layer, operator_name
-from wgpu_runtime.ops.elementwise.casts import cast_formula
-from wgpu_runtime.ops.elementwise.formula import IDENTITY
-from wgpu_runtime.ops.elementwise.operators import FUSIBLE
-from wgpu_runtime.ops.registry import FUSED
+from wgpu_runtime.graph import Constant, Layer, operator_name
+from wgpu_runtime.ops import FUSED, FUSIBLE, IDENTITY, cast_formula
 
 _ELEMENTWISE = f"{FUSED}.Elementwise"
 _PRODUCTS = frozenset({"MatMul", "Gemm", "Conv"})

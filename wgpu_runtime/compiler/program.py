@@ -1,22 +1,31 @@
 """A model compiled for one backend: its steps, their lifetimes, and its segments."""
 
+import dataclasses
+import functools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from wgpu_runtime.compiler.graph import Graph, Site
+from wgpu_runtime.compiler.graph import Graph, Placement
+from wgpu_runtime.compiler.inline import branch_arguments, run_branch
 from wgpu_runtime.compiler.passes import run_passes
-from wgpu_runtime.compiler.placement import host_reads
+from wgpu_runtime.compiler.placement import host_reads, reads_only_shape
+from wgpu_runtime.compiler.step import Argument, Step, Use
 from wgpu_runtime.errors import InputError, suggest
-from wgpu_runtime.gpu.lock import LOCK
-from wgpu_runtime.graph.layer import Layer
-from wgpu_runtime.graph.model import Model
-from wgpu_runtime.ops.control.runner import Control
-from wgpu_runtime.ops.host.evaluator import HostOperator
-from wgpu_runtime.ops.registry import Operator, Packing, find_operator, revision
+from wgpu_runtime.gpu import LOCK
+from wgpu_runtime.graph import (
+    Layer,
+    Model,
+    captures_of,
+    is_optional_type,
+    model_data,
+    node_of,
+    reads_of,
+)
+from wgpu_runtime.ops import Call, HostOperator, find_operator, revision
+from wgpu_runtime.pytrees import key_of
 
-_MAX_PROGRAMS = 8
 #: An If within a plan is one step, whose tensors cannot share memory. Longer branches get plans.
 _MAX_INLINE_STEPS = 64
 
@@ -38,28 +47,6 @@ class HostLayer(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
-    index: int
-    layer: Layer
-    site: Site
-    operator: Operator | HostOperator | Control
-    #: For the constant inputs that the operator wants rearranged, by position.
-    packings: Mapping[int, Packing]
-    #: The values that nothing reads after this step.
-    dying: tuple[str, ...]
-    #: The values that it needs on the host.
-    host_reads: tuple[str, ...]
-    #: Its subgraphs, by attribute name.
-    bodies: Mapping[str, "Program"]
-    #: False if it must see real data as it runs.
-    recordable: bool
-
-    @property
-    def title(self) -> str:
-        return f"the layer {self.layer.name!r} ({self.layer.op_type})"
-
-
-@dataclass(frozen=True, eq=False)
 class Segment:
     """Steps that need no value back from the device, so they can be planned and replayed as one.
 
@@ -70,10 +57,18 @@ class Segment:
     recordable: bool
     #: What it reads from before it, constants apart. Those `by_value` shape its work.
     imports: tuple[str, ...]
-    by_value: frozenset[str]
+    by_value: tuple[str, ...]
     exports: tuple[str, ...]
     #: The imports that nothing reads after it.
     consumed: tuple[str, ...]
+
+    @functools.cached_property
+    def imported(self) -> frozenset[str]:
+        return frozenset(self.imports)
+
+    @functools.cached_property
+    def by_shape(self) -> frozenset[str]:
+        return self.imported.difference(self.by_value)
 
 
 class Program:
@@ -83,22 +78,26 @@ class Program:
         self.outputs = graph.outputs
         self.layers = tuple(graph.layers)
         self.steps = _make_steps(graph, on_gpu)
-        self.step_of = {step.layer: step for step in self.steps}
         self.segments = tuple(_segment(steps, graph) for steps in _cut(self.steps, graph))
-        read = {name for layer in self.layers for name in layer._reads}.union(self.outputs)
+        self.step_of = {x.layer: (x, segment) for segment in self.segments for x in segment.steps}
+        _share_calls(self.segments, graph)
+        read = {name for layer in self.layers for name in reads_of(layer)}.union(self.outputs)
         self.inputs = tuple(name for name in graph.inputs if name in read)
         self.input_set, self.output_set = frozenset(self.inputs), frozenset(self.outputs)
         #: Of a subgraph: all that it takes and gives.
         self.parameters = tuple(map(graph.type_of, graph.inputs))
         self.results = graph.declared_outputs
-        self.optional_inputs = frozenset(info for info in self.parameters if info._is_optional)
+        self.optional_inputs = frozenset(info for info in self.parameters if is_optional_type(info))
         self.constants = {name: graph.constants[name] for name in read & graph.constants.keys()}
+        made = {name for layer in self.layers for name in layer.outputs}
+        #: Of a subgraph: what it reads from the graphs around it.
+        self.captures = tuple(sorted(read - made - self.constants.keys() - {*graph.inputs}))
         #: The values that its own kernels read.
-        self.device_reads = frozenset(name for name, _ in self._operands())
+        self.device_reads = frozenset(x.name for x in self._device_arguments())
         # Control flow hands a constant on from the host, or a large one from the device.
         is_subgraph = bool(self.results)
         handed_on = {*self.outputs} if is_subgraph else set()
-        handed_on.update(x for s in self.steps if graph.control(s.layer) for x in s.layer.inputs)
+        handed_on.update(x for s in self.steps if s.control for x in s.layer.inputs)
         self.weights = frozenset(filter(graph.is_weight, handed_on if on_gpu else ()))
         #: The constants that the host reads at run time.
         self.host_constants = self.constants.keys() & {
@@ -115,16 +114,12 @@ class Program:
                 self.host_constants |= body.host_constants
                 self.host_reasons.update(body.host_reasons)
 
-    def _operands(self) -> Iterator[tuple[str, Packing | None]]:
-        for step in self.steps:
-            if isinstance(step.operator, Operator):
-                for index, name in enumerate(step.layer.inputs):
-                    if index not in step.operator.host_inputs:
-                        yield name, step.packings.get(index)
+    def _device_arguments(self) -> Iterator[Argument]:
+        return (x for step in self.steps for x in step.arguments if x and x.use is Use.DEVICE)
 
-    def device_constants(self) -> Iterator[tuple[str, Packing | None]]:
-        yield from (operand for operand in self._operands() if operand[0] in self.constants)
-        yield from ((name, None) for name in sorted(self.weights))
+    def device_constants(self) -> Iterator[Argument]:
+        yield from (x for x in self._device_arguments() if x.name in self.constants)
+        yield from (Argument(name, Use.DEVICE) for name in sorted(self.weights))
         for step in self.steps:
             for body in step.bodies.values():
                 yield from body.device_constants()
@@ -141,7 +136,7 @@ def compile_program(model: Model, outputs: Sequence[str], options: Options) -> P
     """The model's workers share their programs, which hold nothing of a device."""
     key = tuple(outputs), options, revision()
     with LOCK:
-        program: Program | None = model._programs.pop(key, None)
+        program: Program | None = model_data(model).programs.get(key)
     if program is None:
         _check_outputs(model, outputs)
         graph = Graph(model, outputs, options.float64)
@@ -154,15 +149,13 @@ def compile_program(model: Model, outputs: Sequence[str], options: Options) -> P
         )
         program = Program(graph, options.on_gpu)
     with LOCK:
-        model._programs[key] = program
-        if len(model._programs) > _MAX_PROGRAMS:
-            model._programs.popitem(last=False)
+        model_data(model).programs[key] = program
     return program
 
 
 def _check_outputs(model: Model, outputs: Sequence[str]) -> None:
     known = {name for layer in model.layers for name in layer.outputs if name}
-    known.update(model.inputs, model._weights.layouts)
+    known.update(model.inputs, model_data(model).weights.specs)
     for name in outputs:
         if name not in known:
             raise InputError(
@@ -175,34 +168,83 @@ def _make_steps(graph: Graph, on_gpu: bool) -> tuple[Step, ...]:
     last_use = {
         name: index
         for index, layer in enumerate(graph.layers)
-        for name in (*layer._reads, *layer.outputs)
+        for name in (*reads_of(layer), *layer.outputs)
     }
     dying = defaultdict(list)
     for name in sorted(last_use.keys() - {"", *graph.outputs}):
         dying[last_use[name]].append(name)
-    steps = []
-    for index, layer in enumerate(graph.layers):
-        site, packings = graph.site(layer), {}
-        operator = graph.control(layer) or (
-            find_operator(layer) if site is Site.GPU else graph.host_operator(layer)
-        )
+    return tuple(
+        _make_step(graph, on_gpu, index, layer, tuple(dying[index]))
+        for index, layer in enumerate(graph.layers)
+    )
+
+
+def _make_step(
+    graph: Graph, on_gpu: bool, index: int, layer: Layer, dying: tuple[str, ...]
+) -> Step:
+    placement, control = graph.placement(layer), graph.control(layer)
+    bodies = {name: Program(x, on_gpu) for name, x in graph.subgraphs.get(layer, {}).items()}
+    arguments: tuple[Argument | None, ...] = ()
+    recordable = on_gpu and placement is not Placement.HOST
+    if (
+        control
+        and recordable
+        and layer.op_type == "If"
+        and _fits_in_a_plan(graph, layer, bodies.values())
+    ):
+        needed, control = branch_arguments(list(bodies.values())), None
+        call = Call(run_branch, {**bodies, "arguments": needed})
+        arguments = Argument(layer.inputs[0], Use.HOST), *needed
+    elif control:
+        call, recordable = Call(control.run), False
+    elif placement is Placement.GPU:
+        operator = find_operator(layer)
         assert operator is not None
-        if isinstance(operator, Operator) and operator.pack:
-            constants = enumerate(graph.constants.get(name) for name in layer.inputs)
-            packings = dict(operator.pack(layer, {i: c.shape for i, c in constants if c}))
-        bodies = {name: Program(x, on_gpu) for name, x in graph.subgraphs.get(layer, {}).items()}
-        if isinstance(operator, Control):
-            recordable = layer.op_type == "If" and _fits_in_a_plan(graph, layer, bodies.values())
-        else:
-            reads_back = isinstance(operator, Operator) and operator.reads_back
-            recordable = site is not Site.HOST and not reads_back
-        details = tuple(dying[index]), host_reads(graph, layer), bodies, recordable
-        steps.append(Step(index, layer, site, operator, packings, *details))
-    return tuple(steps)
+        constants = enumerate(graph.constants.get(name) for name in layer.inputs)
+        packings = (
+            operator.pack(layer, {i: c.shape for i, c in constants if c}) if operator.pack else {}
+        )
+        arguments = tuple(
+            Argument(name, Use.HOST if at in operator.host_inputs else Use.DEVICE, packings.get(at))
+            if name
+            else None
+            for at, name in enumerate(layer.inputs)
+        )
+        call = Call(operator, layer.attributes, layer.opset, is_cached=not operator.reads_back)
+        recordable = not operator.reads_back
+    else:
+        use = Use.SHAPE if reads_only_shape(layer) else Use.HOST
+        arguments = tuple(Argument(name, use) for name in reads_of(layer))
+        call = Call(_on_host, {"operator": graph.host_operator(layer)})
+    details = control, bodies, dying, host_reads(graph, layer), recordable
+    return Step(index, layer, placement, call, arguments, *details)
+
+
+def _on_host(ctx: object, *inputs: Any, operator: HostOperator) -> list[Any]:
+    return operator(*inputs)
+
+
+def _share_calls(segments: Iterable[Segment], graph: Graph) -> None:
+    """Complete each step's call, and give steps whose calls are equal the same one."""
+    calls: dict[Hashable, Call] = {}
+    for segment in segments:
+        exports = set(segment.exports)
+        for step in segment.steps:
+            layer, call = step.layer, step.call
+            title = step.title * getattr(call.function, "titled", False)
+            dense = tuple(name in exports for name in layer.outputs)
+            call = dataclasses.replace(call, dense=dense, title=title)
+            key: Hashable = call.function, call.opset, dense, title, key_of(dict(call.attributes))
+            if call.function is _on_host and (node := node_of(layer)) and not captures_of(layer):
+                # Each layer has an evaluator of its own, which is made from these.
+                attributes = [each.SerializeToString() for each in node.attribute]
+                ends = [list(map(bool, layer.inputs)), list(map(graph.dtype, layer.outputs))]
+                key = layer.domain, layer.op_type, layer.opset, dense, key_of([attributes, ends])
+            step.call = calls.setdefault(key, call)
 
 
 def _fits_in_a_plan(graph: Graph, layer: Layer, branches: Iterable[Program]) -> bool:
-    return all(map(graph.is_tensor, (*layer._captures, *layer.outputs))) and all(
+    return all(map(graph.is_tensor, (*captures_of(layer), *layer.outputs))) and all(
         len(branch.segments) <= 1
         and all(step.recordable for step in branch.steps)
         and len(list(branch.all_steps())) <= _MAX_INLINE_STEPS
@@ -221,14 +263,14 @@ def _cut(steps: Sequence[Step], graph: Graph) -> list[list[Step]]:
         runs[-1].append(step)
         if not step.recordable:
             runs.append([])
-        elif step.site is Site.GPU:
+        elif step.placement is Placement.GPU:
             on_device.update(set(step.layer.outputs) - (graph.static if step.bodies else set()))
     return [run for run in runs if run]
 
 
 def _segment(steps: Sequence[Step], graph: Graph) -> Segment:
     made = dict.fromkeys(name for step in steps for name in step.layer.outputs if name)
-    read = dict.fromkeys(name for step in steps for name in step.layer._reads)
+    read = dict.fromkeys(name for step in steps for name in reads_of(step.layer))
     dying = {name for step in steps for name in step.dying}
     imports = tuple(name for name in read if name not in made and name not in graph.constants)
     on_host = {name for step in steps for name in step.host_reads}
@@ -236,7 +278,7 @@ def _segment(steps: Sequence[Step], graph: Graph) -> Segment:
         steps=tuple(steps),
         recordable=steps[0].recordable,
         imports=imports,
-        by_value=frozenset(on_host.intersection(imports)),
+        by_value=tuple(name for name in imports if name in on_host),
         exports=tuple(name for name in made if name not in dying),
         consumed=tuple(name for name in imports if name in dying),
     )

@@ -8,11 +8,17 @@ from onnx import helper
 
 from wgpu_runtime.compiler.fragments import add_nodes, literal
 from wgpu_runtime.compiler.graph import Graph
-from wgpu_runtime.graph.bodies import body_input_types
-from wgpu_runtime.graph.layer import Layer, TensorInfo, captures_of, info_from_onnx, onnx_type
-from wgpu_runtime.graph.nodes import rename_values
-from wgpu_runtime.graph.source import Origin
-from wgpu_runtime.graph.weights import read_tensor
+from wgpu_runtime.graph import (
+    Layer,
+    Origin,
+    TensorInfo,
+    body_input_types,
+    captures_of,
+    info_from_onnx,
+    onnx_type,
+    read_tensor,
+    rename_values,
+)
 
 
 def open_subgraph(graph: Graph, layer: Layer, attribute: str, outputs: Sequence[str] = ()) -> Graph:

@@ -5,8 +5,7 @@ from typing import NamedTuple
 from wgpu_runtime.compiler.graph import Placement
 from wgpu_runtime.compiler.program import Options, compile_program
 from wgpu_runtime.errors import UnsupportedError, node_reasons
-from wgpu_runtime.graph.layer import operator_name
-from wgpu_runtime.graph.model import Model
+from wgpu_runtime.graph import Model, operator_name
 
 
 class Support(NamedTuple):
@@ -32,7 +31,9 @@ def operator_support(model: Model) -> list[Support]:
         default = "nothing", "folded or unused"
         places = {Placement.STATIC: "shapes", Placement.GPU: "gpu", Placement.HOST: "host"}
         # A node that became several layers gets the worst placement among them.
-        for step in sorted(program.all_steps(), key=lambda step: list(places).index(step.site)):
-            entry = places[step.site], program.host_reasons.get(step.layer, "")
+        for step in sorted(
+            program.all_steps(), key=lambda step: list(places).index(step.placement)
+        ):
+            entry = places[step.placement], program.host_reasons.get(step.layer, "")
             found.update(dict.fromkeys(step.layer.sources, entry))
     return [Support(operator_name(x), *found.get(x.name, default)) for x in model.layers]

@@ -15,8 +15,8 @@ import onnx
 from wgpu_runtime.compiler.graph import Graph
 from wgpu_runtime.dtypes import DType
 from wgpu_runtime.errors import ModelError, UnsupportedError
-from wgpu_runtime.graph.layer import Layer, node_of, onnx_type, operator_name
-from wgpu_runtime.ops.registry import OPERATORS
+from wgpu_runtime.graph import Layer, node_of, onnx_type, operator_name
+from wgpu_runtime.ops import OPERATORS
 
 _REAL, _INTEGER, _BOOL = "floating-point numbers", "integers", "booleans"
 _KINDS = {

@@ -19,11 +19,8 @@ from onnx import helper
 
 from wgpu_runtime.compiler.graph import Graph, Placement
 from wgpu_runtime.dtypes import FLOAT16, FLOAT32, FLOATS, DType
-from wgpu_runtime.graph.constant import Constant
-from wgpu_runtime.graph.layer import Layer, info_from_onnx, operator_name, reads_of
-from wgpu_runtime.graph.nodes import to_layers
-from wgpu_runtime.ops.elementwise.operators import FUSIBLE
-from wgpu_runtime.ops.registry import FUSED
+from wgpu_runtime.graph import Constant, Layer, info_from_onnx, operator_name, reads_of, to_layers
+from wgpu_runtime.ops import FUSED, FUSIBLE
 
 _MOVES = frozenset(
     {"Concat", "Expand", "Flatten", "Gather", "Identity", "Pad", "Reshape", "Slice", "Split"}

@@ -6,20 +6,28 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wgpu_runtime.callers import warn
 from wgpu_runtime.custom.bindings import fit
-from wgpu_runtime.custom.launch import Range, UserLaunch
+from wgpu_runtime.custom.launch import user_dispatch
 from wgpu_runtime.custom.reflection import EntryPoint, Overrides, reflect, workgroup_of
 from wgpu_runtime.custom.rewriting import Variant
 from wgpu_runtime.custom.wgsl_types import Type
 from wgpu_runtime.dtypes import FLOAT64, INT64, STORABLE, UINT8, UINT32
 from wgpu_runtime.errors import InputError, UnsupportedError
-from wgpu_runtime.gpu.target import ALIGNMENT, BASELINE_LIMITS, MAX_GROUPS_PER_AXIS
-from wgpu_runtime.ops.context import Context
-from wgpu_runtime.ops.elementwise.casts import cast_formula
-from wgpu_runtime.ops.elementwise.kernel import THREADS, copy, copy_into, dense, evaluate, fill
-from wgpu_runtime.ops.registry import CUSTOM, operator
-from wgpu_runtime.ops.view import View, dense_strides
+from wgpu_runtime.gpu import ALIGNMENT, BASELINE_LIMITS, MAX_GROUPS_PER_AXIS, Span
+from wgpu_runtime.ops import (
+    CUSTOM,
+    THREADS,
+    Context,
+    View,
+    cast_formula,
+    copy,
+    copy_into,
+    dense,
+    dense_strides,
+    evaluate,
+    fill,
+    operator,
+)
 from wgpu_runtime.sizes import ceil_div, format_bytes, round_up
 
 #: Uniforms travel with the command up to these limits, and beyond them in storage buffers. One
@@ -29,7 +37,7 @@ _MAX_INLINE_BYTES = 8192
 _UNIFORM, _OVERRIDE = "uniform.", "override."
 
 
-class Call(NamedTuple):
+class KernelCall(NamedTuple):
     """All of a kernel's call but its tensors."""
 
     entry: EntryPoint
@@ -49,7 +57,7 @@ class Call(NamedTuple):
         }
 
 
-def launch_kernel(ctx: Context, call: Call, views: Mapping[str, View]) -> None:
+def launch_kernel(ctx: Context, call: KernelCall, views: Mapping[str, View]) -> None:
     """Written views change in place. They overlap no other view, and may have any strides."""
     entry = call.entry
     _check_grid(call)
@@ -63,9 +71,13 @@ def launch_kernel(ctx: Context, call: Call, views: Mapping[str, View]) -> None:
             )
     if 0 in call.grid:
         return
-    bound = {name: _bindable(ctx, view, fits[name][0]) for name, view in views.items()}
+    bound: dict[str, View] = {}
+    for name, view in views.items():
+        # In a buffer with a written binding all are writable, and so they must not overlap.
+        is_repeated = not view.data.readonly and any(x.data is view.data for x in bound.values())
+        bound[name] = _bindable(ctx, view, fits[name][0], is_repeated)
     ranges = {
-        name: Range(view.data._place, view.offset * view.dtype.itemsize, fits[name][0])
+        name: Span(view.data.number, view.offset * view.dtype.itemsize, fits[name][0])
         for name, view in bound.items()
     }
     inline: dict[str, bytes] = {}
@@ -76,11 +88,11 @@ def launch_kernel(ctx: Context, call: Call, views: Mapping[str, View]) -> None:
             inline[name], room = data, room - round_up(len(data), ALIGNMENT)
         else:
             bound[name] = ctx.upload(np.frombuffer(data + bytes(-len(data) % 4), UINT32))
-            ranges[name] = Range(bound[name].data._place, 0, bound[name].size * 4)
+            ranges[name] = Span(bound[name].data.number, 0, bound[name].size * 4)
     padded = tuple((name, surplus) for name, (_, surplus) in fits.items() if surplus)
     folded = max(call.grid) > MAX_GROUPS_PER_AXIS
     variant = Variant(entry, call.overrides, tuple(inline), tuple(ranges), padded, folded)
-    ctx.launch(UserLaunch(variant, (*inline.values(),), (*ranges.values(),), call.grid, warn))
+    ctx.dispatches.append(user_dispatch(variant, [*inline.values()], ranges.values(), call.grid))
     for name, view in views.items():
         if entry.bindings[name].written and bound[name] is not view:
             copy_into(ctx, bound[name], view)
@@ -111,7 +123,7 @@ def _converted(ctx: Context, entry: EntryPoint, name: str, view: View) -> View:
     return narrow
 
 
-def _check_grid(call: Call) -> None:
+def _check_grid(call: KernelCall) -> None:
     size = workgroup_of(call.entry, call.overrides).size
     too_long = any(count * each >= 1 << 32 for count, each in zip(call.grid, size, strict=True))
     if too_long or math.prod(call.grid) > MAX_GROUPS_PER_AXIS**2:
@@ -122,12 +134,12 @@ def _check_grid(call: Call) -> None:
         )
 
 
-def _bindable(ctx: Context, view: View, nbytes: int) -> View:
+def _bindable(ctx: Context, view: View, nbytes: int, must_copy: bool) -> View:
     """The view, or a copy that is row-major, aligned, and followed by zeros up to `nbytes`."""
     size = view.dtype.itemsize
-    start = view.offset * size + (view.data._place.offset if view.data._maybe_device else 0)
     if view.size * size == nbytes:
-        return view if view.is_dense and start % ALIGNMENT == 0 else copy(ctx, view)
+        is_ready = view.is_dense and view.offset * size % ALIGNMENT == 0 and not must_copy
+        return view if is_ready else copy(ctx, view)
     room = ctx.empty((ceil_div(nbytes, size),), view.dtype)
     fill(ctx, room.sliced(0, view.size, room.size - view.size), 0)
     staged = room.restrided(view.shape, dense_strides(view.shape))
@@ -136,7 +148,7 @@ def _bindable(ctx: Context, view: View, nbytes: int) -> View:
 
 
 @operator("Kernel", domain=CUSTOM, types=STORABLE)
-def kernel(ctx: Context, *inputs: View | None, **attributes: Any) -> list[View]:
+def run_kernel(ctx: Context, *inputs: View | None, **attributes: Any) -> list[View]:
     """Gives the written bindings as they are afterwards."""
     if ctx.opset != 1:
         raise UnsupportedError(f"its format has version {ctx.opset}; upgrade wgpu-runtime")
@@ -155,7 +167,7 @@ def kernel(ctx: Context, *inputs: View | None, **attributes: Any) -> list[View]:
 
 def _read_node(
     inputs: Sequence[View | None], attributes: Mapping[str, Any]
-) -> tuple[Call, dict[str, View]]:
+) -> tuple[KernelCall, dict[str, View]]:
     """A file may hold anything."""
 
     def named(prefix: str) -> dict[str, Any]:
@@ -179,4 +191,4 @@ def _read_node(
         and entry.required <= overrides.keys() <= set(entry.overrides)
     ):
         raise InputError("its inputs and attributes do not match its source")
-    return Call(entry, uniforms, tuple(overrides.items()), (x, y, z)), views
+    return KernelCall(entry, uniforms, tuple(overrides.items()), (x, y, z)), views

@@ -7,25 +7,34 @@ from typing import Any
 
 import numpy as np
 
-from wgpu_runtime.arrays.primitives import apply_many, assign, is_tracing
-from wgpu_runtime.arrays.traced import Traced
+from wgpu_runtime.arrays import (
+    Traced,
+    apply_many,
+    assign,
+    cell_of,
+    is_tracing,
+    replayer_for,
+    value_of,
+)
 from wgpu_runtime.custom.bindings import takes_type
-from wgpu_runtime.custom.kernel_operator import Call, launch_kernel
+from wgpu_runtime.custom.kernel_operator import KernelCall, launch_kernel
 from wgpu_runtime.custom.launch import check_source
 from wgpu_runtime.custom.reflection import Binding, reflect, workgroup_of
 from wgpu_runtime.custom.uniforms import numbers, pack
 from wgpu_runtime.custom.wgsl_types import Type
 from wgpu_runtime.dtypes import Array
 from wgpu_runtime.errors import InputError, UnsupportedError, suggest
-from wgpu_runtime.gpu.adapters import NoAdapterError
-from wgpu_runtime.gpu.lock import LOCK
-from wgpu_runtime.memory.arrays import as_array, is_python_data
-from wgpu_runtime.memory.buffer_data import BufferTensorData
-from wgpu_runtime.memory.device import default_device
-from wgpu_runtime.memory.tensor import Tensor
-from wgpu_runtime.ops.elementwise.kernel import copy
-from wgpu_runtime.ops.registry import CUSTOM
-from wgpu_runtime.runtime.eager import EagerContext
+from wgpu_runtime.gpu import LOCK, NoAdapterError
+from wgpu_runtime.memory import (
+    Tensor,
+    as_array,
+    check_writable,
+    default_device,
+    gpu_of,
+    is_python_data,
+    shares_memory,
+)
+from wgpu_runtime.ops import CUSTOM, Call, Context, View
 from wgpu_runtime.sizes import ceil_div
 
 __all__ = ["kernel"]
@@ -46,7 +55,7 @@ def kernel(wgsl: str, entry_point: str | None = None) -> "Kernel":
         )
     # Another device may have the feature that the default one lacks.
     with contextlib.suppress(NoAdapterError, UnsupportedError):
-        check_source(default_device()._gpu, wgsl)
+        check_source(gpu_of(default_device()), wgsl)
     return Kernel(wgsl, entry_point)
 
 
@@ -80,7 +89,7 @@ class Kernel:
             for name in entry.overrides
             if name in arguments
         )
-        grid = self._grid(threads, workgroups, workgroup_of(entry, overrides).size)
+        grid = self._workgroups(threads, workgroups, workgroup_of(entry, overrides).size)
         uniforms, operands = {}, {}
         for name, binding in entry.bindings.items():
             if binding.is_uniform and not isinstance(arguments[name], Tensor):
@@ -88,7 +97,7 @@ class Kernel:
             else:
                 operands[name] = self._operand(binding, arguments[name])
         run = _add_to_trace if is_tracing() else _run_now
-        run(Call(entry, uniforms, overrides, grid), operands)
+        run(KernelCall(entry, uniforms, overrides, grid), operands)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Kernel, (self._entry.module.source, self._entry.function.name)
@@ -117,7 +126,7 @@ class Kernel:
         usage = "".join(f"{name}=..., " for name in needed)
         raise InputError(f"T{entry.title[1:]} {problem} Call it with ({usage}threads=...).")
 
-    def _grid(
+    def _workgroups(
         self, threads: Counts | None, workgroups: Counts | None, size: Sequence[int]
     ) -> tuple[int, ...]:
         if (threads is None) == (workgroups is None):
@@ -157,10 +166,10 @@ def _is_count(value: object) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool) and bool(value >= 0)
 
 
-def _add_to_trace(call: Call, operands: Mapping[str, Tensor | Array]) -> None:
+def _add_to_trace(call: KernelCall, operands: Mapping[str, Tensor | Array]) -> None:
     bindings = call.entry.bindings
     written = {name: x for name, x in operands.items() if bindings[name].written}
-    cells = {name: x._cell for name, x in written.items() if isinstance(x, Traced)}
+    cells = {name: cell_of(x) for name, x in written.items() if isinstance(x, Traced)}
     for name, other in itertools.combinations(cells, 2):
         if cells[name] is cells[other]:
             raise _written_twice(call, name, other)
@@ -176,41 +185,38 @@ def _add_to_trace(call: Call, operands: Mapping[str, Tensor | Array]) -> None:
         assign(target, result)
 
 
-def _written_twice(call: Call, name: str, other: str) -> InputError:
+def _written_twice(call: KernelCall, name: str, other: str) -> InputError:
     return InputError(
         f"{name!r} and {other!r} of {call.entry.title} are both read_write, and were given the "
         "same memory. Pass two tensors, or use one binding."
     )
 
 
-def _run_now(call: Call, operands: Mapping[str, Tensor | Array]) -> None:
+def _run_now(call: KernelCall, operands: Mapping[str, Tensor | Array]) -> None:
     entry = call.entry
     with LOCK:
-        held = {name: x.data for name, x in operands.items() if isinstance(x, Tensor)}
-        on_device = {name: x for name, x in held.items() if isinstance(x, BufferTensorData)}
+        on_device = {n: x for n, x in operands.items() if isinstance(x, Tensor) and x.data.on_gpu}
         written = {name: x for name, x in on_device.items() if entry.bindings[name].written}
         first = next(iter({**written, **on_device}.values()), None)
-        device = first._device if first else default_device()
-        for name, data in on_device.items():
-            if data._device is not device:
+        for name, tensor in on_device.items():
+            if first is not None and tensor.device is not first.device:
                 raise InputError(
                     f"The tensor for {name!r} of {entry.title} is on another device than the "
                     "rest. Upload it with wgpu_runtime.tensor(tensor.numpy(), device)."
                 )
-        ctx = EagerContext(device, first._pool if first else device._pool, entry.title)
-        views = {
-            name: ctx.view_of(x) if isinstance(x, Tensor) else ctx.upload(x)
-            for name, x in operands.items()
-        }
-        for name, data in written.items():
-            data._check_writable()
+        replayer = replayer_for(entry.title, [first])
+        values = {name: value_of(replayer, x) for name, x in {**written, **operands}.items()}
+        for name, tensor in written.items():
+            check_writable(tensor)
             for other in on_device.keys() - {name}:
-                if not data._overlaps(on_device[other]):
-                    continue
-                if other in written:
-                    raise _written_twice(call, name, other)
-                views[other] = copy(ctx, views[other])
-        launch_kernel(ctx, call, views)
-        for name, operand in operands.items():
-            if isinstance(operand, Tensor) and name in written:
-                ctx.wrote(operand)
+                if shares_memory(tensor, on_device[other]):
+                    if other in written:
+                        raise _written_twice(call, name, other)
+                    values[other] = replayer.copy(values[other])
+
+        def launch(ctx: Context, *views: View) -> None:
+            launch_kernel(ctx, call, dict(zip(operands, views, strict=True)))
+
+        replayer.call(Call(launch, dense=(), is_cached=False), *map(values.get, operands))
+        for name, tensor in written.items():
+            replayer.wrote(tensor, values[name])

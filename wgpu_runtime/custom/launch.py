@@ -3,86 +3,90 @@
 import math
 import re
 import struct
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
-from wgpu_runtime.custom.reflection import largest_thread_variable, reading, workgroup_of
+from wgpu_runtime.callers import warn
+from wgpu_runtime.custom.reflection import (
+    EntryPoint,
+    largest_thread_variable,
+    reading,
+    workgroup_of,
+)
 from wgpu_runtime.custom.rewriting import ENTRY_POINT, Variant, rewrite
 from wgpu_runtime.custom.wgsl_syntax import MAX_CHAIN, MAX_NESTING, first_too_deep
 from wgpu_runtime.custom.wgsl_types import glsl_layout
 from wgpu_runtime.errors import InputError, UnsupportedError
-from wgpu_runtime.gpu import native
-from wgpu_runtime.gpu.buffer import Window
-from wgpu_runtime.gpu.kernel import render_template
-from wgpu_runtime.gpu.launch import Place
-from wgpu_runtime.gpu.lock import LOCK
-from wgpu_runtime.gpu.pipelines import Layout, Pipeline
-from wgpu_runtime.gpu.queue import Dispatch
-from wgpu_runtime.gpu.target import ALIGNMENT, MAX_GROUPS_PER_AXIS
+from wgpu_runtime.gpu import (
+    ALIGNMENT,
+    LOCK,
+    MAX_GROUPS_PER_AXIS,
+    BindGroupLayout,
+    Dispatch,
+    Gpu,
+    Pipeline,
+    Range,
+    Span,
+    native,
+    render_template,
+)
 from wgpu_runtime.sizes import ceil_div, round_up
-
-if TYPE_CHECKING:
-    from wgpu_runtime.gpu.gpu import Gpu
 
 #: Larger variables keep a driver's compiler busy for minutes. WGSL promises the smaller size.
 _SOFTWARE_THREAD_BYTES, _THREAD_BYTES = 8 << 10, 512 << 10
 _PROBE_ROUNDS = 100_000
 
 
-class Range(NamedTuple):
-    place: Place
-    offset: int
-    nbytes: int
+@dataclass(frozen=True)
+class UserKernel:
+    """The `kernel` of a user's `Dispatch`."""
 
+    variant: Variant
 
-class UserLaunch(NamedTuple):
-    kernel: Variant
-    #: One for each of the variant's uniforms, and for each of its buffers.
-    uniforms: tuple[bytes, ...]
-    ranges: tuple[Range, ...]
-    grid: tuple[int, ...]
-    warn: Callable[[str], None]
-
-    def bind(self, gpu: "Gpu") -> Dispatch:
-        variant, uniforms, (x, y, z) = self.kernel, self.uniforms, self.grid
-        windows = tuple(Window(p.buffer, p.offset + at, nbytes) for p, at, nbytes in self.ranges)
+    def pipeline(self, gpu: Gpu, ranges: Sequence[Range]) -> Pipeline:
+        variant = self.variant
         is_written = [variant.entry.bindings[name].written for name in variant.buffers]
-        pairs = list(zip((id(w.buffer.handle) for w in windows), is_written, strict=True))
+        pairs = list(zip((bound.buffer for bound in ranges), is_written, strict=True))
         if any((buffer, True) in pairs for buffer, written in pairs if not written):
             variant = variant._replace(all_writable=True)
-        if variant.folded:
-            uniforms += (struct.pack("<3I", x, y, z),)
-            rows = ceil_div(x * y * z, MAX_GROUPS_PER_AXIS)
-            x, y, z = ceil_div(x * y * z, rows), rows, 1
-        with LOCK:
-            pipeline = gpu.pipelines.users_pipeline(variant, lambda: _compile(gpu, variant))
-            try:
-                bind_group = gpu.pipelines.bind_group(pipeline.access, windows)
-            except native.WgpuError as error:
-                raise InputError(
-                    f"The device refused the tensors of {variant.entry.title}.\n{_tidied(error)}"
-                ) from None
-            self._warn_of_cut_loops(gpu)
-        block = b"".join(each.ljust(round_up(len(each), ALIGNMENT), b"\0") for each in uniforms)
-        buffers = tuple(window.buffer for window in windows)
-        return Dispatch(pipeline.handle, bind_group, block, x, y, buffers, z, len(uniforms))
+        pipeline = gpu.pipelines.users_pipeline(variant, lambda: _compile(gpu, variant))
+        _warn_of_cut_loops(gpu, variant.entry)
+        return pipeline
 
-    def _warn_of_cut_loops(self, gpu: "Gpu") -> None:
-        entry, pipelines = self.kernel.entry, gpu.pipelines
-        if entry in pipelines.checked_for_loops:
-            return
-        if entry.has_loops and gpu.adapter.kind == "software":
-            rounds = pipelines.loop_rounds = pipelines.loop_rounds or _count_rounds(gpu)
-            if rounds < _PROBE_ROUNDS:
-                self.warn(
-                    f"This adapter's driver ends a thread's loops in silence after {rounds:,} "
-                    f"rounds in all, and {entry.title} has loops. If they can run for longer, "
-                    "spread the work over more threads, or use a newer Mesa or a GPU."
-                )
-        pipelines.checked_for_loops.add(entry)
+    def refusal(self, error: Exception) -> InputError:
+        title = self.variant.entry.title
+        return InputError(f"The device refused the tensors of {title}.\n{_tidied(error)}")
 
 
-def check_source(gpu: "Gpu", source: str) -> None:
+def user_dispatch(
+    variant: Variant, uniforms: Sequence[bytes], spans: Iterable[Span], grid: Sequence[int]
+) -> Dispatch:
+    """With one of `uniforms` for each of the variant's, and a span for each of its buffers."""
+    x, y, z = grid
+    if variant.folded:
+        uniforms = *uniforms, struct.pack("<3I", x, y, z)
+        rows = ceil_div(x * y * z, MAX_GROUPS_PER_AXIS)
+        x, y, z = ceil_div(x * y * z, rows), rows, 1
+    block = b"".join(each.ljust(round_up(len(each), ALIGNMENT), b"\0") for each in uniforms)
+    return Dispatch(UserKernel(variant), tuple(spans), block, (x, y, z))
+
+
+def _warn_of_cut_loops(gpu: Gpu, entry: EntryPoint) -> None:
+    pipelines = gpu.pipelines
+    if entry in pipelines.checked_for_loops:
+        return
+    if entry.has_loops and gpu.adapter.kind == "software":
+        rounds = pipelines.loop_rounds = pipelines.loop_rounds or _count_rounds(gpu)
+        if rounds < _PROBE_ROUNDS:
+            warn(
+                f"This adapter's driver ends a thread's loops in silence after {rounds:,} "
+                f"rounds in all, and {entry.title} has loops. If they can run for longer, "
+                "spread the work over more threads, or use a newer Mesa or a GPU."
+            )
+    pipelines.checked_for_loops.add(entry)
+
+
+def check_source(gpu: Gpu, source: str) -> None:
     """Compile the source as it was written, so that an error shows the user's own lines."""
     gpu.check()
     if line := first_too_deep(source):
@@ -109,7 +113,7 @@ def _tidied(error: Exception) -> str:
     return re.sub(r" naga::.*", "", text.split("\n\n\n")[0]).strip()
 
 
-def _compile(gpu: "Gpu", variant: Variant) -> Pipeline:
+def _compile(gpu: Gpu, variant: Variant) -> Pipeline:
     entry = variant.entry
     check_source(gpu, entry.module.source)
     _check_limits(gpu, variant)
@@ -121,7 +125,7 @@ def _compile(gpu: "Gpu", variant: Variant) -> Pipeline:
                 "members and vec4s, or use a Vulkan, Metal or D3D12 adapter."
             )
     bindings = [entry.bindings[name] for name in variant.buffers]
-    layout = Layout(
+    layout = BindGroupLayout(
         tuple(not (binding.written or variant.all_writable) for binding in bindings),
         (*(entry.bindings[name].type.size for name in variant.uniforms), *[12] * variant.folded),
         # Given these, wgpu refuses a short binding at once, and not with a whole batch of work.
@@ -137,7 +141,7 @@ def _compile(gpu: "Gpu", variant: Variant) -> Pipeline:
         raise UnsupportedError(f"This device cannot run {entry.title}.\n{_tidied(error)}") from None
 
 
-def _check_limits(gpu: "Gpu", variant: Variant) -> None:
+def _check_limits(gpu: Gpu, variant: Variant) -> None:
     most = _SOFTWARE_THREAD_BYTES if gpu.adapter.kind == "software" else _THREAD_BYTES
     limits = {**gpu.handle.limits, "max-thread-variable-size": most}
     size, variables = workgroup_of(variant.entry, variant.constants)
@@ -167,7 +171,7 @@ def _check_limits(gpu: "Gpu", variant: Variant) -> None:
             )
 
 
-def _count_rounds(gpu: "Gpu") -> int:
+def _count_rounds(gpu: Gpu) -> int:
     """How far a long loop gets."""
     device = gpu.handle
     source = render_template("common/loop_probe", {"rounds": _PROBE_ROUNDS})
@@ -181,7 +185,9 @@ def _count_rounds(gpu: "Gpu") -> int:
     )
     encoder = device.create_command_encoder()
     compute_pass = encoder.begin_compute_pass()
-    native.encode_dispatches(compute_pass, [(pipeline, group, 0, 1, 1, 1, 0)])
+    compute_pass.set_pipeline(pipeline)
+    compute_pass.set_bind_group(0, group)
+    compute_pass.dispatch_workgroups(1)
     compute_pass.end()
     encoder.copy_buffer_to_buffer(result, 0, staging, 0, 4)
     device.queue.submit([encoder.finish()])

@@ -10,19 +10,15 @@ from typing import Any, TypeVar, overload
 import numpy as np
 from cachetools import LRUCache
 
-from wgpu_runtime.compiler.program import Options, compile_program
+from wgpu_runtime.compiler import Options, compile_program, run_inline
 from wgpu_runtime.dtypes import STORABLE, stand_in
 from wgpu_runtime.errors import Error, InputError, ModelError
-from wgpu_runtime.gpu.lock import LOCK
-from wgpu_runtime.graph.model import Model
-from wgpu_runtime.jit.compiling import compile
-from wgpu_runtime.memory.tensor import Tensor
-from wgpu_runtime.ops import registry
-from wgpu_runtime.ops.context import Context
-from wgpu_runtime.ops.control.runner import CONTROLS
-from wgpu_runtime.ops.view import View
+from wgpu_runtime.gpu import LOCK
+from wgpu_runtime.graph import Model
+from wgpu_runtime.jit import compile
+from wgpu_runtime.memory import Tensor
+from wgpu_runtime.ops import CONTROLS, Context, View, registry
 from wgpu_runtime.pytrees import key_of
-from wgpu_runtime.runtime.inline import run_inline
 
 __all__ = ["register_op"]
 

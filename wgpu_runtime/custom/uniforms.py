@@ -8,8 +8,7 @@ import numpy as np
 from wgpu_runtime.custom.wgsl_types import Type
 from wgpu_runtime.dtypes import Array, DType, Shape
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.memory.arrays import as_array, convert
-from wgpu_runtime.memory.tensor import Tensor
+from wgpu_runtime.memory import Tensor, as_array, convert
 
 
 def pack(of: Type, value: Any, name: str) -> bytes:

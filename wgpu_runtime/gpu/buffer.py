@@ -1,4 +1,4 @@
-"""A wgpu buffer."""
+"""A wgpu buffer, and a range of one."""
 
 import itertools
 from typing import Any, NamedTuple
@@ -24,9 +24,12 @@ class Buffer:
         handle.destroy()
 
 
-class Window(NamedTuple):
-    """The part of a buffer that one binding covers."""
+class Range(NamedTuple):
+    """Some bytes of a buffer."""
 
     buffer: Buffer
     offset: int
     nbytes: int
+
+    def part(self, start: int, nbytes: int) -> "Range":
+        return Range(self.buffer, self.offset + start, nbytes)

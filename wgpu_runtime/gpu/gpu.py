@@ -2,29 +2,27 @@
 
 import asyncio
 import os
-import struct
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from wgpu_runtime.dtypes import UINT32, Array
-from wgpu_runtime.errors import DeviceError, Error, OutOfMemoryError, UnsupportedError
+from wgpu_runtime.errors import DeviceError, Error, OutOfMemoryError
 from wgpu_runtime.gpu import adapters, native
-from wgpu_runtime.gpu.buffer import Buffer, Window
-from wgpu_runtime.gpu.kernel import Operand
-from wgpu_runtime.gpu.launch import Launch, Place, SelfBinding, Span, make_launch
+from wgpu_runtime.gpu.buffer import Buffer, Range
+from wgpu_runtime.gpu.kernel import Dispatch, Kernel, Operand, Span, make_dispatch
 from wgpu_runtime.gpu.lifetime import Lifetime, hold_lock_during
 from wgpu_runtime.gpu.lock import LOCK
 from wgpu_runtime.gpu.observers import notify, observers
-from wgpu_runtime.gpu.pipelines import MAX_PARAM_BYTES, Pipelines
-from wgpu_runtime.gpu.queue import Command, Dispatch, Queue, Timed, uniform_bytes
-from wgpu_runtime.gpu.shared import SharedBuffer, SharedBuffers, stand_ins
-from wgpu_runtime.gpu.target import ALIGNMENT, MAX_GROUPS_PER_AXIS, MIB
+from wgpu_runtime.gpu.pipelines import Pipelines
+from wgpu_runtime.gpu.queue import BoundDispatch, Command, Queue, TimedDispatch, uniform_bytes
+from wgpu_runtime.gpu.shared import SharedBuffer, SharedBuffers
+from wgpu_runtime.gpu.target import ALIGNMENT, MIB
 from wgpu_runtime.gpu.timing import Lap
-from wgpu_runtime.sizes import ceil_div, format_bytes, round_up
+from wgpu_runtime.sizes import ceil_div, format_bytes
 
 _STORAGE = "STORAGE|COPY_SRC|COPY_DST"
 _UNIFORM = "UNIFORM|COPY_DST"
@@ -127,72 +125,67 @@ class Gpu:
             if observers:
                 notify("destroyed", buffer)
 
-    def bind(self, launch: Launch | SelfBinding) -> Dispatch:
-        """Give a launch its pipeline and bind group. Its places must exist by now."""
-        with LOCK:
-            self.check()
-            try:
-                return self._bind(launch) if isinstance(launch, Launch) else launch.bind(self)
-            except (native.WgpuError, Error) as error:
-                self.check_alive()
-                if isinstance(error, Error):
-                    raise
+    def bind(self, dispatch: Dispatch, memories: Sequence[Range], code: int = 0) -> BoundDispatch:
+        """Give a dispatch its pipeline and bind group, under the lock.
+
+        Its spans count into `memories`, and `code` is what it reports as its fault.
+        """
+        kernel, spans, uniforms, grid = dispatch[:4]
+        ranges = tuple(
+            [
+                memories[at] if size is None else memories[at].part(start, size)
+                for at, start, size in spans
+            ]
+        )
+        is_ours = type(kernel) is Kernel
+        try:
+            self.lifetime.check()
+            pipeline = self.pipelines.pipeline(kernel) if is_ours else kernel.pipeline(self, ranges)
+            bind_group, buffers = self.pipelines.bind_group(pipeline.layout, ranges)
+        except (native.WgpuError, Error) as error:
+            self.check_alive()
+            for bound in ranges:
+                if isinstance(bound.buffer, SharedBuffer):
+                    bound.buffer.check()
+            if isinstance(error, Error):
+                raise
+            if is_ours:
                 raise DeviceError(f"The device refused a kernel's buffers: {error}") from error
+            raise kernel.refusal(error) from None
+        if code:
+            uniforms = code.to_bytes(4, "little") + uniforms[4:]
+        count = len(pipeline.layout.uniform_sizes)
+        return BoundDispatch(pipeline.handle, bind_group, uniforms, count, grid, buffers)
 
-    def _bind(self, launch: Launch) -> Dispatch:
-        kernel, limit = launch.kernel, self.target.max_binding
-        x = min(launch.groups, MAX_GROUPS_PER_AXIS)
-        y = ceil_div(launch.groups, x)
-        x = ceil_div(launch.groups, y)
-        header = [launch.groups, x]
-        units = [operand.dtype.itemsize * operand.lanes for operand in kernel.operands]
-        windows = []
-        for span, unit in zip(launch.spans, units + [4] * kernel.reports_faults, strict=True):
-            buffer, offset = span.place.buffer, span.place.offset
-            start = 0 if buffer.nbytes <= limit else (offset + span.low) // ALIGNMENT * ALIGNMENT
-            windows.append(Window(buffer, start, min(buffer.nbytes - start, limit)))
-            header.append((offset + span.origin - start) // unit & 0xFFFFFFFF)
-        uniforms = struct.pack(f"<{len(header)}I", *header) + launch.params
-        if len(uniforms) > MAX_PARAM_BYTES:
-            raise UnsupportedError(
-                f"The kernel {kernel.template} needs {len(uniforms)} bytes of uniforms, over the "
-                f"limit of {MAX_PARAM_BYTES}. Use tensors of lower rank."
-            )
-        pipeline = self.pipelines.pipeline(kernel)
-        bind_group = self.pipelines.bind_group(pipeline.access, tuple(windows))
-        padded = uniforms.ljust(round_up(len(uniforms), ALIGNMENT), b"\0")
-        return Dispatch(pipeline.handle, bind_group, padded, x, y, tuple(w.buffer for w in windows))
-
-    def run(self, launch: Launch | SelfBinding) -> None:
-        with LOCK:
-            if self.shared.in_use and isinstance(launch, Launch):
-                with stand_ins(self, launch) as safe:
-                    self._run(safe)
-            else:
-                self._run(launch)
-
-    def _run(self, launch: Launch | SelfBinding) -> None:
-        dispatch = self.bind(launch)
-        if observers:
-            dispatch = self.timed(dispatch, lap := Lap())
-            notify("launched", self, lap)
-        self.push([dispatch], dispatches=1)
-
-    def timed(self, dispatch: Dispatch, lap: Lap) -> Dispatch:
-        """The same dispatch, which sets `lap` if the device has timestamps."""
+    def timed(self, dispatch: BoundDispatch) -> BoundDispatch:
+        """The same dispatch for a trace, which is told of its time if the device has timestamps."""
+        notify("dispatched", self, lap := Lap())
         if "timestamp-query" not in self.handle.features:
             return dispatch
-        timed = Timed(*dispatch)
+        timed = TimedDispatch(*dispatch)
         timed.lap = lap
         return timed
 
-    def push(self, commands: Iterable[Command], dispatches: int = 0) -> None:
+    def fill(self, target: Range, word: int = 0xFFFFFFFF, mask: int = -1) -> list[BoundDispatch]:
+        """Commands that set the bits in `mask` of each word. All ones are NaN as any float."""
+        commands, piece = [], self.target.max_span
+        operands = (Operand("y", UINT32, lanes=1, written=True, binding=0, read_only=False),)
+        for start in range(0, target.nbytes, piece):
+            count, skip = min(piece, target.nbytes - start) // 4, target.offset % ALIGNMENT
+            spans = (Span(0, start - skip, skip + 4 * count),)
+            params, groups = {"count": count, "word": word, "mask": mask}, ceil_div(count, 64)
+            fill = make_dispatch("common/fill", groups, operands, [skip // 4], spans, params, {})
+            with LOCK:
+                commands.append(self.bind(fill, [target]))
+        return commands
+
+    def push(self, commands: Sequence[Command], dispatches: int = 0) -> None:
         """A device that is gone takes commands in silence, so that clean-up never raises."""
         adapters.check_process(self.lifetime.process)
         with LOCK:
             if self.is_gone:
                 return
-            shared = self.shared.in_use and self.shared.among(commands := list(commands))
+            shared = self.shared.in_use and self.shared.among(commands)
             try:
                 for buffer in shared or ():
                     buffer.check()
@@ -213,7 +206,7 @@ class Gpu:
                 self.check_alive()
                 raise
 
-    def write(self, place: Place, data: Array, keep_tail: bool = False) -> None:
+    def write(self, place: Range, data: Array, keep_tail: bool = False) -> None:
         """Upload bytes. The rest of their last word is zeroed, unless `keep_tail`."""
         self.check()
         whole = data.size // 4 * 4
@@ -223,7 +216,7 @@ class Gpu:
         if tail := data[whole:].tobytes():
             if keep_tail:
                 mask = (1 << 8 * len(tail)) - 1
-                self.run(fill_launch(place, whole, 4, int.from_bytes(tail, "little"), mask))
+                self.push(self.fill(place.part(whole, 4), int.from_bytes(tail, "little"), mask), 1)
             else:
                 word = np.frombuffer(tail.ljust(4, b"\0"), np.uint8)
                 self._write(place.buffer, place.offset + whole, word)
@@ -246,12 +239,6 @@ class Gpu:
                 raise DeviceError(f"The device refused an upload: {error}") from error
             # Small writes are not worth a wait, which would stall runs that are in flight.
             self._staged_bytes += data.size if data.size >= MIB else 0
-
-    def poison_launches(self, place: Place, nbytes: int) -> Iterator[Launch]:
-        """Launches that fill storage with bits that are NaN in every floating-point type."""
-        piece = self.target.max_span
-        for start in range(0, nbytes, piece):
-            yield fill_launch(place, start, min(piece, nbytes - start), 0xFFFFFFFF)
 
     def can_submit(self) -> bool:
         """Whether a flush would return at once."""
@@ -301,12 +288,3 @@ class Gpu:
         while not ready():
             waited = time.perf_counter() - start
             yield 0.0 if waited < spin else min(0.00002 + waited / 32, 0.002)
-
-
-def fill_launch(place: Place, start: int, nbytes: int, word: int, mask: int = -1) -> Launch:
-    """Set the bits in `mask` of each word to those of `word`."""
-    count = ceil_div(nbytes, 4)
-    operand = Operand("y", UINT32, lanes=1, written=True, constant=False)
-    params = {"count": count, "word": word, "mask": mask}
-    operands = [(operand, Span(place, start, start))]
-    return make_launch("common/fill", ceil_div(count, 64), operands, params, {})

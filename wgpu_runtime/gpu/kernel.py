@@ -1,65 +1,117 @@
-"""A kernel is a template plus all that specialises it, and so its own cache key."""
+"""Kernels and dispatches, as plain data that needs no device."""
 
 import functools
 import importlib
 import struct
-from collections.abc import Hashable, Mapping
-from typing import NamedTuple, TypeAlias
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
 
 import jinja2
 
 from wgpu_runtime.dtypes import DType, wgsl_type
-from wgpu_runtime.gpu.target import Target
+from wgpu_runtime.errors import UnsupportedError
+from wgpu_runtime.gpu.target import ALIGNMENT, MAX_GROUPS_PER_AXIS, MAX_PARAM_BYTES, Target
+from wgpu_runtime.sizes import ceil_div
 
 #: An int becomes a u32 (negative ones wrap), a float an f32, and a tuple one u32 for each item.
 Param: TypeAlias = int | float | tuple[int, ...]
 
 
 class Operand(NamedTuple):
-    """A storage binding. The template reaches it with `load_NAME(i)` and `store_NAME(i, v)`."""
+    """A tensor that a template reaches with `load_NAME(i)` and `store_NAME(i, v)`."""
 
     name: str
     dtype: DType
     #: 4 when `i` counts vectors of four elements, else 1.
     lanes: int
     written: bool
-    #: Bound as `read`. Activations cannot be: they share a buffer with what the kernel writes.
-    constant: bool
+    #: Operands in the same memory share a binding, since writable bindings must not overlap.
+    binding: int
+    #: Only what never shares a buffer with a written operand can be bound as `read`.
+    read_only: bool
 
     @property
     def type(self) -> str:
         return wgsl_type(self.dtype)
 
 
-class Kernel(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """A template with all that specialises it: the key of a pipeline. Equal ones are one object."""
+
     template: str
     operands: tuple[Operand, ...]
     #: Each uniform's name and kind: "u32", "f32", or the length of a tuple.
     params: tuple[tuple[str, str | int], ...]
     constants: tuple[tuple[str, Hashable], ...]
-    #: Whether `report_fault()` is there.
-    reports_faults: bool = False
+    #: It has `report_fault()`. The code is its first uniform, and the word its last binding.
+    reports_faults: bool
 
 
-def pack_params(params: Mapping[str, Param]) -> tuple[tuple[tuple[str, str | int], ...], bytes]:
-    """The layout of the uniforms, for `Kernel.params`, and their bytes."""
+_kernel = functools.cache(Kernel)
+
+
+class Span(NamedTuple):
+    """What one binding covers: a memory, by its number, or the part of it from `start`."""
+
+    memory: int
+    start: int = 0
+    nbytes: int | None = None
+
+
+class Dispatch(NamedTuple):
+    """One run of a kernel, on memory that need not exist yet. `Gpu.bind` makes a command of it."""
+
+    #: A `Kernel`, or a user's, which has `pipeline(gpu, ranges)` and `refusal(error)`.
+    kernel: Any
+    spans: tuple[Span, ...]
+    #: Padded to a multiple of ALIGNMENT.
+    uniforms: bytes
+    grid: tuple[int, int, int]
+    #: What `report_fault()` means, and the title of its layer if that is known already.
+    fault: str | None = None
+    title: str = ""
+    #: The very objects that the operator gave, by which the tuner knows its variants again.
+    constants: tuple[tuple[str, Hashable], ...] = ()
+
+
+def make_dispatch(
+    template: str,
+    groups: int,
+    operands: tuple[Operand, ...],
+    firsts: Sequence[int],
+    spans: tuple[Span, ...],
+    params: Mapping[str, Param],
+    constants: Mapping[str, Hashable],
+    fault: str | None = None,
+    title: str = "",
+) -> Dispatch:
+    """`firsts` has the index of each operand's first element within its binding."""
+    y = ceil_div(groups, MAX_GROUPS_PER_AXIS)
+    x = ceil_div(groups, y)
+    words = [groups, x, *firsts] if fault is None else [0, groups, x, *firsts]
     layout: list[tuple[str, str | int]] = []
-    codes = "<"
-    values: list[float] = []
     for name, value in params.items():
-        if isinstance(value, float):
-            layout.append((name, "f32"))
-            codes += "f"
-            values.append(value)
-        elif isinstance(value, tuple):
+        if isinstance(value, tuple):
             layout.append((name, len(value)))
-            codes += "I" * len(value)
-            values += [item & 0xFFFFFFFF for item in value]
+            words += value
+        elif isinstance(value, float):
+            layout.append((name, "f32"))
+            words += struct.unpack("<I", struct.pack("<f", value))
         else:
             layout.append((name, "u32"))
-            codes += "I"
-            values.append(value & 0xFFFFFFFF)
-    return tuple(layout), struct.pack(codes, *values)
+            words.append(value)
+    if 4 * len(words) > MAX_PARAM_BYTES:
+        raise UnsupportedError(
+            f"The kernel {template} needs {4 * len(words)} bytes of uniforms, over the limit of "
+            f"{MAX_PARAM_BYTES}. Use tensors of lower rank."
+        )
+    packing = f"<{len(words)}I{-4 * len(words) % ALIGNMENT}x"
+    uniforms = struct.pack(packing, *[word & 0xFFFFFFFF for word in words])
+    given = tuple(constants.items())
+    kernel = _kernel(template, operands, tuple(layout), given, fault is not None)
+    return Dispatch(kernel, spans, uniforms, (x, y, 1), fault, title, given)
 
 
 @functools.cache

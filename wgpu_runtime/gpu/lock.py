@@ -6,6 +6,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any
 
 
@@ -24,46 +25,60 @@ class RuntimeLock:
 
     def reset(self) -> None:
         self._lock = threading.RLock()
+        self._holder: int | None = None
         self._depth = 0
         self._deferred: deque[Callable[[], None]] = deque()
+        self._main_thread = threading.main_thread().ident
         self._main_depth = 0
         self._handler: Any = None
         self._interrupt: tuple[Any, ...] | None = None
 
     def __enter__(self) -> None:
-        self._hold_interrupts()
-        self._lock.acquire()
-        self._depth += 1
+        if self._holder == get_ident():
+            self._depth += 1
+        else:
+            self.try_enter(blocking=True)
 
-    def try_enter(self, deliver: bool = True) -> bool:
-        """Take the lock only if that needs no wait. Pair a true result with `leave`."""
-        self._hold_interrupts()
-        if not self._lock.acquire(blocking=False):
-            self._allow_interrupts(deliver)
-            return False
-        self._depth += 1
+    def __exit__(self, *exception: object) -> None:
+        if self._depth > 1:
+            self._depth -= 1
+        else:
+            self.leave()
+
+    def try_enter(self, deliver: bool = True, blocking: bool = False) -> bool:
+        """Take the lock if that needs no wait. Pair a true result with `leave`."""
+        thread = get_ident()
+        if self._holder != thread:
+            if thread == self._main_thread:
+                self._hold_interrupts()
+            if not self._lock.acquire(blocking):
+                self._allow_interrupts(deliver)
+                return False
+        self._depth, self._holder = self._depth + 1, thread
         return True
 
     def leave(self, deliver: bool = True) -> None:
+        if self._depth > 1:
+            self._depth -= 1
+            return
         try:
-            while self._depth == 1 and self._deferred:
+            while self._deferred:
                 self._deferred.popleft()()
         finally:
-            self._depth -= 1
+            self._depth, self._holder = 0, None
             self._lock.release()
             self._allow_interrupts(deliver)
 
     def _hold_interrupts(self) -> None:
-        if threading.get_ident() == threading.main_thread().ident:
-            if not self._main_depth and callable(_signal.getsignal(_signal.SIGINT)):
-                self._handler = _signal.signal(_signal.SIGINT, self._note_interrupt)
-            self._main_depth += 1
+        if not self._main_depth and callable(_signal.getsignal(_signal.SIGINT)):
+            self._handler = _signal.signal(_signal.SIGINT, self._note_interrupt)
+        self._main_depth += 1
 
     def _note_interrupt(self, *arguments: Any) -> None:
         self._interrupt = arguments
 
     def _allow_interrupts(self, deliver: bool) -> None:
-        if threading.get_ident() == threading.main_thread().ident:
+        if get_ident() == self._main_thread:
             self._main_depth -= 1
             if not self._main_depth and self._handler is not None:
                 handler, self._handler = self._handler, None
@@ -71,9 +86,6 @@ class RuntimeLock:
                 if deliver and self._interrupt:
                     interrupt, self._interrupt = self._interrupt, None
                     handler(*interrupt)
-
-    def __exit__(self, *exception: object) -> None:
-        self.leave()
 
     def defer(
         self, work: Callable[[], None], _finalizing: Callable[[], bool] = sys.is_finalizing

@@ -7,7 +7,7 @@
 """
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -17,8 +17,6 @@ from wgpu.backends.wgpu_native import _api, ffi, lib
 from wgpu_runtime.dtypes import Array
 
 WgpuError: type[Exception] = wgpu.GPUError
-#: A pipeline, a bind group, the offset of the uniforms, the grid, and how many uniforms there are.
-Row = tuple[Any, Any, int, int, int, int, int]
 
 
 class Signal:
@@ -118,22 +116,71 @@ def _create_shader(device: Any, source: str, checks: int | None) -> Any:
     return _api.GPUShaderModule("", handle, device)
 
 
-def encode_dispatches(compute_pass: Any, dispatches: Iterable[Row]) -> None:
-    """Errors surface at `finish`."""
-    handle = compute_pass._internal
+def write(device: Any, buffer: Any, offset: int, data: Array | bytes) -> None:
+    """`data` is contiguous bytes."""
+    source = ffi.from_buffer(data)
+    queue = device.queue._internal
+    _api.libf.wgpuQueueWriteBuffer(queue, buffer._internal, offset, source, len(source))
+
+
+def submit(device: Any, encode: Callable[[Any], object]) -> None:
+    """Submit what `encode` adds to a new encoder, with the functions below."""
+    encoder = lib.wgpuDeviceCreateCommandEncoder(device._internal, ffi.NULL)
+    try:
+        encode(encoder)
+        # The errors of all that was encoded surface here.
+        commands = _api.libf.wgpuCommandEncoderFinish(encoder, ffi.NULL)
+    finally:
+        lib.wgpuCommandEncoderRelease(encoder)
+    lib.wgpuQueueSubmit(device.queue._internal, 1, [commands])
+    lib.wgpuCommandBufferRelease(commands)
+
+
+def encode_pass(
+    encoder: Any, dispatches: Iterable[Any], start: int, queries: Any = None, position: int = 0
+) -> int:
+    """`BoundDispatch`es whose uniforms follow each other from `start`. Returns where those end.
+
+    With `queries`, the pass is between the two timestamps from `position`.
+    """
+    descriptor = ffi.NULL
+    if queries is not None:
+        stamps = ffi.new("WGPUPassTimestampWrites *")
+        stamps.querySet = queries._internal
+        stamps.beginningOfPassWriteIndex, stamps.endOfPassWriteIndex = position, position + 1
+        descriptor = ffi.new("WGPUComputePassDescriptor *", {"timestampWrites": stamps})
+    handle = lib.wgpuCommandEncoderBeginComputePass(encoder, descriptor)
     set_pipeline = lib.wgpuComputePassEncoderSetPipeline
     set_bind_group = lib.wgpuComputePassEncoderSetBindGroup
     dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
-    offset = ffi.new("uint32_t[1]")
-    for pipeline, bind_group, offset[0], x, y, z, count in dispatches:
-        offsets = offset if count == 1 else [offset[0]] * count
-        set_pipeline(handle, pipeline._internal)
+    offset, current = ffi.new("uint32_t[1]"), None
+    for pipeline, bind_group, uniforms, count, (x, y, z), _ in dispatches:
+        offset[0] = start
+        if pipeline is not current:
+            set_pipeline(handle, (current := pipeline)._internal)
+        offsets = offset if count == 1 else [start] * count
         set_bind_group(handle, 0, bind_group._internal, count, offsets)
         dispatch(handle, x, y, z)
+        start += len(uniforms)
+    lib.wgpuComputePassEncoderEnd(handle)
+    lib.wgpuComputePassEncoderRelease(handle)
+    return start
 
 
-def encode_copies(encoder: Any, copies: Iterable[tuple[Any, int, Any, int, int]]) -> None:
-    """Rows of (`Buffer`, offset, `Buffer`, offset, bytes). Errors surface at `finish`."""
-    handle, copy = encoder._internal, lib.wgpuCommandEncoderCopyBufferToBuffer
-    for source, start, target, at, nbytes in copies:
-        copy(handle, source.handle._internal, start, target.handle._internal, at, nbytes)
+def encode_copies(encoder: Any, copies: Iterable[Any]) -> None:
+    """Pairs of a source and a target `Range`."""
+    copy = lib.wgpuCommandEncoderCopyBufferToBuffer
+    for (source, start, nbytes), (target, at, _) in copies:
+        copy(encoder, source.handle._internal, start, target.handle._internal, at, nbytes)
+
+
+def encode_clears(encoder: Any, clears: Iterable[Any]) -> None:
+    for ((buffer, offset, nbytes),) in clears:
+        lib.wgpuCommandEncoderClearBuffer(encoder, buffer.handle._internal, offset, nbytes)
+
+
+def encode_resolve(encoder: Any, queries: Any, through: Any, staging: Any) -> None:
+    """Bring timestamps into a staging buffer, by way of a buffer that they can be resolved to."""
+    source, target = through._internal, staging._internal
+    lib.wgpuCommandEncoderResolveQuerySet(encoder, queries._internal, 0, queries.count, source, 0)
+    lib.wgpuCommandEncoderCopyBufferToBuffer(encoder, source, 0, target, 0, staging.size)

@@ -2,25 +2,24 @@
 
 import itertools
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
+
+from cachetools import LRUCache
 
 from wgpu_runtime.errors import DeviceError
 from wgpu_runtime.gpu import native
-from wgpu_runtime.gpu.buffer import Buffer, Window
+from wgpu_runtime.gpu.buffer import Buffer, Range
 from wgpu_runtime.gpu.kernel import Kernel, render
-from wgpu_runtime.gpu.target import ALIGNMENT, Target
+from wgpu_runtime.gpu.target import ALIGNMENT, MAX_PARAM_BYTES, Target
 from wgpu_runtime.sizes import round_up
 
-#: The uniforms of one dispatch take at most this.
-MAX_PARAM_BYTES = 1024
 _MAX_BIND_GROUPS = 8192
 _MAX_USERS_PIPELINES = 256
 _COMPUTE_STAGE = 4
 
 
-class Layout(NamedTuple):
+class BindGroupLayout(NamedTuple):
     """The uniforms come first, each at the next aligned offset of the dispatch's block."""
 
     #: For each storage binding, whether it is read-only.
@@ -32,20 +31,33 @@ class Layout(NamedTuple):
 
 class Pipeline(NamedTuple):
     handle: Any
-    access: Layout
+    layout: BindGroupLayout
+
+
+_Key: TypeAlias = tuple[BindGroupLayout, tuple[Range, ...]]
+
+
+class _BindGroups(LRUCache[_Key, tuple[Any, frozenset[Buffer]]]):
+    """Each buffer knows the keys that it is in, so that they can go when it does."""
+
+    def __delitem__(self, key: _Key) -> None:
+        super().__delitem__(key)
+        for bound in key[1]:
+            bound.buffer.bind_groups.discard(key)
 
 
 class Pipelines:
-    """Shapes and offsets travel in uniforms, so both caches outlive a change of shape."""
+    """Shapes travel in uniforms, so both caches outlive a change of shape."""
 
     def __init__(self, device: Any, uniforms: Buffer, target: Target) -> None:
         self._device = device
         self._uniforms = uniforms
         self._target = target
         self._pipelines: dict[Kernel, Pipeline] = {}
-        self._layouts: dict[Layout, tuple[Any, Any]] = {}
-        self._bind_groups: OrderedDict[tuple[Layout, tuple[Window, ...]], Any] = OrderedDict()
-        self._users_pipelines: OrderedDict[Hashable, Pipeline] = OrderedDict()
+        self._layouts: dict[BindGroupLayout, tuple[Any, Any]] = {}
+        self._bind_groups = _BindGroups(_MAX_BIND_GROUPS)
+        #: Users edit their kernels without end, so only the latest stay.
+        self._users_pipelines = LRUCache[Hashable, Pipeline](_MAX_USERS_PIPELINES)
         #: The users' kernels that need no more warning, and how far a probe's long loop got.
         self.checked_for_loops: weakref.WeakSet[Any] = weakref.WeakSet()
         self.loop_rounds = 0
@@ -56,46 +68,39 @@ class Pipelines:
         found = self._pipelines.get(kernel)
         if found is None:
             found = self._pipelines[kernel] = self._compile(kernel)
-            self.pipelines_created += 1
         return found
 
     def users_pipeline(self, key: Hashable, make: Callable[[], Pipeline]) -> Pipeline:
-        """Users edit their kernels without end, so only the latest stay."""
-        found = self._users_pipelines.pop(key, None)
+        found = self._users_pipelines.get(key)
         if found is None:
-            found = make()
-            self.pipelines_created += 1
-        self._users_pipelines[key] = found
-        if len(self._users_pipelines) > _MAX_USERS_PIPELINES:
-            self._users_pipelines.popitem(last=False)
+            found = self._users_pipelines[key] = make()
         return found
 
     def _compile(self, kernel: Kernel) -> Pipeline:
-        access = tuple(operand.constant for operand in kernel.operands)
-        access += (False,) * kernel.reports_faults
+        access = dict(sorted((operand.binding, operand.read_only) for operand in kernel.operands))
+        layout = BindGroupLayout((*access.values(), *[False] * kernel.reports_faults))
         source = render(kernel, self._target)
         try:
             module = native.create_finite_shader(self._device, source)
-            return self.create(
-                kernel.template, Layout(access), {"module": module, "entry_point": "main"}
-            )
+            return self.create(kernel.template, layout, {"module": module, "entry_point": "main"})
         except native.WgpuError as error:
             raise DeviceError(
                 f"The kernel {kernel.template} did not compile on this adapter. Please report "
                 f"it; another adapter may work.\n{error}"
             ) from error
 
-    def create(self, label: str, access: Layout, stage: dict[str, Any]) -> Pipeline:
-        layout = self._layout(access)[1]
-        handle = self._device.create_compute_pipeline(label=label, layout=layout, compute=stage)
-        return Pipeline(handle, access)
+    def create(self, label: str, layout: BindGroupLayout, stage: dict[str, Any]) -> Pipeline:
+        whole = self._layout(layout)[1]
+        handle = self._device.create_compute_pipeline(label=label, layout=whole, compute=stage)
+        self.pipelines_created += 1
+        return Pipeline(handle, layout)
 
-    def _layout(self, access: Layout) -> tuple[Any, Any]:
-        if access not in self._layouts:
+    def _layout(self, layout: BindGroupLayout) -> tuple[Any, Any]:
+        if layout not in self._layouts:
             uniform = {"type": "uniform", "has_dynamic_offset": True}
-            buffers = [uniform] * len(access.uniform_sizes) + [
+            buffers = [uniform] * len(layout.uniform_sizes) + [
                 {"type": "read-only-storage" if only else "storage", "min_binding_size": size}
-                for only, size in itertools.zip_longest(access.read_only, access.least_sizes)
+                for only, size in itertools.zip_longest(layout.read_only, layout.least_sizes)
             ]
             group = self._device.create_bind_group_layout(
                 entries=[
@@ -104,38 +109,36 @@ class Pipelines:
                 ]
             )
             whole = self._device.create_pipeline_layout(bind_group_layouts=[group])
-            self._layouts[access] = group, whole
-        return self._layouts[access]
+            self._layouts[layout] = group, whole
+        return self._layouts[layout]
 
-    def bind_group(self, access: Layout, windows: tuple[Window, ...]) -> Any:
-        key = access, windows
-        found = self._bind_groups.get(key)
-        if found is not None:
-            self._bind_groups.move_to_end(key)
-            return found
-        uniforms, start = [], 0
-        for size in access.uniform_sizes:
-            uniforms.append(Window(self._uniforms, start, round_up(size, 16)))
+    def bind_group(
+        self, layout: BindGroupLayout, ranges: tuple[Range, ...]
+    ) -> tuple[Any, frozenset[Buffer]]:
+        """The bind group and its buffers. A range is bound as far as a binding reaches."""
+        key = layout, ranges
+        try:
+            return self._bind_groups[key]
+        except KeyError:
+            pass
+        uniforms, start, most = [], 0, self._target.max_binding
+        for size in layout.uniform_sizes:
+            uniforms.append(Range(self._uniforms, start, round_up(size, 16)))
             start += round_up(size, ALIGNMENT)
-        found = self._bind_groups[key] = self._device.create_bind_group(
-            layout=self._layout(access)[0],
-            entries=[
-                {"binding": index, "resource": {"buffer": b.handle, "offset": at, "size": size}}
-                for index, (b, at, size) in enumerate((*uniforms, *windows))
-            ],
+        resources = (
+            {"buffer": buffer.handle, "offset": offset, "size": min(size, most)}
+            for buffer, offset, size in (*uniforms, *ranges)
+        )
+        handle = self._device.create_bind_group(
+            layout=self._layout(layout)[0],
+            entries=[{"binding": index, "resource": x} for index, x in enumerate(resources)],
         )
         self.bind_groups_created += 1
-        for window in windows:
-            window.buffer.bind_groups.add(key)
-        if len(self._bind_groups) > _MAX_BIND_GROUPS:
-            self._drop(next(iter(self._bind_groups)))
+        found = self._bind_groups[key] = handle, frozenset(bound.buffer for bound in ranges)
+        for buffer in found[1]:
+            buffer.bind_groups.add(key)
         return found
 
     def forget(self, buffer: Buffer) -> None:
         for key in list(buffer.bind_groups):
-            self._drop(key)
-
-    def _drop(self, key: tuple[Layout, tuple[Window, ...]]) -> None:
-        del self._bind_groups[key]
-        for window in key[1]:
-            window.buffer.bind_groups.discard(key)
+            del self._bind_groups[key]

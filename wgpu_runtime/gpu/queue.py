@@ -7,9 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 from wgpu_runtime.dtypes import Array
 from wgpu_runtime.errors import DeviceError
 from wgpu_runtime.gpu import native
-from wgpu_runtime.gpu.buffer import Buffer
-from wgpu_runtime.gpu.pipelines import MAX_PARAM_BYTES
-from wgpu_runtime.gpu.target import ALIGNMENT
+from wgpu_runtime.gpu.buffer import Buffer, Range
+from wgpu_runtime.gpu.target import ALIGNMENT, MAX_PARAM_BYTES
 from wgpu_runtime.gpu.timing import Lap, encode_timed
 
 _BATCH_COMMANDS = 512
@@ -20,38 +19,42 @@ def uniform_bytes(submits_wait: bool) -> int:
     return (256 if submits_wait else 64) * ALIGNMENT + MAX_PARAM_BYTES
 
 
-class Dispatch(NamedTuple):
+class BoundDispatch(NamedTuple):
     pipeline: Any
     bind_group: Any
-    #: Padded to a multiple of ALIGNMENT.
+    #: Padded to a multiple of ALIGNMENT, and how many bindings they fill.
     uniforms: bytes
-    x: int
-    y: int
-    buffers: tuple[Buffer, ...]
-    z: int = 1
-    #: How many bindings `uniforms` fills.
-    uniform_count: int = 1
+    uniform_count: int
+    grid: tuple[int, int, int]
+    buffers: frozenset[Buffer]
 
 
-class Timed(Dispatch):
+class TimedDispatch(BoundDispatch):
     """A dispatch of a traced run."""
 
     lap: Lap
 
 
 class Copy(NamedTuple):
-    source: Buffer
-    source_offset: int
-    target: Buffer
-    target_offset: int
-    nbytes: int
+    """Whole words, between two buffers."""
+
+    source: Range
+    target: Range
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return self.source.buffer, self.target.buffer
 
 
 class Clear(NamedTuple):
-    target: Buffer
+    target: Range
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return (self.target.buffer,)
 
 
-Command: TypeAlias = Dispatch | Copy | Clear
+Command: TypeAlias = BoundDispatch | Copy | Clear
 
 
 class Queue:
@@ -60,93 +63,78 @@ class Queue:
     def __init__(self, device: Any, uniforms: Buffer, submits_wait: bool) -> None:
         self._device = device
         self._uniforms = uniforms
-        self._batch_bytes = uniforms.nbytes - MAX_PARAM_BYTES
         self._submits_wait = submits_wait
         #: Where a submit waits for the one before it: the end of that one.
         self.in_the_way: native.Signal | None = None
+        #: What the uniform buffer holds.
+        self._last_uniforms = b""
+        self._start_batch()
+
+    def _start_batch(self) -> None:
         self._pending: list[Command] = []
         self._pending_bytes = 0
+        self._used: set[Buffer] = set()
         self._has_writes = False
 
     def push(self, commands: Iterable[Command]) -> None:
+        room = self._uniforms.nbytes - MAX_PARAM_BYTES
         for command in commands:
-            if isinstance(command, Dispatch):
+            if isinstance(command, BoundDispatch):
                 # Only a user's kernel has more uniforms than the room past the batch holds.
-                if self._pending_bytes + len(command.uniforms) > self._uniforms.nbytes:
+                if self._pending_bytes + len(command.uniforms) > room + MAX_PARAM_BYTES:
                     self.flush()
                 self._pending_bytes += len(command.uniforms)
             self._pending.append(command)
-            if self._pending_bytes >= self._batch_bytes or len(self._pending) >= _BATCH_COMMANDS:
+            self._used.update(command.buffers)
+            if self._pending_bytes >= room or len(self._pending) >= _BATCH_COMMANDS:
                 self.flush()
 
     def write(self, buffer: Buffer, offset: int, data: Array) -> None:
         # wgpu puts a write ahead of all commands of the next submit, so earlier ones go first.
-        if self._uses(buffer):
+        if buffer in self._used:
             self.flush()
         self._has_writes = True
-        self._device.queue.write_buffer(buffer.handle, offset, data)
-
-    def _uses(self, buffer: Buffer) -> bool:
-        return any(buffer in _buffers_of(command) for command in self._pending)
+        native.write(self._device, buffer.handle, offset, data)
 
     def let_go_of(self, buffer: Buffer) -> None:
         """wgpu keeps a destroyed buffer for work that is submitted, but aborts on other work."""
-        if self._has_writes or self._uses(buffer):
+        if self._has_writes or buffer in self._used:
             self.flush()
 
     def flush(self) -> None:
         if not (self._pending or self._has_writes):
             return
         try:
-            encoded = self._encode()
+            native.submit(self._device, self._encode)
         except (native.WgpuError, DeviceError) as error:
-            self._start_batch()
             raise DeviceError(f"The device refused a batch of work: {error}") from error
-        # After an interrupt above, the batch is still pending and goes out with the next one.
-        try:
-            self._device.queue.submit([encoded])
         finally:
             self._start_batch()
         if self._submits_wait:
             self.in_the_way = native.when_work_is_done(self._device)
 
-    def _start_batch(self) -> None:
-        self._pending, self._pending_bytes, self._has_writes = [], 0, False
-
-    def _encode(self) -> Any:
+    def _encode(self, encoder: Any) -> None:
         # An error at submit aborts the process, so this one is caught here instead.
-        for command in self._pending:
-            for buffer in _buffers_of(command):
-                if buffer.handle is None:
-                    raise DeviceError("it uses a buffer that was destroyed")
-        encoder = self._device.create_command_encoder()
-        uniforms = bytearray()
+        for buffer in self._used:
+            if buffer.handle is None:
+                raise DeviceError("it uses a buffer that was destroyed")
+        blocks: list[bytes] = []
+        start = 0
         for kind, run in itertools.groupby(self._pending, type):
             commands: list[Any] = list(run)
-            if kind is Dispatch or kind is Timed:
-                rows = []
-                for pipeline, bind_group, params, x, y, _, z, count in commands:
-                    rows.append((pipeline, bind_group, len(uniforms), x, y, z, count))
-                    uniforms += params
-                if kind is Timed:
-                    encode_timed(self._device, encoder, rows, [timed.lap for timed in commands])
-                    continue
-                compute_pass = encoder.begin_compute_pass()
-                native.encode_dispatches(compute_pass, rows)
-                compute_pass.end()
-            elif kind is Copy:
+            if kind is Copy:
                 native.encode_copies(encoder, commands)
+            elif kind is Clear:
+                native.encode_clears(encoder, commands)
             else:
-                for (target,) in commands:
-                    encoder.clear_buffer(target.handle)
-        encoded = encoder.finish()
-        if uniforms:
+                blocks += [command.uniforms for command in commands]
+                if kind is TimedDispatch:
+                    start = encode_timed(self._device, encoder, commands, start)
+                else:
+                    start = native.encode_pass(encoder, commands, start)
+        uniforms = b"".join(blocks)
+        if not self._last_uniforms.startswith(uniforms):
             # Earlier submits are ordered before this write, so one buffer serves them all.
-            self._device.queue.write_buffer(self._uniforms.handle, 0, uniforms)
-        return encoded
-
-
-def _buffers_of(command: Command) -> tuple[Buffer, ...]:
-    if isinstance(command, Dispatch):
-        return command.buffers
-    return (command.source, command.target) if isinstance(command, Copy) else (command.target,)
+            self._last_uniforms = b""
+            native.write(self._device, self._uniforms.handle, 0, uniforms)
+            self._last_uniforms = uniforms

@@ -4,23 +4,15 @@ wgpu finds that out only at submit, where it aborts. So work on them is checked 
 within one hold of the lock, and never waits in a batch.
 """
 
-import contextlib
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 import wgpu
 
 from wgpu_runtime.errors import InputError, TensorDisposedError
 from wgpu_runtime.gpu.buffer import Buffer
-from wgpu_runtime.gpu.launch import Launch, Place
 from wgpu_runtime.gpu.lifetime import hold_lock_during
-from wgpu_runtime.gpu.lock import LOCK
-from wgpu_runtime.gpu.queue import Command, Copy, _buffers_of
-from wgpu_runtime.gpu.target import VECTOR_BYTES
-from wgpu_runtime.sizes import round_up
-
-if TYPE_CHECKING:
-    from wgpu_runtime.gpu.gpu import Gpu
+from wgpu_runtime.gpu.queue import Command
 
 _NEEDED_USAGE = ("STORAGE", "COPY_SRC", "COPY_DST")
 #: Of a buffer that we hand to a renderer.
@@ -72,30 +64,6 @@ class SharedBuffer(Buffer):
             ) from error
 
 
-class SharedRange:
-    """The claim of some tensor data on a part of a shared buffer. The rest is not ours to touch."""
-
-    label: object = None
-
-    def __init__(self, gpu: "Gpu", handle: Any, offset: int, nbytes: int) -> None:
-        self._gpu = gpu
-        self.offset = offset
-        self.nbytes = nbytes
-        with LOCK:
-            gpu.check_alive()
-            self.buffer = gpu.shared.enter(handle)
-
-    def give_back(self, keep: bool = True) -> None:
-        with LOCK:
-            if self._gpu.shared.leave(self.buffer) and not self._gpu.lifetime.disposed:
-                self._gpu.pipelines.forget(self.buffer)
-
-    def overlaps(self, other: "SharedRange") -> bool:
-        start, end = other.offset, other.offset + other.nbytes
-        meets = start < self.offset + self.nbytes and self.offset < end
-        return other is not self and other.buffer is self.buffer and meets
-
-
 class SharedBuffers:
     """One `Buffer` for each wgpu buffer, however many tensors are in it. Call under the lock."""
 
@@ -123,38 +91,5 @@ class SharedBuffers:
         return not buffer.ranges
 
     def among(self, commands: Iterable[Command]) -> set[SharedBuffer]:
-        buffers = (buffer for command in commands for buffer in _buffers_of(command))
+        buffers = (buffer for command in commands for buffer in command.buffers)
         return {buffer for buffer in buffers if isinstance(buffer, SharedBuffer)}
-
-
-class _StandIn(NamedTuple):
-    buffer: Buffer
-    offset: int = 0
-
-
-@contextlib.contextmanager
-def stand_ins(gpu: "Gpu", launch: Launch) -> Iterator[Launch]:
-    """The launch, with copies in place of the ranges that a kernel cannot work on directly.
-
-    Kernels read and write whole, aligned vectors, and take two operands to be the same or apart.
-    """
-    ranges = {span.place for span in launch.spans if isinstance(span.place, SharedRange)}
-    operands = zip(launch.kernel.operands, launch.spans, strict=False)
-    written = {span.place for operand, span in operands if operand.written}
-    copies: dict[Place, _StandIn] = {}
-    try:
-        for part in ranges:
-            gpu.check_alive()
-            part.buffer.check()
-            is_ragged = part.offset % VECTOR_BYTES or part.nbytes % VECTOR_BYTES or not part.nbytes
-            if is_ragged or (part in written and any(map(part.overlaps, ranges))):
-                padded = round_up(max(part.nbytes, 1), VECTOR_BYTES)
-                copy = copies[part] = _StandIn(gpu.create_buffer(padded, mappable=False))
-                gpu.push([Copy(part.buffer, part.offset, copy.buffer, 0, part.nbytes)])
-        spans = (span._replace(place=copies.get(span.place, span.place)) for span in launch.spans)
-        yield launch._replace(spans=tuple(spans))
-        for part in ranges & written & copies.keys():
-            gpu.push([Copy(copies[part].buffer, 0, part.buffer, part.offset, part.nbytes)])
-    finally:
-        for copy in copies.values():
-            gpu.destroy_buffer(copy.buffer)

@@ -30,6 +30,8 @@ BASELINE_LIMITS = {
 ALIGNMENT = 256
 MAX_STORAGE_BUFFERS = 8
 MAX_GROUPS_PER_AXIS = 65535
+#: The uniforms of one dispatch take at most this.
+MAX_PARAM_BYTES = 1024
 #: Every kernel has a variant within this.
 WORKGROUP_BYTES = 16384
 
@@ -37,7 +39,7 @@ WORKGROUP_BYTES = 16384
 VECTOR_BYTES = 16
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Target:
     max_buffer: int = BASELINE_LIMITS["max-buffer-size"]
     max_binding: int = BASELINE_LIMITS["max-storage-buffer-binding-size"]
@@ -56,7 +58,7 @@ class Target:
     float64: bool = False
     #: The driver ends a thread's loops in silence after this many rounds in all.
     max_loop_rounds: int | None = None
-    tuning: Tuning = field(default_factory=Tuning, compare=False)
+    tuning: Tuning = field(default_factory=Tuning)
 
     @property
     def max_span(self) -> int:

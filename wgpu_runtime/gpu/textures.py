@@ -6,8 +6,8 @@ import numpy as np
 import wgpu
 
 from wgpu_runtime.errors import DeviceError, InputError, TensorDisposedError
+from wgpu_runtime.gpu.buffer import Range
 from wgpu_runtime.gpu.gpu import Gpu
-from wgpu_runtime.gpu.launch import Place
 from wgpu_runtime.gpu.lifetime import hold_lock_during
 from wgpu_runtime.gpu.lock import LOCK
 from wgpu_runtime.sizes import round_up
@@ -57,7 +57,7 @@ class Texture:
         #: In a buffer, its rows are padded.
         self.shape = self.layers, self.height, self._row_bytes // pixel_bytes, len(self.channels)
 
-    def copy(self, gpu: Gpu, place: Place) -> None:
+    def copy(self, gpu: Gpu, place: Range) -> None:
         """To or from pixels of `shape`, in a buffer of ours."""
         handle = self._handle
         rows = {"bytes_per_row": self._row_bytes, "rows_per_image": self.height}

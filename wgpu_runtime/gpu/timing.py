@@ -46,24 +46,14 @@ class _Stamps:
         return self._durations
 
 
-def encode_timed(
-    device: Any, encoder: Any, rows: Sequence[native.Row], laps: Sequence[Lap]
-) -> None:
-    """Encode each dispatch in a pass of its own, between two timestamps."""
-    count = 2 * len(rows)
+def encode_timed(device: Any, encoder: Any, dispatches: Sequence[Any], start: int) -> int:
+    """Like `native.encode_pass`, with each dispatch in a pass of its own between two timestamps."""
+    count = 2 * len(dispatches)
     queries = device.create_query_set(type="timestamp", count=count)
     stamps = _Stamps(device, count)
-    for position, (row, lap) in enumerate(zip(rows, laps, strict=True)):
-        compute_pass = encoder.begin_compute_pass(
-            timestamp_writes={
-                "query_set": queries,
-                "beginning_of_pass_write_index": 2 * position,
-                "end_of_pass_write_index": 2 * position + 1,
-            }
-        )
-        native.encode_dispatches(compute_pass, [row])
-        compute_pass.end()
-        lap.stamps, lap.position = stamps, position
+    for position, dispatch in enumerate(dispatches):
+        start = native.encode_pass(encoder, [dispatch], start, queries, 2 * position)
+        dispatch.lap.stamps, dispatch.lap.position = stamps, position
     resolved = device.create_buffer(size=count * _STAMP_BYTES, usage="QUERY_RESOLVE|COPY_SRC")
-    encoder.resolve_query_set(queries, 0, count, resolved, 0)
-    encoder.copy_buffer_to_buffer(resolved, 0, stamps.staging, 0, count * _STAMP_BYTES)
+    native.encode_resolve(encoder, queries, resolved, stamps.staging)
+    return start

@@ -33,12 +33,6 @@ class Layer:
     _captures: tuple[str, ...] = field(default=(), repr=False)
     _node: onnx.NodeProto | None = field(default=None, repr=False)
 
-    # ALIASES BEGIN
-    @property
-    def _operator_name(self) -> Any:
-        return operator_name(self)
-
-    # ALIASES END
     @functools.cached_property
     def _reads(self) -> tuple[str, ...]:
         return tuple(name for name in self.inputs if name) + self._captures
@@ -74,28 +68,6 @@ class TensorInfo(str):
     shape: tuple[Dimension, ...] | None
     _type: onnx.TypeProto
 
-    # ALIASES BEGIN
-    _of = staticmethod(lambda *a: info_from_array(*a))
-    _from_onnx = staticmethod(lambda *a: info_from_onnx(*a))
-
-    @property
-    def _is_tensor(self) -> Any:
-        return is_tensor_type(self)
-
-    @property
-    def _is_optional(self) -> Any:
-        return is_optional_type(self)
-
-    def _shape_text(self) -> Any:
-        return format_shape(self)
-
-    def _guess_shape(self, *a: Any) -> Any:
-        return guess_shape(self, *a)
-
-    def _named(self, *a: Any) -> Any:
-        return renamed_info(self, *a)
-
-    # ALIASES END
     @property
     def name(self) -> str:
         return str(self)

@@ -5,7 +5,6 @@ import functools
 import os
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
-from importlib import import_module
 from typing import Any, SupportsIndex
 
 import onnx
@@ -16,6 +15,7 @@ from wgpu_runtime.graph.constant import Constant
 from wgpu_runtime.graph.layer import Layer, TensorInfo, format_shape, node_of, operator_name
 from wgpu_runtime.graph.weights import HostWeights
 from wgpu_runtime.graph.writing import write_model
+from wgpu_runtime.seam import above
 
 _MAX_PROGRAMS = 8
 
@@ -82,57 +82,8 @@ class ModelData:
 class Model:
     """The plain graph, as `load` returns it. One model serves many workers."""
 
-    # ALIASES BEGIN
-    @property
-    def _name(self) -> Any:
-        return model_data(self).name
-
-    @property
-    def _skeleton(self) -> Any:
-        return model_data(self).skeleton
-
-    @property
-    def _weights(self) -> Any:
-        return model_data(self).weights
-
-    @property
-    def _types(self) -> Any:
-        return model_data(self).types
-
-    @property
-    def _opsets(self) -> Any:
-        return model_data(self).opsets
-
-    @property
-    def _identity(self) -> Any:
-        return model_data(self).identity
-
-    @property
-    def _programs(self) -> Any:
-        return model_data(self).programs
-
-    @property
-    def _input_by_name(self) -> Any:
-        return model_data(self).input_by_name
-
-    def _constants(self) -> Any:
-        return model_data(self).constants()
-
-    def _without_weights(self) -> Any:
-        return model_data(self).without_weights()
-
-    def _settled(self) -> "Model":
-        return self
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "_weight_names":
-            keys = {v: k for k, v in value.items()}
-            vars(self)["_data"] = replace(model_data(self), weight_keys=keys)
-        super().__setattr__(name, value)
-
-    # ALIASES END
-    def __init__(self, *data: Any) -> None:
-        self._data: ModelData = ModelData(*data) if data[1:] else data[0]
+    def __init__(self, data: ModelData) -> None:
+        self._data = data
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -161,11 +112,11 @@ class Model:
 
         Gives a Tensor, or a tuple of them in the order of `outputs`.
         """
-        return import_module("wgpu_runtime.jit.calls").call_model(self, inputs, named)
+        return above("jit", "call_model")(self, inputs, named)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         """A pickle holds the graph and every weight, so it opens without the model's files."""
-        return import_module("wgpu_runtime._pickles").reduce_model(self, protocol)
+        return above("_pickles", "reduce_model")(self, protocol)
 
     def __copy__(self) -> "Model":
         """Shares the read-only weights, but keeps them when a worker takes the original's over."""
@@ -184,7 +135,7 @@ class Model:
         return f"Model({data.name!r}, {len(data.layers)} layers, [{inputs}] -> [{outputs}])"
 
     def _repr_html_(self) -> str:
-        return import_module("wgpu_runtime.widgets.reprs").model_html(self)
+        return above("widgets.reprs", "model_html")(self)
 
 
 @functools.singledispatch
@@ -196,11 +147,6 @@ def settled(model: Model) -> Model:
     return model
 
 
-# ALIASES BEGIN
-settled.register(Model, lambda model: model._settled())
-
-
-# ALIASES END
 def model_data(model: Model) -> ModelData:
     """The runtime's view of a model, or of a compiled function's latest trace."""
     return (model if type(model) is Model else settled(model))._data

@@ -54,11 +54,6 @@ class Origin:
         return path
 
 
-# ALIASES BEGIN
-Source = Origin
-
-
-# ALIASES END
 def read_model(source: ModelSource) -> tuple[onnx.ModelProto, Origin]:
     if isinstance(source, onnx.ModelProto):
         origin = Origin("the ModelProto")

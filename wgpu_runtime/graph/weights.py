@@ -84,9 +84,6 @@ class HostWeights(Mapping[str, Array]):
         self, arrays: Mapping[str, Weight], reread: Callable[[], Mapping[str, Weight]] = _gone
     ) -> None:
         self.specs = {name: (array.shape, array.dtype) for name, array in arrays.items()}
-        # ALIASES BEGIN
-        self.layouts = self.specs
-        # ALIASES END
         self._arrays = arrays
         self._reread = reread
 

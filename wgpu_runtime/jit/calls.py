@@ -4,18 +4,22 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from wgpu_runtime.arrays.creation import astype
-from wgpu_runtime.arrays.primitives import current_builder, device_of, place
+from wgpu_runtime.arrays import astype, current_builder, device_of, place
 from wgpu_runtime.dtypes import FLOAT32, FLOAT64, stand_in
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.gpu.lock import LOCK
-from wgpu_runtime.graph.model import Model
+from wgpu_runtime.gpu import LOCK
+from wgpu_runtime.graph import Model
 from wgpu_runtime.jit.graphs import inline_model
-from wgpu_runtime.memory.device import Device, device_or_default
-from wgpu_runtime.memory.tensor import Tensor
-from wgpu_runtime.ops.registry import revision
-from wgpu_runtime.runtime.inputs import check_input, check_together, declared_input
-from wgpu_runtime.runtime.worker import Worker
+from wgpu_runtime.memory import Device, Tensor, device_or_default, run_lock_of
+from wgpu_runtime.ops import revision
+from wgpu_runtime.runtime import (
+    Worker,
+    check_input,
+    check_together,
+    declared_input,
+    drop_activations,
+    forget_inputs,
+)
 
 #: The worker of each model's latest call. It goes with the model.
 _workers: weakref.WeakKeyDictionary[Model, tuple[object, Worker]] = weakref.WeakKeyDictionary()
@@ -70,12 +74,9 @@ def free_activations(model: Model) -> None:
     with LOCK:
         _, worker = _workers.get(model, (None, None))
     if worker is not None:
-        with worker._lock:
-            session = worker.storage._session
-            assert session.engine is not None
-            session.begin(session.program, {}, "the calls of other traces")
-            session.engine.arena.free()
-            session.allocator.trim()
+        with run_lock_of(worker.storage.allocator):
+            drop_activations(worker.storage, "the calls of other traces")
+            worker.storage.allocator.trim()
 
 
 def run_model(model: Model, inputs: Mapping[str, Any], device: Device) -> list[Tensor]:
@@ -89,10 +90,10 @@ def run_model(model: Model, inputs: Mapping[str, Any], device: Device) -> list[T
         worker = Worker(twin, backend="gpu", device=device)
         with LOCK:
             _workers[model] = (device, revision()), worker
-    with worker._lock:
+    with run_lock_of(worker.storage.allocator):
         try:
             worker.execute(inputs)
             taken = {name: worker.take_output(name) for name in dict.fromkeys(model.outputs)}
         finally:
-            worker.storage._session.inputs.clear()
+            forget_inputs(worker.storage)
     return [place(taken[name], device) for name in model.outputs]

@@ -10,18 +10,33 @@ from typing import Any
 import numpy as np
 from cachetools import LRUCache
 
-from wgpu_runtime.arrays.primitives import Operand, as_operand, assign, device_of, is_tracing
-from wgpu_runtime.arrays.traced import Builder, Capture, Traced
+from wgpu_runtime.arrays import (
+    Builder,
+    Operand,
+    Traced,
+    as_operand,
+    assign,
+    cell_of,
+    device_of,
+    is_tracing,
+)
 from wgpu_runtime.callers import warn
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.graph.model import Model
+from wgpu_runtime.graph import Model, settled
 from wgpu_runtime.jit.calls import free_activations, run_model
 from wgpu_runtime.jit.graphs import build_model
 from wgpu_runtime.jit.guards import Guard, GuardBuilder, hashes_by_value
 from wgpu_runtime.jit.observing import Origin, origin_of
-from wgpu_runtime.memory.device import Device, device_or_default
-from wgpu_runtime.memory.tensor import Tensor, active_trace
-from wgpu_runtime.ops.registry import revision
+from wgpu_runtime.memory import (
+    Device,
+    Tensor,
+    Watch,
+    active_trace,
+    check_writable,
+    device_or_default,
+    shares_memory,
+)
+from wgpu_runtime.ops import revision
 from wgpu_runtime.pytrees import Flat, Identity, flatten, key_of, unflatten
 
 _MAX_TRACES = 16
@@ -45,7 +60,7 @@ class _Trace:
     #: From the position of an input that the function writes to, or returns, to that output's.
     written: dict[int, int]
     returned: dict[int, int]
-    captures: list[Capture]
+    captures: list[Watch]
     guards: list[Guard]
     device: Device | None
 
@@ -107,15 +122,6 @@ class CompiledFunction(Model):
             )
         return self._latest
 
-    def __getattr__(self, name: str) -> Any:
-        """Inherited methods and properties find their state in the latest trace's model."""
-        if hasattr(Model, name) or (name.startswith("_") and not name.startswith("__")):
-            return getattr(self._settled(), name)
-        raise AttributeError(f"'CompiledFunction' object has no attribute {name!r}")
-
-    def _constants(self) -> Any:
-        return self._settled()._constants()
-
     def __repr__(self) -> str:
         return f"CompiledFunction({self._title!r}, {self._latest or 'not yet traced'})"
 
@@ -175,7 +181,7 @@ class CompiledFunction(Model):
             found = enumerate(positions.get(id(x)) for x in result.leaves)
             returned = {at: output for output, at in found if at is not None}
             written = {}
-            for at in (at for at, x in enumerate(given) if x._cell.name != names[at]):
+            for at in (at for at, x in enumerate(given) if cell_of(x).name != names[at]):
                 written[at] = returned.get(at, len(results))
                 if at not in returned:
                     results.append((f"{names[at]}_written", given[at]))
@@ -269,6 +275,9 @@ def _leaf_key(value: Any) -> Hashable | None:
     return kind, value
 
 
+settled.register(CompiledFunction, CompiledFunction._settled)
+
+
 def _check_containers(before: Flat, given: list[Traced], after: Flat) -> None:
     is_same = list(map(id, given)) == list(map(id, after.leaves))
     if not is_same or key_of(before.treedef, _leaf_key) != key_of(after.treedef, _leaf_key):
@@ -284,8 +293,8 @@ def _check_writes(trace: _Trace, operands: list[Operand]) -> None:
         others = [*operands[:position], *operands[position + 1 :]]
         others += [x for capture in trace.captures if (x := capture.tensor()) is not None]
         if isinstance(target, Tensor):
-            target.data._check_writable()
-            is_shared = any(target.data._overlaps(x.data) for x in others if isinstance(x, Tensor))
+            check_writable(target)
+            is_shared = any(shares_memory(target, x) for x in others if isinstance(x, Tensor))
         else:
             arrays = (x for x in others if isinstance(x, np.ndarray))
             is_shared = any(np.may_share_memory(x, target) for x in arrays)

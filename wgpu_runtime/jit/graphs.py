@@ -1,37 +1,37 @@
 """From a finished trace to a `Model`, and from a `Model` into a trace."""
 
 import copy
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx
 
-from wgpu_runtime.arrays.shape_inference import layout_of
-from wgpu_runtime.arrays.traced import OPSET, Builder, Traced, make_node
+from wgpu_runtime.arrays import OPSET, Builder, Traced, layout_of, make_node
 from wgpu_runtime.dtypes import stand_in
 from wgpu_runtime.errors import UnsupportedError
-from wgpu_runtime.graph.constant import Constant
-from wgpu_runtime.graph.inference import infer_types
-from wgpu_runtime.graph.layer import TensorInfo
-from wgpu_runtime.graph.literals import constant_value, is_constant
-from wgpu_runtime.graph.model import Model
-from wgpu_runtime.graph.nodes import nested_nodes, rename_shadows, rename_values, to_layers
-from wgpu_runtime.graph.source import Source
-from wgpu_runtime.graph.weights import HostWeights, Weight
-from wgpu_runtime.graph.writing import CHANGES_OF_MEANING, raise_opset
-from wgpu_runtime.profiling.planning import known_layouts
-
-
-class _TracedModel(Model):
-    _weight_names: Mapping[Hashable, str]
-
-    def _constants(self) -> dict[str, Constant]:
-        """A weight that many traces use is on the device once."""
-        own = super()._constants()
-        for key, name in self._weight_names.items():
-            if name in own:
-                own[name].key = key
-        return own
+from wgpu_runtime.graph import (
+    CHANGES_OF_MEANING,
+    HostWeights,
+    Model,
+    ModelData,
+    Origin,
+    TensorInfo,
+    Weight,
+    constant_value,
+    infer_types,
+    info_from_array,
+    info_from_onnx,
+    is_constant,
+    model_data,
+    nested_nodes,
+    onnx_type,
+    raise_opset,
+    reads_of,
+    rename_shadows,
+    rename_values,
+    to_layers,
+)
+from wgpu_runtime.profiling import known_layouts
 
 
 def build_model(
@@ -41,7 +41,7 @@ def build_model(
     for output, tensor in outputs.items():
         source = builder.name_of(tensor)
         builder.nodes.append(make_node("Identity", [source], [output], "", {}))
-        builder.types[output] = TensorInfo._from_onnx(output, builder.types[source]._type)
+        builder.types[output] = info_from_onnx(output, onnx_type(builder.types[source]))
     for op_type in {each.op_type for node in builder.nodes for each in nested_nodes(node)}:
         if OPSET < (opset := CHANGES_OF_MEANING.get(op_type, 0)) <= builder.opsets[""]:
             raise UnsupportedError(
@@ -49,7 +49,7 @@ def build_model(
                 "Compile the two parts separately."
             )
     ends = [tuple(builder.types[end] for end in each) for each in (inputs, outputs)]
-    declared = [[onnx.helper.make_value_info(x.name, x._type) for x in each] for each in ends]
+    declared = [[onnx.helper.make_value_info(x.name, onnx_type(x)) for x in each] for each in ends]
     imports = [onnx.helper.make_opsetid(*entry) for entry in builder.opsets.items()]
     skeleton = onnx.ModelProto(
         ir_version=onnx.helper.find_min_ir_version_for(imports, True),
@@ -57,29 +57,31 @@ def build_model(
         graph=onnx.GraphProto(name=name, input=declared[0], output=declared[1], node=builder.nodes),
     )
     layers = to_layers(skeleton.graph.node, builder.opsets)
-    read = {value for layer in layers for value in layer._reads}
+    read = {value for layer in layers for value in reads_of(layer)}
     weights = {value: array for value, array in builder.weights.items() if value in read}
     host = HostWeights(weights, lambda: weights)
-    model = _TracedModel(name, skeleton, ends[0], ends[1], tuple(layers), host, builder.types)
-    model._weight_names = builder.weight_names
-    return model
+    # A weight that many traces use has one key, and so is on the device once.
+    keys = {value: key for key, value in builder.weight_names.items()}
+    graph = name, skeleton, ends[0], ends[1], tuple(layers)
+    return Model(ModelData(*graph, host, builder.types, weight_keys=keys))
 
 
 def inline_model(builder: Builder, model: Model, inputs: Mapping[str, Traced]) -> list[Traced]:
     """Add the model's nodes to the trace, under names of their own."""
+    data = model_data(model)
     try:
-        proto = raise_opset(model._without_weights(), model._weights, OPSET)
+        proto = raise_opset(data.without_weights(), data.weights, OPSET)
     except UnsupportedError as error:
         raise UnsupportedError(
-            f"{model._name} cannot join a compiled function, since onnx cannot convert it from "
-            f"opset {model._opsets['']} to {OPSET}. Export it with opset {OPSET} or newer, or call "
+            f"{data.name} cannot join a compiled function, since onnx cannot convert it from "
+            f"opset {data.opsets['']} to {OPSET}. Export it with opset {OPSET} or newer, or call "
             "it outside the function."
         ) from error
     prefix = builder.fresh_name("model") + "/"
     given = {name: builder.name_of(tensor) for name, tensor in inputs.items()}
     names = {
         name: builder.weight_names.setdefault(constant.key, prefix + name)
-        for name, constant in model._constants().items()
+        for name, constant in model_data(model).constants().items()
     }
     names.update(given)
     first = len(builder.nodes)
@@ -87,11 +89,11 @@ def inline_model(builder: Builder, model: Model, inputs: Mapping[str, Traced]) -
     def rename(name: str) -> str:
         return names.get(name) or prefix + name
 
-    weights: dict[str, Weight] = {**model._weights.unread()}
+    weights: dict[str, Weight] = {**model_data(model).weights.unread()}
     weights.update({x.name: onnx.numpy_helper.to_array(x) for x in proto.graph.initializer})
     for node in map(copy.deepcopy, proto.graph.node):
         if is_constant(node):
-            name, weights[name] = constant_value(node, Source(model._name))
+            name, weights[name] = constant_value(node, Origin(model_data(model).name))
         else:
             rename_shadows(node, given)
             rename_values(node, rename)
@@ -107,22 +109,26 @@ def inline_model(builder: Builder, model: Model, inputs: Mapping[str, Traced]) -
     inferred = infer_types(variables, layers, weights, builder.opsets)
     builder.types.update((name, x) for name, x in inferred.items() if name.startswith(prefix))
     known = known_layouts(model, {name: x.shape for name, x in inputs.items()})
-    known.update({name: stand_in(*layout) for name, layout in model._weights.layouts.items()})
+    known.update(
+        {name: stand_in(*layout) for name, layout in model_data(model).weights.specs.items()}
+    )
     results = []
     for output in model.outputs:
         name, array = rename(output.name), known.get(output)
         if isinstance(array, np.ndarray):
-            builder.types[name] = TensorInfo._of(name, array)
+            builder.types[name] = info_from_array(name, array)
         elif name not in builder.types or builder.types[name].shape is None:
             builder.types[name] = _with_open_dimensions(name, output)
-        layout = layout_of(builder.types[name], f"The output {output.name!r} of {model._name}")
+        layout = layout_of(
+            builder.types[name], f"The output {output.name!r} of {model_data(model).name}"
+        )
         results.append(builder.value(name, *layout))
     return results
 
 
 def _with_open_dimensions(name: str, declared: TensorInfo) -> TensorInfo:
     """The lengths that a file declares for its outputs are often stale."""
-    kind = copy.deepcopy(declared._type)
+    kind = copy.deepcopy(onnx_type(declared))
     for dim in kind.tensor_type.shape.dim:
         dim.Clear()
-    return TensorInfo._from_onnx(name, kind)
+    return info_from_onnx(name, kind)

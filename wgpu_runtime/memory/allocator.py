@@ -1,23 +1,25 @@
 """`TensorAllocator`: who owns which tensor, and the pools that its data comes from."""
 
 import enum
+import functools
 import math
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Self, TypeVar
 
 import numpy.typing as npt
 
 from wgpu_runtime.dtypes import DType, Shape, storable
 from wgpu_runtime.errors import InputError, TensorDisposedError
-from wgpu_runtime.gpu.lock import LOCK
+from wgpu_runtime.gpu import LOCK
+from wgpu_runtime.memory.allocation import Owner, allocate
 from wgpu_runtime.memory.array_data import ArrayTensorData, HostPool
 from wgpu_runtime.memory.arrays import as_count, as_shape
 from wgpu_runtime.memory.buffer_data import BufferTensorData
 from wgpu_runtime.memory.data import TensorData
-from wgpu_runtime.memory.device import Device, device_or_default
-from wgpu_runtime.memory.pool import Lease, Pool
+from wgpu_runtime.memory.device import Device, device_or_default, live_tensors
+from wgpu_runtime.memory.pool import Pool
 from wgpu_runtime.memory.stats import MemoryStats
 from wgpu_runtime.memory.tensor import Tensor
 
@@ -57,24 +59,22 @@ class TensorAllocator:
         self._budget = None if budget_bytes is None else as_count(budget_bytes, "budget_bytes")
         self._open_pool: Pool | None = None
         self._host_pool = HostPool()
-        self._tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        #: The storages on it, each with the function that drops its memory at a reset.
+        self._holders = weakref.WeakKeyDictionary[object, Callable[..., object]]()
         self._scratch: dict[int, Tensor] = {}
         self._disposed = False
         #: Held for a whole run: workers that share an allocator share its scratch scope.
         self._run_lock = threading.RLock()
 
     @property
-    def _device(self) -> Device:
-        self._given_device = device_or_default(self._given_device)
-        return self._given_device
-
-    @property
     def _pool(self) -> Pool:
         with LOCK:
             self._check()
             if self._open_pool is None:
-                self._open_pool = self._device._new_pool(self._budget)
-                weakref.finalize(self, LOCK.defer, self._open_pool.close).atexit = False
+                device = self._given_device = device_or_default(self._given_device)
+                self._open_pool = device._new_pool(self._budget)
+                self._close = functools.partial(self._open_pool.close, device._pool)
+                weakref.finalize(self, LOCK.defer, self._close).atexit = False
             return self._open_pool
 
     def alloc(
@@ -93,7 +93,11 @@ class TensorAllocator:
             data = self._new_data(dims, element, as_choice(DeviceType, device_type, "device_type"))
         else:
             _check_data(data, element)
-        return self._wrap(data, dims, scope)._expose()
+        self._check()
+        tensor = Tensor._over(data, dims, owner=self)
+        if scope == AllocScope.INTERNAL_TO_LAYER:
+            self._scratch[id(tensor)] = tensor
+        return tensor
 
     def release(self, tensor: Tensor) -> None:
         """Invalidate the tensor. Its data goes to the pool with the last reference."""
@@ -121,25 +125,24 @@ class TensorAllocator:
             old._flush_cache()
             new_data._drop_cache()
             new_data._scheduled = None
-            old._copy_bytes_to(new_data._place, tensor.size)
-            new_data._inherit_faults(old)
+            old._memory.copy_to(new_data._memory, tensor.nbytes)
+            new_data._memory.written = True
         else:
             new_data.upload(tensor.numpy(), tensor.size)
         with LOCK:
-            if not dispose_detached and len(old._tensors) == 1:
+            if not dispose_detached and len(old._tensors()) == 1:
                 self._take_in(old)
             tensor._detach("move_to_device()", keep=not dispose_detached)
-            tensor._data = new_data
-            new_data._tensors[id(tensor)] = tensor
-            tensor._expose()
+            tensor._move_to(new_data)
 
     def waive_ownership(self, tensor: Tensor) -> None:
         """Make the tensor the caller's: it survives `reset` and `dispose`."""
         data = check_tensor(tensor).data
         if tensor._owner not in (self, None):
             raise InputError(f"{tensor!r} belongs to another allocator. Waive it there.")
-        if isinstance(data, BufferTensorData):
-            data._leave_plan()
+        if isinstance(data, BufferTensorData) and data._memory.owner is not Owner.EXTERNAL:
+            data._memory.leave_arena()
+            data._memory.owner = Owner.USER
         self._disown(tensor)
 
     def reset(self, keep_cached_memory: bool) -> None:
@@ -188,60 +191,42 @@ class TensorAllocator:
         self._check()
         if device_type == DeviceType.CPU:
             return ArrayTensorData._from_pool(self._host_pool, math.prod(shape), dtype)
-        label = f"The tensor {dtype}{list(shape)}"
-        return BufferTensorData._leased(self._device, self._pool, math.prod(shape), dtype, label)
-
-    def _wrap(
-        self,
-        data: TensorData,
-        shape: Shape,
-        scope: AllocScope = AllocScope.LAYER_OUTPUT,
-        name: str = "",
-    ) -> Tensor:
-        self._check()
-        tensor = Tensor._internal(data, shape, name)
-        self._own(tensor)
-        if scope == AllocScope.INTERNAL_TO_LAYER:
-            self._scratch[id(tensor)] = tensor
-        return tensor
-
-    def _own(self, tensor: Tensor) -> None:
-        with LOCK:
-            tensor._owner = self
-            self._tensors[id(tensor)] = tensor
+        nbytes, label = math.prod(shape) * dtype.itemsize, f"The tensor {dtype}{list(shape)}"
+        return BufferTensorData._over(allocate(self._pool, nbytes, label), dtype)
 
     def _disown(self, tensor: Tensor) -> None:
         with LOCK:
             tensor._owner = None
-            self._tensors.pop(id(tensor), None)
             self._scratch.pop(id(tensor), None)
 
     def _take_in(self, data: TensorData) -> None:
         """Make data that is about to be released come to this allocator's pool."""
         if isinstance(data, ArrayTensorData):
             data._pool = self._host_pool
-        elif isinstance(data, BufferTensorData) and isinstance(lease := data._claim, Lease):
-            foreign = lease.pool is not self._open_pool and lease.purpose == "activation"
-            if foreign and not self._disposed and data._device is self._device:
-                self._pool.adopt(lease)
+        elif isinstance(data, BufferTensorData) and (memory := data._allocation):
+            is_foreign = memory.owner is Owner.USER and memory.pool is not self._open_pool
+            if is_foreign and not self._disposed and memory.device is self._pool.device():
+                self._pool.adopt(memory.lease)
 
     def _reset(self, reason: str, keep_cached_memory: bool) -> None:
         with self._run_lock, LOCK:
-            for tensor in list(self._tensors.values()):
-                tensor._release(reason)
+            for holder, release in list(self._holders.items()):
+                release(holder, reason)
+            for tensor in live_tensors():
+                if tensor._owner is self:
+                    tensor._release(reason)
             if not keep_cached_memory:
                 self.trim()
             if self._open_pool is not None:
                 # What is still out was waived, and from now on counts on the device alone.
-                for lease in list(self._open_pool.leases):
-                    if lease.purpose == "activation":
-                        self._device._pool.adopt(lease)
+                for lease in self._open_pool.leases("activation"):
+                    self._open_pool.device()._pool.adopt(lease)
 
     def _dispose(self, reason: str) -> None:
         self._reset(reason, keep_cached_memory=False)
         self._disposed = True
         if self._open_pool is not None:
-            self._open_pool.close()
+            self._close()
 
 
 def check_tensor(tensor: Tensor) -> Tensor:
@@ -265,6 +250,6 @@ def _can_copy_on_device(source: TensorData, target: TensorData, count: int) -> b
         isinstance(source, BufferTensorData)
         and isinstance(target, BufferTensorData)
         and source._device is target._device
-        and source._place.buffer is not target._place.buffer
+        and source._memory.range.buffer is not target._memory.range.buffer
         and (count * source.dtype.itemsize % 4 == 0 or count == target.capacity)
     )

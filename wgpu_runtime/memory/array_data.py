@@ -9,8 +9,7 @@ import numpy.typing as npt
 
 from wgpu_runtime.dtypes import Array, DType, storable
 from wgpu_runtime.errors import InputError, OutOfMemoryError
-from wgpu_runtime.gpu.buffer import storage_ids
-from wgpu_runtime.gpu.lock import LOCK
+from wgpu_runtime.gpu import LOCK, storage_ids
 from wgpu_runtime.memory.arrays import as_count, as_shape
 from wgpu_runtime.memory.data import TensorData
 from wgpu_runtime.memory.idle import IdleBlocks, size_class

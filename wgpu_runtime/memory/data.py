@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from wgpu_runtime.dtypes import Array, DType
 from wgpu_runtime.errors import InputError, TensorDisposedError
-from wgpu_runtime.gpu.lock import LOCK
+from wgpu_runtime.gpu import LOCK
 from wgpu_runtime.memory.arrays import as_count, as_shape, flat_range
 
 if TYPE_CHECKING:
@@ -18,37 +18,41 @@ if TYPE_CHECKING:
 class TensorData(abc.ABC):
     """Flat storage for elements of one type. Data that nobody refers to frees itself."""
 
+    #: Once released: by what.
+    _released_by: str | None = None
+    #: The host cache of the first elements, shared by all tensors over this data.
+    _cache: Array | None = None
+    _has_writes = False
+
     def __init__(self, capacity: int, dtype: DType, unique_id: int, readonly: bool = False) -> None:
         self._capacity = capacity
         self._dtype = dtype
         self._unique_id = unique_id
         self._readonly = readonly
-        #: Once released: by what.
-        self._released_by: str | None = None
-        self._tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        #: The host cache of the first elements, shared by all tensors over this data.
-        self._cache: Array | None = None
-        self._has_writes = False
+        self._references: list[weakref.ref[Tensor]] = []
+
+    def _tensors(self) -> "list[Tensor]":
+        """Those that are over it now."""
+        found = (reference() for reference in self._references)
+        return [tensor for tensor in found if tensor is not None and tensor._data is self]
+
+    def _note(self, tensor: "Tensor") -> None:
+        # Forgetting the dead ones at each power of two keeps this linear.
+        if (count := len(self._references)) > 4 and count.bit_count() == 1:
+            self._references = [other._reference for other in self._tensors()]
+        self._references.append(tensor._reference)
 
     @property
     def _is_shared(self) -> bool:
         """Others read and write the bytes behind our back, so no cache may outlast one call."""
         return False
 
-    def _overlaps(self, other: "TensorData") -> bool:
-        return other is self
-
-    @property
-    def _cache_is_dirty(self) -> bool:
-        return self._has_writes
-
-    @_cache_is_dirty.setter
-    def _cache_is_dirty(self, is_dirty: bool) -> None:
-        if is_dirty and self._is_shared:
-            assert self._cache is not None
+    def _cache_was_written(self) -> None:
+        assert self._cache is not None
+        if self._is_shared:
             self._write(self._cache)
         else:
-            self._has_writes = is_dirty
+            self._has_writes = True
 
     @property
     def unique_id(self) -> int:
@@ -79,7 +83,7 @@ class TensorData(abc.ABC):
         if as_count(count, "count") > self._capacity:
             self._grow(count)
             self._capacity = count
-            self._cache, self._cache_is_dirty = None, False
+            self._cache, self._has_writes = None, False
 
     def upload(self, data: Any, shape: int | Iterable[int], start: int = 0) -> None:
         """Copy `prod(shape)` elements in, from index `start` of `data`. The rest stay."""
@@ -136,7 +140,7 @@ class TensorData(abc.ABC):
         with LOCK:
             if self._released_by is None:
                 self._released_by = reason
-                self._cache, self._cache_is_dirty = None, False
+                self._cache, self._has_writes = None, False
                 self._free(keep)
 
     def _cached(self, count: int) -> Array:
@@ -152,7 +156,7 @@ class TensorData(abc.ABC):
         if self._has_writes:
             assert self._cache is not None
             self._write(self._cache)
-            self._cache_is_dirty = False
+            self._has_writes = False
 
     def _drop_cache(self) -> None:
         self._flush_cache()

@@ -3,16 +3,14 @@
 import contextlib
 import os
 import weakref
-from collections.abc import Hashable, Iterator
-from importlib import import_module
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from wgpu_runtime.errors import InputError, NotPicklableError
-from wgpu_runtime.gpu import adapters
-from wgpu_runtime.gpu.gpu import Gpu
-from wgpu_runtime.gpu.lock import LOCK
+from wgpu_runtime.gpu import LOCK, Gpu, adapters
 from wgpu_runtime.memory.pool import Pool
 from wgpu_runtime.memory.stats import LiveTensor, MemoryStats
+from wgpu_runtime.seam import above
 
 if TYPE_CHECKING:
     from wgpu_runtime.memory.tensor import Tensor
@@ -56,15 +54,12 @@ class Device:
         self._pools: weakref.WeakSet[Pool] = weakref.WeakSet()
         #: For weights, and for tensors that no allocator owns.
         self._pool = self._new_pool(None)
-        self._tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        #: Uploaded weights, shared by all workers. See runtime/weights.py.
-        self._weights: dict[Hashable, Any] = {}
         with LOCK:
             open_devices.add(self)
 
     def _new_pool(self, budget_bytes: int | None) -> Pool:
         with LOCK:
-            pool = Pool(self._gpu, budget_bytes)
+            pool = Pool(self, self._gpu, budget_bytes)
             self._pools.add(pool)
             return pool
 
@@ -114,7 +109,7 @@ class Device:
     def live_tensors(self) -> list[LiveTensor]:
         """The leak report: tensors that user code was given and still holds, largest first."""
         with LOCK:
-            tensors = [tensor for tensor in self._tensors.values() if tensor._lives_on(self)]
+            tensors = [tensor for tensor in live_tensors() if tensor._lives_on(self)]
             return sorted((tensor._describe() for tensor in tensors), key=lambda t: -t.nbytes)
 
     def dispose(self) -> None:
@@ -126,7 +121,7 @@ class Device:
             self._gpu.dispose()
             for pool in list(self._pools):
                 pool.forget_all()
-            for tensor in list(self._tensors.values()):
+            for tensor in live_tensors():
                 if tensor._lives_on(self):
                     tensor.data._release("Device.dispose()")
 
@@ -149,13 +144,20 @@ class Device:
         return f"Device({self.summary!r}{limits}{state})"
 
     def _repr_html_(self) -> str:
-        return import_module("wgpu_runtime.widgets.reprs").device_html(self)
+        return above("widgets.reprs", "device_html")(self)
 
 
 open_devices: weakref.WeakSet[Device] = weakref.WeakSet()
+all_tensors: "set[weakref.ref[Tensor]]" = set()
 _default: Device | None = None
 #: By the id of its wgpu device, the Device that last shared that with the user.
 _shared: weakref.WeakValueDictionary[int, Device] = weakref.WeakValueDictionary()
+
+
+def live_tensors() -> "list[Tensor]":
+    """Every tensor that something holds, on any device or on the host."""
+    found = (reference() for reference in list(all_tensors))
+    return [tensor for tensor in found if tensor is not None]
 
 
 def default_device() -> Device:

@@ -1,6 +1,8 @@
 """Tensors over a user's own wgpu buffers."""
 
+import functools
 import math
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,9 +11,17 @@ import numpy.typing as npt
 
 from wgpu_runtime.dtypes import storable
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.gpu.lock import LOCK
-from wgpu_runtime.gpu.shared import RENDER_USAGE, SharedRange, owner_of_buffer
-from wgpu_runtime.gpu.target import VECTOR_BYTES
+from wgpu_runtime.gpu import (
+    ALIGNMENT,
+    LOCK,
+    RENDER_USAGE,
+    VECTOR_BYTES,
+    Gpu,
+    Range,
+    SharedBuffer,
+    owner_of_buffer,
+)
+from wgpu_runtime.memory.allocation import Allocation, Owner
 from wgpu_runtime.memory.allocator import check_tensor
 from wgpu_runtime.memory.arrays import as_count, as_shape
 from wgpu_runtime.memory.buffer_data import BufferTensorData
@@ -51,9 +61,31 @@ def from_wgpu(
             f"{title} takes {nbytes:,} bytes from offset {start:,}, but the buffer has "
             f"{buffer.size:,}. Use a larger buffer, or a smaller shape or offset."
         )
-    with LOCK:
-        claim = SharedRange(device._gpu, buffer, start, nbytes)
-        return Tensor(BufferTensorData._over(claim, count, element, device, None), dims)
+    return Tensor(BufferTensorData._over(_within(device, buffer, start, nbytes), element), dims)
+
+
+class _Share:
+    """While it lives, the device knows that a tensor is in this buffer of a user's."""
+
+    def __init__(self, gpu: Gpu, handle: Any) -> None:
+        with LOCK:
+            gpu.check_alive()
+            self.buffer = gpu.shared.enter(handle)
+            leave = functools.partial(self._leave, gpu, self.buffer)
+            weakref.finalize(self, LOCK.defer, leave).atexit = False
+
+    @staticmethod
+    def _leave(gpu: Gpu, buffer: SharedBuffer) -> None:
+        if gpu.shared.leave(buffer) and not gpu.lifetime.disposed:
+            gpu.pipelines.forget(buffer)
+
+
+def _within(device: Device, handle: Any, start: int, nbytes: int) -> Allocation:
+    share, skip = _Share(device._gpu, handle), start % ALIGNMENT
+    where = Range(share.buffer, start - skip, skip + nbytes)
+    allocation = Allocation(device, share, where, nbytes, Owner.EXTERNAL)
+    allocation.skip = skip
+    return allocation
 
 
 def to_wgpu(tensor: Tensor) -> Any:
@@ -66,26 +98,18 @@ def to_wgpu(tensor: Tensor) -> Any:
         data = check_tensor(tensor).data
         if not isinstance(data, BufferTensorData):
             raise InputError(f"{tensor!r} is in host memory. Upload it with wgpu_runtime.tensor().")
-        if not data._is_shared:
-            _move_out(data)
-        place = data._place
-        assert isinstance(place, SharedRange)
-        data._device._gpu.check_alive()
-        place.buffer.check()
-        return place.buffer.handle
-
-
-def _move_out(data: BufferTensorData) -> None:
-    """A pooled buffer would show other tensors' bytes later, and lacks a renderer's usages."""
-    gpu = data._device._gpu
-    data._device._share()
-    data._drop_cache()
-    data._inherit_faults(data)
-    nbytes = round_up(max(data.capacity * data.dtype.itemsize, 1), VECTOR_BYTES)
-    claim = SharedRange(gpu, gpu.allocate(nbytes, RENDER_USAGE), 0, nbytes)
-    try:
-        data._copy_bytes_to(claim, data.capacity)
-    except BaseException:
-        claim.give_back()
-        raise
-    data._move_to(claim)
+        memory, gpu = data._memory, data._device._gpu
+        if memory.owner is not Owner.EXTERNAL:
+            # A pooled buffer would show other tensors' bytes later, and lacks a renderer's usages.
+            data._device._share()
+            data._drop_cache()
+            nbytes = round_up(max(memory.nbytes, 1), VECTOR_BYTES)
+            own = _within(data._device, gpu.allocate(nbytes, RENDER_USAGE), 0, nbytes)
+            memory.copy_to(own, memory.nbytes)
+            memory.move_to(own, Owner.EXTERNAL)
+            memory.written = True
+        buffer = memory.range.buffer
+        assert isinstance(buffer, SharedBuffer)
+        gpu.check_alive()
+        buffer.check()
+        return buffer.handle

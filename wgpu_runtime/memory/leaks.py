@@ -7,8 +7,8 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 
-from wgpu_runtime.gpu.lock import LOCK
-from wgpu_runtime.memory.device import open_devices
+from wgpu_runtime.gpu import LOCK
+from wgpu_runtime.memory.device import live_tensors
 from wgpu_runtime.memory.stats import LiveTensor
 from wgpu_runtime.memory.tensor import Tensor
 from wgpu_runtime.sizes import format_bytes
@@ -60,13 +60,9 @@ class LeakWatch:
 
 
 def _held() -> weakref.WeakValueDictionary[int, Tensor]:
+    on_device = (x for x in live_tensors() if x._is_valid and x.data.on_gpu)
     with LOCK:
-        return weakref.WeakValueDictionary(
-            (key, tensor)
-            for device in list(open_devices)
-            for key, tensor in device._tensors.items()
-            if tensor._lives_on(device) and not _is_borrowed(tensor)
-        )
+        return weakref.WeakValueDictionary((id(x), x) for x in on_device if not _is_borrowed(x))
 
 
 def _is_borrowed(tensor: Tensor) -> bool:

@@ -1,13 +1,13 @@
 """Python's operators and NumPy's usual methods for `Tensor`. Each calls an array function."""
 
-import functools
+import sys
 from collections.abc import Callable
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from wgpu_runtime.pytrees import tree_map
+from wgpu_runtime.seam import above
 
 if TYPE_CHECKING:
     from wgpu_runtime.memory.tensor import Tensor
@@ -23,29 +23,31 @@ _OPERATOR_NAMES = (
 _OPERATOR_UFUNCS = {getattr(np, name): name for name in _OPERATOR_NAMES.split()}
 
 
-@functools.cache
-def script(name: str) -> Any:
-    """Array functions are built on tensors, so they are imported when they are first used."""
-    return getattr(import_module("wgpu_runtime.arrays.namespace"), name)
+def _array_function(name: str) -> Any:
+    return above("arrays", name)
 
 
 def _is_operand(value: object) -> bool:
     kinds = int, float, complex, list, tuple, range
-    return isinstance(value, kinds) or any(hasattr(value, x) for x in ("__array__", "__dlpack__"))
+    return isinstance(value, kinds) or hasattr(value, "__array__") or hasattr(value, "__dlpack__")
 
 
 def _binary(name: str, reflected: bool = False) -> Callable[[Any, Any], "Tensor"]:
     def method(self: Any, other: Any) -> Any:
         if not _is_operand(other):
             return NotImplemented
-        return script(name)(other, self) if reflected else script(name)(self, other)
+        return (
+            _array_function(name)(other, self) if reflected else _array_function(name)(self, other)
+        )
 
     return method
 
 
 def _arithmetic(name: str) -> tuple[Callable[[Any, Any], "Tensor"], ...]:
     def in_place(self: Any, other: Any) -> Any:
-        return script("_update")(name, self, other) if _is_operand(other) else NotImplemented
+        return (
+            _array_function("update")(name, self, other) if _is_operand(other) else NotImplemented
+        )
 
     return _binary(name), _binary(name, reflected=True), in_place
 
@@ -89,27 +91,27 @@ class ArrayOperators:
     __hash__ = object.__hash__
 
     def __neg__(self) -> "Tensor":
-        return script("negative")(self)
+        return _array_function("negative")(self)
 
     def __pos__(self) -> "Tensor":
-        return script("positive")(self)
+        return _array_function("positive")(self)
 
     def __abs__(self) -> "Tensor":
-        return script("abs")(self)
+        return _array_function("abs")(self)
 
     def __invert__(self) -> "Tensor":
-        return script("bitwise_invert")(self)
+        return _array_function("bitwise_invert")(self)
 
     def __contains__(self, value: Any) -> bool:
         return _is_operand(value) and bool((self == value).any())
 
     def __array_namespace__(self, *, api_version: str | None = None) -> Any:
-        return import_module("wgpu_runtime")
+        return sys.modules["wgpu_runtime"]
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         is_operator = method == "__call__" and not options and ufunc in _OPERATOR_UFUNCS
         if is_operator and not isinstance(inputs[0], ArrayOperators):
-            return script(_OPERATOR_UFUNCS[ufunc])(*inputs)  # This is `array + tensor`.
+            return _array_function(_OPERATOR_UFUNCS[ufunc])(*inputs)  # This is `array + tensor`.
         if method == "at" and isinstance(inputs[0], ArrayOperators):
             return NotImplemented  # It writes even to an array that is read-only.
         return _call_numpy(getattr(ufunc, method), inputs, options)
@@ -127,17 +129,17 @@ class ArrayOperators:
     @property
     def mT(self) -> "Tensor":
         """With its last two axes swapped."""
-        return script("matrix_transpose")(self)
+        return _array_function("matrix_transpose")(self)
 
     def astype(self, dtype: Any, *, copy: bool = True) -> "Tensor":
-        return script("astype")(self, dtype, copy=copy)
+        return _array_function("astype")(self, dtype, copy=copy)
 
     def reshape(self, *shape: Any) -> "Tensor":
         """Shares the data, as `shallow_reshape` does."""
-        return script("reshape")(self, shape[0] if len(shape) == 1 else shape)
+        return _array_function("reshape")(self, shape[0] if len(shape) == 1 else shape)
 
     def copy(self) -> "Tensor":
-        return script("asarray")(self, copy=True)
+        return _array_function("asarray")(self, copy=True)
 
     def flatten(self) -> "Tensor":
         return self.copy().ravel()
@@ -146,44 +148,44 @@ class ArrayOperators:
         return self.reshape(-1)
 
     def squeeze(self, axis: Axes = None) -> "Tensor":
-        return script("squeeze")(self, axis)
+        return _array_function("squeeze")(self, axis)
 
     def clip(self, min: Any = None, max: Any = None) -> "Tensor":
-        return script("clip")(self, min, max)
+        return _array_function("clip")(self, min, max)
 
     def transpose(self, *axes: Any) -> "Tensor":
         given = axes[0] if len(axes) == 1 and np.iterable(axes[0]) else axes
-        return script("permute_dims")(self, given or None)
+        return _array_function("permute_dims")(self, given or None)
 
     def sum(self, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> "Tensor":
-        return script("sum")(self, axis, dtype=dtype, keepdims=keepdims)
+        return _array_function("sum")(self, axis, dtype=dtype, keepdims=keepdims)
 
     def prod(self, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> "Tensor":
-        return script("prod")(self, axis, dtype=dtype, keepdims=keepdims)
+        return _array_function("prod")(self, axis, dtype=dtype, keepdims=keepdims)
 
     def var(self, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> "Tensor":
-        return script("var")(self, axis, correction=ddof, keepdims=keepdims)
+        return _array_function("var")(self, axis, correction=ddof, keepdims=keepdims)
 
     def std(self, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> "Tensor":
-        return script("std")(self, axis, correction=ddof, keepdims=keepdims)
+        return _array_function("std")(self, axis, correction=ddof, keepdims=keepdims)
 
     def mean(self, axis: Axes = None, *, keepdims: bool = False) -> "Tensor":
-        return script("mean")(self, axis, keepdims=keepdims)
+        return _array_function("mean")(self, axis, keepdims=keepdims)
 
     def max(self, axis: Axes = None, *, keepdims: bool = False) -> "Tensor":
-        return script("max")(self, axis, keepdims=keepdims)
+        return _array_function("max")(self, axis, keepdims=keepdims)
 
     def min(self, axis: Axes = None, *, keepdims: bool = False) -> "Tensor":
-        return script("min")(self, axis, keepdims=keepdims)
+        return _array_function("min")(self, axis, keepdims=keepdims)
 
     def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> "Tensor":
-        return script("argmax")(self, axis, keepdims=keepdims)
+        return _array_function("argmax")(self, axis, keepdims=keepdims)
 
     def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> "Tensor":
-        return script("argmin")(self, axis, keepdims=keepdims)
+        return _array_function("argmin")(self, axis, keepdims=keepdims)
 
     def any(self, axis: Axes = None, *, keepdims: bool = False) -> "Tensor":
-        return script("any")(self, axis, keepdims=keepdims)
+        return _array_function("any")(self, axis, keepdims=keepdims)
 
     def all(self, axis: Axes = None, *, keepdims: bool = False) -> "Tensor":
-        return script("all")(self, axis, keepdims=keepdims)
+        return _array_function("all")(self, axis, keepdims=keepdims)

@@ -8,7 +8,6 @@ are, so large graphs start with a sweep through time, as a heap would meet the r
 
 import bisect
 import itertools
-import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -22,10 +21,8 @@ _MANY_REQUESTS = 256
 #: Beyond this effort the sweep is all, which keeps the time about linear.
 _FREE_EFFORT = 2_000_000
 _EFFORT_A_REQUEST = 64
-#: What is growing gets this much room, so that a language model is seldom laid out anew.
-_HEADROOM = 1.5
-#: How near to the least possible size is enough. A layout with headroom is worth less search.
-_CLOSELY, _LOOSELY = 1.01, 1.1
+#: How near to the least possible size is enough.
+_CLOSELY = 1.01
 
 
 class Request(NamedTuple):
@@ -73,45 +70,6 @@ def plan_layout(
             break
     assert best is not None
     return best
-
-
-class Rooms(NamedTuple):
-    """A layout that can serve other sizes too, as long as the lifetimes stay."""
-
-    layout: Layout
-    #: The sizes that it was made for, and how large each may get.
-    sizes: Sequence[int]
-    limits: Sequence[int]
-    #: The highest limits of these rooms and of those that they came from.
-    peaks: Sequence[int]
-
-    @classmethod
-    def tight(cls, requests: Sequence[Request], max_buffer: int, alignment: int) -> "Rooms":
-        sizes = [request.nbytes for request in requests]
-        limits = [round_up(size, alignment) for size in sizes]
-        return cls(plan_layout(requests, max_buffer, alignment), sizes, limits, limits)
-
-    def suit(self, sizes: Sequence[int]) -> bool:
-        """Whether they all fit, and have not shrunk so far that memory should go back."""
-        return all(map(operator.le, sizes, self.limits)) and 2 * sum(sizes) >= sum(self.sizes)
-
-    def grown(
-        self, requests: Sequence[Request], latest: Sequence[int], max_buffer: int, alignment: int
-    ) -> "Rooms":
-        """New rooms. What has crept up since these were made, lately to `latest`, may go on so."""
-        sizes = [request.nbytes for request in requests]
-        wanted = [
-            max(size, min(int(lately * _HEADROOM), max_buffer)) if size > first else size
-            for size, lately, first in zip(sizes, latest, self.sizes, strict=True)
-        ]
-        # Sizes that only go up and down get no room that they never had, which would take memory.
-        is_record = any(map(operator.gt, sizes, self.peaks))
-        wanted = wanted if is_record else list(map(min, wanted, self.peaks))
-        limits = [round_up(size, alignment) for size in wanted]
-        roomy = [Request(n, x.first, x.last) for n, x in zip(limits, requests, strict=True)]
-        tolerance = _LOOSELY if is_record and wanted != sizes else _CLOSELY
-        layout = plan_layout(roomy, max_buffer, alignment, tolerance)
-        return Rooms(layout, sizes, limits, list(map(max, limits, self.peaks)))
 
 
 def _layouts(requests: Sequence[Request], load: Sequence[int], max_buffer: int) -> Iterator[Layout]:

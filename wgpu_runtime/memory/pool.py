@@ -2,15 +2,12 @@
 
 import contextlib
 import weakref
-from typing import Literal, Protocol, TypeAlias
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, TypeAlias
 
-from wgpu_runtime.errors import DeviceError, OutOfMemoryError, TensorDisposedError
-from wgpu_runtime.gpu import native
-from wgpu_runtime.gpu.buffer import Buffer
-from wgpu_runtime.gpu.gpu import Gpu
-from wgpu_runtime.gpu.launch import Place
-from wgpu_runtime.gpu.lock import LOCK
-from wgpu_runtime.gpu.target import VECTOR_BYTES
+from wgpu_runtime.errors import Error, OutOfMemoryError, TensorDisposedError
+from wgpu_runtime.gpu import LOCK, VECTOR_BYTES, Buffer, Gpu, Range, native
 from wgpu_runtime.memory.idle import IdleBlocks, size_class
 from wgpu_runtime.sizes import format_bytes, round_up
 
@@ -24,30 +21,29 @@ _LISTED_IN_ERRORS = 5
 _MOST_HEADROOM = 1 << 16
 
 
-class Claim(Place, Protocol):
-    """A place that some tensor data holds until it gives it back."""
-
-    #: What errors call the holder.
-    label: object
-
-    def give_back(self, keep: bool = True) -> None: ...
-
-
 class Lease:
-    """A claim on a whole buffer of a pool."""
+    """The right to a whole buffer of a pool. Dropping it gives the buffer back."""
 
-    __slots__ = ("__weakref__", "buffer", "label", "pool", "purpose", "ticket")
-    offset = 0
+    __slots__ = ("__weakref__", "holder", "label", "pool", "range", "ticket")
+    pool: "Pool"
     ticket: "weakref.ref[Lease]"
 
-    def __init__(self, pool: "Pool", buffer: Buffer, purpose: Purpose, label: object) -> None:
-        self.pool = pool
-        self.buffer = buffer
-        self.purpose = purpose
+    def __init__(self, buffer: Buffer, label: object) -> None:
+        self.range = Range(buffer, 0, buffer.nbytes)
+        #: What errors call it, unless a user's tensor holds it.
         self.label = label
+        self.holder: Callable[[], Any] | None = None
 
-    def give_back(self, keep: bool = True) -> None:
-        self.pool.give_back(self, keep)
+    def __str__(self) -> str:
+        tensor = self.holder and self.holder()
+        return str(self.label if tensor is None else tensor._describe())
+
+
+class _Loan(NamedTuple):
+    buffer: Buffer
+    purpose: Purpose
+    #: The buffer becomes idle when it comes back. Otherwise it is destroyed.
+    keep: bool
 
 
 class Pool:
@@ -56,25 +52,29 @@ class Pool:
     Only a readback reaches a buffer out of order; its staging buffer comes back when it ends.
     """
 
-    def __init__(self, gpu: Gpu, budget_bytes: int | None = None) -> None:
+    def __init__(self, device: Any, gpu: Gpu, budget_bytes: int | None = None) -> None:
+        #: Weak, so that dropping a device frees it. Whoever allocates holds the device itself.
+        self.device: Callable[[], Any] = weakref.ref(device)
         self.gpu = gpu
         self.budget_bytes = budget_bytes
         self.active: dict[Purpose, int] = {"weight": 0, "activation": 0, "staging": 0}
         self.peak_bytes = self.buffers_created = self.hits = 0
-        self.closed = False
-        self._out: dict[weakref.ref[Lease], tuple[Buffer, Purpose]] = {}
-        #: Leases that were dropped and not given back, as when Ctrl-C came before one had a holder.
-        self._orphans: list[weakref.ref[Lease]] = []
+        #: Once this one is closed, the pool that has its buffers.
+        self.heir: Pool | None = None
+        self._out: dict[weakref.ref[Lease], _Loan] = {}
+        #: The leases that were dropped. Adding one runs no Python code, so Ctrl-C cannot lose it.
+        self._dropped: list[weakref.ref[Lease]] = []
         #: Weights that live in the device's pool but count against this budget, with user counts.
-        self._charged: dict[Lease, int] = {}
+        self._charged: Counter[Lease] = Counter()
         self.charged_bytes = 0
         self._idle = {False: IdleBlocks[Buffer](), True: IdleBlocks[Buffer]()}
         self._most_in_use = 0
-        self._abandoned: list[tuple[Lease, native.Signal]] = []
+        #: Staging buffers are held here while they are mapped, with the readback that wants them.
+        self._mapped: dict[Lease, tuple[native.Signal, weakref.ref[Any]]] = {}
 
-    @property
-    def leases(self) -> list[Lease]:
-        return [lease for ticket in self._out if (lease := ticket())]
+    def leases(self, purpose: Purpose | None = None) -> list[Lease]:
+        out = (ticket() for ticket, loan in self._out.items() if purpose in (None, loan.purpose))
+        return [lease for lease in out if lease]
 
     @property
     def cached_bytes(self) -> int:
@@ -94,13 +94,13 @@ class Pool:
         mappable: bool = False,
     ) -> Lease:
         """A buffer of at least `nbytes`; if `exact`, with no more than the padding."""
-        needed = round_up(max(nbytes, 1), VECTOR_BYTES)
+        needed = round_up(nbytes or 1, VECTOR_BYTES)
         limit = self.gpu.target.max_buffer
         if needed > limit:
-            raise OutOfMemoryError(too_large(label, nbytes, limit))
+            check_size(label, nbytes, self.gpu.target.max_buffer)
         with LOCK:
             self.gpu.check()
-            if self.closed:
+            if self.heir:
                 raise TensorDisposedError("The allocator was disposed. Make a new one.")
             self.reap()
             idle = self._idle[mappable]
@@ -119,10 +119,11 @@ class Pool:
                         wanted += min(needed // 2, _MOST_HEADROOM)
                 roomy = needed if exact else min(size_class(wanted), limit)
                 buffer = self._create(needed, roomy, mappable, label)
-            lease = Lease(self, buffer, purpose, label)
-            self._enter(lease)
+            lease, loan = Lease(buffer, label), _Loan(buffer, purpose, purpose != "weight")
+            self._enter(lease, loan)
             self._evict_stale()
-            self._poison(lease)
+            if self.gpu.poison:
+                self._poison(loan)
             return lease
 
     def _create(self, needed: int, roomy: int, mappable: bool, label: object) -> Buffer:
@@ -143,16 +144,11 @@ class Pool:
         """Evict idle buffers until `nbytes` more fit the budget, or raise."""
         if self.budget_bytes is None:
             return
-        if self.total_bytes + nbytes > self.budget_bytes:
-            self.reap(wait=True)
+        self.reap(wait=self.total_bytes + nbytes > self.budget_bytes)
         in_use = self.total_bytes - self.cached_bytes
         if in_use + nbytes > self.budget_bytes:
             self.trim()
-            largest = sorted([*self.leases, *self._charged], key=lambda held: -held.buffer.nbytes)
-            listing = "".join(
-                f"\n  {held.buffer.nbytes:,} bytes: {held.label}"
-                for held in largest[:_LISTED_IN_ERRORS]
-            )
+            listing = self._largest()
             raise OutOfMemoryError(
                 f"{label} needs {_both_units(nbytes)}, which does not fit the budget of "
                 f"{_both_units(self.budget_bytes)}, of which {format_bytes(in_use)} is in use. "
@@ -163,89 +159,90 @@ class Pool:
             while self.total_bytes + nbytes > self.budget_bytes and (oldest := idle.take_oldest()):
                 self.gpu.destroy_buffer(oldest)
 
-    def _enter(self, lease: Lease) -> None:
-        lease.pool = self
-        lease.ticket = weakref.ref(lease, self._orphans.append)
-        self._out[lease.ticket] = lease.buffer, lease.purpose
-        self.active[lease.purpose] += lease.buffer.nbytes
-        self.peak_bytes = max(self.peak_bytes, self.total_bytes)
-        in_use = self.active["activation"] + self.active["staging"]
-        self._most_in_use = max(self._most_in_use, in_use)
+    def _largest(self) -> str:
+        """A function of its own, or the error's traceback would keep these leases out."""
+        held = sorted([*self.leases(), *self._charged], key=lambda lease: -lease.range.nbytes)
+        return "".join(f"\n  {x.range.nbytes:,} bytes: {x}" for x in held[:_LISTED_IN_ERRORS])
 
-    def _leave(self, ticket: "weakref.ref[Lease]") -> Buffer:
-        buffer, purpose = self._out.pop(ticket)
-        self.active[purpose] -= buffer.nbytes
-        return buffer
+    def _enter(self, lease: Lease, loan: _Loan) -> None:
+        # A buffer that is to be destroyed should not wait for the pool's next use.
+        dropped = self._dropped.append if loan.keep else self._give_back_now
+        lease.pool, lease.ticket = self, weakref.ref(lease, dropped)
+        self._out[lease.ticket] = loan
+        active = self.active
+        active[loan.purpose] += loan.buffer.nbytes
+        in_use = active["activation"] + active["staging"]
+        if in_use > self._most_in_use:
+            self._most_in_use = in_use
+        total = in_use + active["weight"] + self.charged_bytes + self.cached_bytes
+        if total > self.peak_bytes:
+            self.peak_bytes = total
 
-    def adopt(self, lease: Lease) -> None:
-        """Take over a lease from another pool of the same device."""
+    def _leave(self, ticket: "weakref.ref[Lease]") -> _Loan | None:
+        loan = self._out.pop(ticket, None)
+        if loan is not None:
+            self.active[loan.purpose] -= loan.buffer.nbytes
+        return loan
+
+    def _give_back_now(self, ticket: "weakref.ref[Lease]") -> None:
+        self._dropped.append(ticket)
+        LOCK.defer(self.reap)
+
+    def adopt(self, lease: Lease, keep: bool = True) -> None:
+        """Take over a lease of this device. Unless `keep`, its buffer is destroyed at its end."""
         with LOCK:
-            if lease.ticket in lease.pool._out:
-                lease.pool._leave(lease.ticket)
-                self._enter(lease)
+            if loan := lease.pool._leave(lease.ticket):
+                self._enter(lease, loan._replace(keep=keep))
 
-    def give_back(self, lease: Lease, keep: bool) -> None:
-        with LOCK:
-            if lease.ticket not in self._out:
-                return
-            over_budget = self.budget_bytes is not None and self.total_bytes > self.budget_bytes
-            self._leave(lease.ticket)
-            if keep and not (self.closed or over_budget or lease.purpose == "weight"):
-                self._poison(lease)
-                self._idle[lease.buffer.mappable].put(lease.buffer)
-                self._evict_stale()
-            else:
-                self.gpu.destroy_buffer(lease.buffer)
-
-    def charge(self, lease: Lease) -> None:
-        """Count a shared weight against the budget. Call `make_room` first."""
-        with LOCK:
-            if lease not in self._charged:
-                self.charged_bytes += lease.buffer.nbytes
-            self._charged[lease] = self._charged.get(lease, 0) + 1
-            self.peak_bytes = max(self.peak_bytes, self.total_bytes)
-
-    def is_charged(self, lease: Lease) -> bool:
-        return lease in self._charged
-
-    def discharge(self, lease: Lease) -> None:
+    def charge(self, lease: Lease, users: int) -> None:
+        """Count more or fewer users of a shared weight, which counts against the budget once."""
         with LOCK:
             if self.gpu.lifetime.disposed:
                 return
-            self._charged[lease] -= 1
+            if users > 0 and lease not in self._charged:
+                self.make_room(lease.range.nbytes, lease.label)
+                self.charged_bytes += lease.range.nbytes
+            self._charged[lease] += users
             if not self._charged[lease]:
                 del self._charged[lease]
-                self.charged_bytes -= lease.buffer.nbytes
+                self.charged_bytes -= lease.range.nbytes
+            self.peak_bytes = max(self.peak_bytes, self.total_bytes)
 
-    def abandon(self, lease: Lease, mapped: native.Signal) -> None:
-        """Take back a staging buffer whose mapping, which cannot be cancelled, may be pending."""
-        if lease.ticket in self._out:
-            self._abandoned.append((lease, mapped))
-            self.reap(wait=self.closed)
+    def map(self, lease: Lease, nbytes: int, reader: object) -> native.Signal:
+        """Map a staging buffer. That cannot be cancelled, so the pool sees it through."""
+        mapped = native.map_for_reading(lease.range.buffer.handle, nbytes)
+        self._mapped[lease] = mapped, weakref.ref(reader)
+        return mapped
+
+    def unmap(self, lease: Lease) -> None:
+        """Once its mapping is done."""
+        mapped, _ = self._mapped.pop(lease)
+        if mapped.failure is None and not self.gpu.is_gone:
+            native.unmap(lease.range.buffer.handle)
+        else:
+            self.adopt(lease, keep=False)
 
     def reap(self, wait: bool = False) -> None:
-        with LOCK:
-            while self._orphans:
-                if (ticket := self._orphans.pop()) in self._out and not self._is_abandoned(ticket):
-                    self.gpu.destroy_buffer(self._leave(ticket))
-            if not self._abandoned:
-                return
-            native.poll(self.gpu.handle)
-            for entry in list(self._abandoned):
-                lease, mapped = entry
-                if wait and not mapped.done:
-                    with contextlib.suppress(DeviceError):
-                        self.gpu.wait(mapped)
-                is_alive = self.gpu.lifetime.is_alive()
-                if mapped.done or not is_alive:
-                    self._abandoned.remove(entry)
-                    if is_mapped := is_alive and mapped.failure is None:
-                        native.unmap(lease.buffer.handle)
-                    lease.give_back(keep=is_mapped)
+        """Take back what was dropped, under the lock. `wait` for readbacks that nobody wants."""
+        if self._mapped:
+            self._unmap_abandoned(wait)
+        while self._dropped:
+            over_budget = self.budget_bytes is not None and self.total_bytes > self.budget_bytes
+            if loan := self._leave(self._dropped.pop()):
+                if loan.keep and not (self.heir or over_budget):
+                    if self.gpu.poison:
+                        self._poison(loan)
+                    self._idle[loan.buffer.mappable].put(loan.buffer)
+                else:
+                    self.gpu.destroy_buffer(loan.buffer)
 
-    def _is_abandoned(self, ticket: "weakref.ref[Lease]") -> bool:
-        """The garbage collector clears a ticket before the finalizers that bring a lease back."""
-        return any(lease.ticket is ticket for lease, _ in self._abandoned)
+    def _unmap_abandoned(self, wait: bool) -> None:
+        for lease, (mapped, reader) in list(self._mapped.items()):
+            if reader() is None:
+                with contextlib.suppress(Error):
+                    self.gpu.wait(mapped) if wait else self.gpu.poll(mapped)
+                if not self.gpu.lifetime.is_alive() or mapped.done:
+                    self.unmap(lease)
 
     def trim(self) -> None:
         with LOCK:
@@ -255,15 +252,19 @@ class Pool:
                     self.gpu.destroy_buffer(oldest)
             self._most_in_use = 0
 
-    def close(self) -> None:
-        """Free what is idle. Buffers still out are freed as they come back."""
+    def close(self, heir: "Pool") -> None:
+        """Free what is idle. Buffers still out pass to `heir`, and are freed as they come back."""
         with LOCK:
-            self.closed = True
+            self.heir = heir
             self.trim()
+            for lease in self.leases():
+                heir.adopt(lease, keep=False)
+            heir._mapped.update(self._mapped)
+            self._mapped.clear()
 
     def forget_all(self) -> None:
         """The device was disposed of, and has destroyed every buffer itself."""
-        for holder in (self._out, self._charged, self._abandoned):
+        for holder in (self._out, self._charged, self._mapped):
             holder.clear()
         self._idle = {mappable: IdleBlocks() for mappable in self._idle}
         self.active = dict.fromkeys(self.active, 0)
@@ -271,22 +272,23 @@ class Pool:
 
     def _evict_stale(self) -> None:
         for idle in self._idle.values():
-            keep_bytes = _IDLE_FACTOR * self._most_in_use if self._most_in_use else idle.nbytes
-            for buffer in idle.take_stale(keep_bytes):
-                self.gpu.destroy_buffer(buffer)
+            if idle.nbytes:
+                for buffer in idle.take_stale(_IDLE_FACTOR * self._most_in_use or idle.nbytes):
+                    self.gpu.destroy_buffer(buffer)
 
-    def _poison(self, lease: Lease) -> None:
-        if self.gpu.poison and lease.purpose == "activation" and self.gpu.lifetime.is_alive():
-            launches = self.gpu.poison_launches(lease, lease.buffer.nbytes)
-            self.gpu.push([self.gpu.bind(launch) for launch in launches])
+    def _poison(self, loan: _Loan) -> None:
+        if loan.purpose == "activation" and self.gpu.lifetime.is_alive():
+            self.gpu.push(self.gpu.fill(Range(loan.buffer, 0, loan.buffer.nbytes)))
 
 
 def _both_units(nbytes: int) -> str:
     return f"{nbytes:,} bytes" + (f" ({format_bytes(nbytes)})" if nbytes >= 1024 else "")
 
 
-def too_large(label: object, nbytes: int, limit: int) -> str:
-    return (
-        f"{label} takes {_both_units(nbytes)}, but a buffer of this device holds at most "
-        f"{_both_units(limit)}. Use smaller inputs, or a device with higher limits."
-    )
+def check_size(label: object, nbytes: int, limit: int, end: str = ".") -> None:
+    """Refuse what no buffer can hold. Without an `end`, it is a clause for an operator's error."""
+    if round_up(nbytes, VECTOR_BYTES) > limit:
+        raise OutOfMemoryError(
+            f"{label} takes {_both_units(nbytes)}, but a buffer of this device holds at most "
+            f"{_both_units(limit)}; use smaller inputs, or a device with higher limits{end}"
+        )

@@ -1,9 +1,9 @@
 """`Tensor`: a shape and a type over `TensorData`."""
 
 import math
+import weakref
 from collections.abc import Coroutine, Iterable, Iterator
 from contextvars import ContextVar
-from importlib import import_module
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
@@ -11,15 +11,16 @@ import numpy as np
 from wgpu_runtime.callers import user_line
 from wgpu_runtime.dtypes import Array, DType, Shape, storable
 from wgpu_runtime.errors import BadIndexError, InputError, NotPicklableError, TensorDisposedError
-from wgpu_runtime.gpu.lock import LOCK
-from wgpu_runtime.gpu.observers import notify, observers
+from wgpu_runtime.gpu import LOCK, notify, observers
+from wgpu_runtime.memory.allocation import Owner, allocate
 from wgpu_runtime.memory.array_data import ArrayTensorData
 from wgpu_runtime.memory.arrays import as_array, as_shape, convert, with_default_type
 from wgpu_runtime.memory.buffer_data import BufferTensorData
 from wgpu_runtime.memory.data import TensorData
-from wgpu_runtime.memory.device import Device, device_or_default
-from wgpu_runtime.memory.operators import ArrayOperators, script
+from wgpu_runtime.memory.device import Device, all_tensors, device_or_default
+from wgpu_runtime.memory.operators import ArrayOperators
 from wgpu_runtime.memory.stats import LiveTensor
+from wgpu_runtime.seam import above
 
 if TYPE_CHECKING:
     from wgpu_runtime.memory.allocator import TensorAllocator
@@ -35,6 +36,11 @@ class Tensor(ArrayOperators):
     `size`, `dtype` and `repr` raises TensorDisposedError.
     """
 
+    _name = ""
+    _released_by = ""
+    #: The allocator whose `reset` releases it. None if it is the user's.
+    _owner: "TensorAllocator | None" = None
+
     def __init__(self, data: TensorData, shape: int | Iterable[int]) -> None:
         if not isinstance(data, TensorData):
             raise InputError(
@@ -42,39 +48,34 @@ class Tensor(ArrayOperators):
                 "wgpu_runtime.tensor(array)."
             )
         self._attach(data, as_shape(shape))
-        self._expose()
 
     @classmethod
-    def _internal(cls, data: TensorData, shape: Shape, name: str = "") -> Self:
-        """A tensor that is left out of the leak report until `_expose`."""
+    def _over(
+        cls, data: TensorData, shape: Shape, name: str = "", owner: "TensorAllocator | None" = None
+    ) -> Self:
         made = cls.__new__(cls)
-        made._attach(data, shape, name)
+        made._name, made._owner = name, owner
+        made._attach(data, shape)
         return made
 
-    def _attach(self, data: TensorData, shape: Shape, name: str = "") -> None:
-        self._shape = shape
-        self._size = math.prod(shape)
-        if self._size > data._capacity or not data.in_use:
+    def _attach(self, data: TensorData, shape: Shape) -> None:
+        self._shape, self._size, self._dtype = shape, math.prod(shape), data._dtype
+        if self._size > data._capacity or data._released_by is not None:
             data._count_of(shape)
-        self._dtype = data.dtype
-        self._name = name
-        self._data: TensorData | None = data
-        self._released_by = ""
-        self._owner: TensorAllocator | None = None
-        self._made_at: tuple[str, int] | None = None
-        data._tensors[id(self)] = self
-        if observers:
-            notify("wrapped", data, shape, name)
+        self._made_at = user_line()
+        self._reference = weakref.ref(self, all_tensors.discard)
+        all_tensors.add(self._reference)
+        self._move_to(data)
 
-    def _expose(self) -> Self:
-        """Note that user code now holds this tensor."""
-        if self._made_at is None:
-            self._made_at = user_line()
-        if isinstance(self._data, BufferTensorData):
-            with LOCK:
-                self._data._device._tensors[id(self)] = self
-                self._data._place.label = self._describe()
-        return self
+    def _move_to(self, data: TensorData) -> None:
+        self._data: TensorData | None = data
+        data._note(self)
+        if isinstance(data, BufferTensorData):
+            memory = data._memory
+            if memory.owner in (Owner.USER, Owner.RUN):
+                memory.lease.holder = self._reference
+            if observers:
+                notify("wrapped", memory, self._dtype, self._shape, self._name)
 
     @property
     def shape(self) -> Shape:
@@ -191,24 +192,20 @@ class Tensor(ArrayOperators):
         """The same data and cache in another shape. Either tensor may be disposed first."""
         if builder := active_trace.get():
             return builder.traced(self).shallow_reshape(shape)
-        dims = self._reshaped(shape)
+        dims = reshaped(self, shape)
         with LOCK:
-            reshaped = self._internal(self.data, dims, self._name)._expose()
-            if self._owner is not None:
-                self._owner._own(reshaped)
-        return reshaped
+            return self._over(self.data, dims, self._name, self._owner)
 
     def deep_copy(self) -> Self:
         """An independent tensor that is the caller's, copied where the data is."""
         if builder := active_trace.get():
             return builder.traced(self).deep_copy()
         data = self.data
-        copy: TensorData = (
-            data._copy(self._size)
-            if isinstance(data, BufferTensorData)
-            else ArrayTensorData(self.numpy())
-        )
-        return self._internal(copy, self._shape, self._name)._expose()
+        if not isinstance(data, BufferTensorData):
+            return self._over(ArrayTensorData(self.numpy()), self._shape, self._name)
+        data._flush_cache()
+        copy = BufferTensorData._over(data._memory.copy(self.nbytes), self._dtype)
+        return self._over(copy, self._shape, self._name)
 
     def dispose(self) -> None:
         """Release the tensor. Its data goes to the pool with the last one. Safe to repeat."""
@@ -234,18 +231,16 @@ class Tensor(ArrayOperators):
 
     def __getitem__(self, index: Any) -> Any:
         if self._needs_operators(index):
-            return script("_getitem")(self, index)
+            return above("arrays", "getitem")(self, index)
         offset = self._offset_of(index)
         if offset is not None:
             return self.data._cached(self._size)[offset]
-        from wgpu_runtime.arrays.indexing import read_part
-
-        return read_part(self, index)
+        return above("arrays", "read_part")(self, index)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         is_on_device = isinstance(value, Tensor) and value.device and self.device
         if self._needs_operators(index):
-            script("_setitem")(self, index, value)
+            above("arrays", "setitem")(self, index, value)
             return
         if is_on_device:
             value = value.astype(self._dtype, copy=False)
@@ -253,9 +248,7 @@ class Tensor(ArrayOperators):
         if offset is not None:
             self._write_element(offset, value)
             return
-        from wgpu_runtime.arrays.indexing import write_part
-
-        write_part(self, index, value)
+        above("arrays", "write_part")(self, index, value)
 
     def __len__(self) -> int:
         if not self._shape:
@@ -300,7 +293,7 @@ class Tensor(ArrayOperators):
         return f"{type(self).__name__}({self._title()}, {state})"
 
     def _repr_html_(self) -> str:
-        return import_module("wgpu_runtime.widgets.reprs").tensor_html(self)
+        return above("widgets.reprs", "tensor_html")(self)
 
     @property
     def _is_valid(self) -> bool:
@@ -311,11 +304,10 @@ class Tensor(ArrayOperators):
 
     def _lives_on(self, device: Device) -> bool:
         data = self._data
-        return isinstance(data, BufferTensorData) and data.in_use and data._maybe_device is device
+        return isinstance(data, BufferTensorData) and data.in_use and data._device is device
 
     def _describe(self) -> LiveTensor:
-        filename, line = self._made_at or ("<runtime>", 0)
-        return LiveTensor(self._name, self._shape, self._dtype, self.nbytes, filename, line)
+        return LiveTensor(self._name, self._shape, self._dtype, self.nbytes, *self._made_at)
 
     def _release(self, reason: str) -> None:
         with LOCK:
@@ -329,8 +321,7 @@ class Tensor(ArrayOperators):
         """Let go of the data, which is released if no other tensor is over it."""
         data, self._data = self._data, None
         assert data is not None
-        del data._tensors[id(self)]
-        if not data._tensors:
+        if not data._tensors():
             if self._owner is not None and keep:
                 self._owner._take_in(data)
             data._release(reason, keep)
@@ -341,15 +332,6 @@ class Tensor(ArrayOperators):
         if builder := active_trace.get():
             builder.watch(self)
         return data._cached(self._size)
-
-    def _reshaped(self, shape: int | Iterable[int]) -> Shape:
-        dims = as_shape(shape, self._size)
-        if math.prod(dims) != self._size:
-            raise InputError(
-                f"The tensor {self._title()} has {self._size} elements, so it cannot take the "
-                f"shape {dims}. Keep the product of the dimensions."
-            )
-        return dims
 
     def _needs_operators(self, index: Any) -> bool:
         """Whether this is part of a trace, or picks elements of the device by arrays."""
@@ -383,7 +365,7 @@ class Tensor(ArrayOperators):
         if not data._cached(self._size).flags.writeable:
             data._cache = np.array(data._cache)  # A compiled function watches the old one.
         data._cached(self._size)[offset] = element.reshape(())
-        data._cache_is_dirty = True
+        data._cache_was_written()
 
 
 async def _ready(array: Array) -> Array:
@@ -422,7 +404,8 @@ class _FlatIndexer:
 
 def uploaded(array: Array, device: Device | None) -> BufferTensorData:
     device = device_or_default(device)
-    data = BufferTensorData._leased(device, device._pool, array.size, storable(array.dtype))
+    dtype = storable(array.dtype)
+    data = BufferTensorData._over(allocate(device._pool, array.nbytes), dtype)
     data._write(array)
     return data
 
@@ -434,8 +417,19 @@ def tensor(array: Any, device: Device | None = None, *, dtype: Any = None) -> Te
     """
     is_there = isinstance(array, Tensor) and array.device and device in (None, array.device)
     if active_trace.get() or is_there or dtype is not None:
-        return script("asarray")(array, dtype, device=device, copy=True)
+        return above("arrays", "asarray")(array, dtype, device=device, copy=True)
     if isinstance(device, type | np.dtype):
         raise InputError("tensor() takes a device second. Name the type: tensor(data, dtype=...).")
     values = with_default_type(array)
     return Tensor(uploaded(values, device), values.shape)
+
+
+def reshaped(tensor: Tensor, shape: int | Iterable[int]) -> Shape:
+    """The shape with its -1 filled in, if the tensor can take it."""
+    dims = as_shape(shape, tensor._size)
+    if math.prod(dims) != tensor._size:
+        raise InputError(
+            f"The tensor {tensor._title()} has {tensor._size} elements, so it cannot take the "
+            f"shape {dims}. Keep the product of the dimensions."
+        )
+    return dims

@@ -33,7 +33,7 @@ class _TypedTensor(Tensor):
     @classmethod
     def zeros(cls, shape: int | Iterable[int], *, device: Device | None = None) -> Self:
         dims = as_shape(shape)
-        return cls._internal(BufferTensorData(dims, cls._DTYPE, device), dims)._expose()
+        return cls._over(BufferTensorData(dims, cls._DTYPE, device), dims)
 
 
 class TensorFloat(_TypedTensor):

@@ -3,6 +3,67 @@
 import importlib
 import pkgutil
 
+from wgpu_runtime.ops import registry
+from wgpu_runtime.ops.context import FAULT_WORD, RUN_COUNTER, Context
+from wgpu_runtime.ops.control.runner import CONTROLS, Body, Control, Runner
+from wgpu_runtime.ops.conv.convolution import is_depthwise
+from wgpu_runtime.ops.elementwise.casts import cast_formula
+from wgpu_runtime.ops.elementwise.epilogue import MAX_EPILOGUE_OPERANDS
+from wgpu_runtime.ops.elementwise.formula import (
+    IDENTITY,
+    Argument,
+    Formula,
+    Input,
+    Instruction,
+    Intermediate,
+    Scalar,
+    compile_formula,
+)
+from wgpu_runtime.ops.elementwise.kernel import (
+    COPY_INTO,
+    MAX_FORMULA_INPUTS,
+    THREADS,
+    copy,
+    copy_into,
+    dense,
+    evaluate,
+    evaluate_into,
+    fill,
+)
+from wgpu_runtime.ops.elementwise.operators import FUSIBLE
+from wgpu_runtime.ops.host.evaluator import HostOperator
+from wgpu_runtime.ops.index.movement import distinct_axes
+from wgpu_runtime.ops.linalg.gemm import panel_shape, to_panels
+from wgpu_runtime.ops.norm.contrib import MICROSOFT
+from wgpu_runtime.ops.quantization.encoding import Encoding
+from wgpu_runtime.ops.quantization.linear import named_type
+from wgpu_runtime.ops.quantization.quantized_weight import QuantizedWeight
+from wgpu_runtime.ops.quantization.rules import CODE_BITS, code_range
+from wgpu_runtime.ops.reals import NO_FLOAT64, REALS, real_type
+from wgpu_runtime.ops.refusals import refusal
+from wgpu_runtime.ops.registry import (
+    CUSTOM,
+    FUSED,
+    OPERATORS,
+    Call,
+    Packing,
+    as_custom,
+    find_operator,
+    operator,
+    revision,
+)
+from wgpu_runtime.ops.value import Value
+from wgpu_runtime.ops.view import (
+    Memory,
+    Packed,
+    TensorSpec,
+    View,
+    broadcast_shapes,
+    dense_spec,
+    dense_strides,
+    normalize_axis,
+)
+
 #: It imports all of onnx.reference, which waits until a layer needs the host.
 _LAZY = {f"{__name__}.host.corrections"}
 

@@ -1,73 +1,106 @@
-"""What an operator works through: it asks for memory and records dispatches, and never submits."""
+"""What an operator works through. It asks for memory and notes dispatches; nothing runs."""
 
-import abc
 import math
-from collections.abc import Collection, Hashable, Mapping, Sequence
-from typing import cast
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 
-from wgpu_runtime.dtypes import Array, DType, Shape
-from wgpu_runtime.errors import OutOfMemoryError, UnsupportedError
-from wgpu_runtime.gpu.kernel import Operand, Param
-from wgpu_runtime.gpu.launch import Launch, SelfBinding, Span, make_launch
-from wgpu_runtime.gpu.target import Target
-from wgpu_runtime.memory.buffer_data import BufferTensorData
-from wgpu_runtime.memory.faults import fault_code
-from wgpu_runtime.memory.pool import too_large
-from wgpu_runtime.ops.view import View, dense_strides
-from wgpu_runtime.sizes import format_bytes
+from wgpu_runtime.dtypes import UINT32, Array, DType
+from wgpu_runtime.errors import UnsupportedError
+from wgpu_runtime.gpu import (
+    ALIGNMENT,
+    VECTOR_BYTES,
+    Dispatch,
+    Operand,
+    Param,
+    Span,
+    Target,
+    make_dispatch,
+)
+from wgpu_runtime.memory import check_size
+from wgpu_runtime.ops.view import Memory, View, dense_strides
+from wgpu_runtime.sizes import format_bytes, round_up
+
+#: The numbers of the two memories that belong to the run, and not to a layer.
+RUN_COUNTER, FAULT_WORD = -2, -1
+#: State that outgrows its memory moves to one this much larger, so that it seldom moves.
+_GROWTH = 1.5
+_LEAST_ROWS = 16
 
 
-class Context(abc.ABC):
+class Context:
     """Whatever an operator allocates and does not return is scratch, freed when it ends.
 
     An operator raises InputError or UnsupportedError with a clause; its caller adds the layer.
     """
 
-    target: Target
-    #: What errors call the present work, such as "the layer 'conv1' (Conv)".
-    title: str
     #: The version of the layer's operator set, and how many outputs it names.
-    opset: int
-    output_count: int
+    opset = 0
+    output_count = 1
     #: The result goes to the user, so making it row-major now saves a copy.
-    prefers_dense: bool
+    prefers_dense = True
+    #: Such as "the layer 'conv1' (Conv)". Only an operator that is `titled` is told it.
+    title = ""
+    #: Runs the dispatches so far and reads a view back, for an operator that `reads_back`.
+    read: Callable[[View], Array]
 
-    @abc.abstractmethod
-    def _allocate(self, shape: Shape, dtype: DType) -> BufferTensorData: ...
-
-    @abc.abstractmethod
-    def _launch(self, launch: Launch) -> None: ...
-
-    @abc.abstractmethod
-    def _fault_word(self) -> BufferTensorData: ...
-
-    @abc.abstractmethod
-    def upload(self, array: Array) -> View:
-        """A host array that derives from shapes and constants alone, as an operand."""
-
-    def read(self, view: View) -> Array:
-        """The counts that shape a result, for an operator that declares `reads_back`. Blocks."""
-        raise UnsupportedError("a shape that depends on data needs a worker")
-
-    def run_counter(self) -> View:
-        """Two u32 for random operators: a count that differs at each use, and the worker's seed."""
-        raise UnsupportedError("random numbers need a worker")
-
-    def may_overwrite(self, view: View) -> bool:
-        """Whether nothing will read this input's data after this layer."""
-        return False
+    def __init__(self, target: Target, inputs: int = 0) -> None:
+        self.target = target
+        self.dispatches: list[Dispatch] = []
+        self.allocated: list[View] = []
+        #: By the number of their memory.
+        self.uploads: dict[int, Array] = {}
+        #: The inputs' memories that may be written over or appended to, and those that were.
+        self.overwritable: set[Memory] = set()
+        self.growable: set[Memory] = set()
+        self.overwritten: set[Memory] = set()
+        self.grown: set[Memory] = set()
+        self.inputs = inputs
 
     def empty(self, shape: Sequence[int], dtype: DType, order: Sequence[int] | None = None) -> View:
         """Undefined values, padded to whole vectors. `order` is as in `dense_strides`."""
         dims = tuple(shape)
-        nbytes = math.prod(dims) * dtype.itemsize
-        if nbytes > self.target.max_buffer:
-            label = f"The tensor {dtype}{list(dims)} of {self.title}{self._purpose()}"
-            raise OutOfMemoryError(too_large(label, nbytes, self.target.max_buffer))
-        return View(self._allocate(dims, dtype), dtype, dims, dense_strides(dims, order))
+        data = Memory(self.inputs + len(self.allocated), dtype, math.prod(dims))
+        if data.nbytes > self.target.max_buffer:
+            check_size(f"the tensor {dtype}{list(dims)}", data.nbytes, self.target.max_buffer, "")
+        self.allocated.append(view := View(data, dtype, dims, dense_strides(dims, order)))
+        return view
 
-    def _purpose(self) -> str:
-        return ""
+    def upload(self, array: Array) -> View:
+        """A host array that derives from shapes and constants alone, as an operand."""
+        view = self.empty(array.shape, array.dtype)
+        self.uploads[view.data.number] = array
+        return view
+
+    def run_counter(self) -> View:
+        """Two u32 for random operators: a count that differs in each run, and the worker's seed."""
+        return View.over(Memory(RUN_COUNTER, UINT32, 2), (2,))
+
+    def may_overwrite(self, view: View) -> bool:
+        """Whether nothing reads this input's memory after this layer. Ask only to do so."""
+        if view.data in self.overwritable:
+            self.overwritten.add(view.data)
+        return view.data in self.overwritable
+
+    def grow(self, past: View, axis: int, length: int) -> tuple[View, bool] | None:
+        """A worker's state at a new `length` along `axis`, with room to go on. None for the rest.
+
+        The flag says that it is in the memory of `past`, so that only the new part needs writing.
+        """
+        if past.data not in self.growable or length < past.shape[axis]:
+            return None
+        self.growable.remove(past.data)
+        before, after = past.shape[:axis], past.shape[axis + 1 :]
+        row = math.prod(before + after)
+        if not row:
+            return None
+        rows = past.data.capacity // row
+        whole = View.over(past.data, (*before, rows, *after))
+        fits = length <= rows and (past.strides, past.offset) == (whole.strides, 0)
+        if not fits:
+            rows = round_up(int(length * _GROWTH) + 1, _LEAST_ROWS)
+            rows = max(min(rows, self.target.max_span // (row * past.dtype.itemsize)), length)
+            whole = self.empty((*before, rows, *after), past.dtype)
+        self.grown.add(whole.data)
+        return whole.sliced(axis, 0, length), fits
 
     def check_rounds(self, rounds: int) -> None:
         """Refuse a kernel whose threads would loop for longer than the driver lets them."""
@@ -98,32 +131,71 @@ class Context(abc.ABC):
         """
         if not groups:
             return
-        operands = [
-            self._operand(name, view, 4 if name in vectors else 1, name in writes)
-            for name, view in {**reads, **writes}.items()
-        ]
-        fault_word = None
-        if fault is not None:
-            params = {**params, "fault_code": self._fault_code(fault)}
-            fault_word = Span(self._fault_word()._place, 0, 0)
-        self._launch(make_launch(template, groups, operands, params, constants, fault_word))
-
-    def _fault_code(self, fault: str) -> int:
-        """For the next launch, as its last uniform."""
-        return fault_code(f"In {self.title}, {fault}")
-
-    def launch(self, launch: SelfBinding) -> None:
-        """Run a user's kernel. On its way to `Gpu.bind` it passes for any other launch."""
-        self._launch(cast(Launch, launch))
-
-    def _operand(self, name: str, view: View, lanes: int, written: bool) -> tuple[Operand, Span]:
-        assert view.offset % lanes == 0
-        size = view.dtype.itemsize
-        low, high = (view.offset, view.offset) if 0 in view.shape else view.extent()
-        if (high - low) * size > self.target.max_span:
-            raise UnsupportedError(
-                f"it needs {format_bytes((high - low) * size)} in one binding, and the device "
-                f"binds at most {format_bytes(self.target.max_binding)}; use smaller inputs"
+        views = {**reads, **writes}
+        bindings: dict[Span, int] = {}
+        operands, firsts = [], []
+        for name, view in views.items():
+            data, lanes, size = view.data, 4 if name in vectors else 1, view.dtype.itemsize
+            assert view.offset % lanes == 0
+            span, read_only = Span(data.number), data.readonly
+            if data.nbytes > self.target.max_span:
+                span, read_only = self._span_of_large(view, views.values(), writes.values())
+            binding = bindings.setdefault(span, len(bindings))
+            operands.append(Operand(name, view.dtype, lanes, name in writes, binding, read_only))
+            firsts.append((view.offset - span.start // size) // lanes)
+        spans = (*bindings, Span(FAULT_WORD)) if fault else tuple(bindings)
+        self.dispatches.append(
+            make_dispatch(
+                template,
+                groups,
+                tuple(operands),
+                firsts,
+                spans,
+                params,
+                constants,
+                fault,
+                self.title,
             )
-        operand = Operand(name, view.dtype, lanes, written, view.data._readonly)
-        return operand, Span(view.data._place, view.offset * size, low * size)
+        )
+
+    def _span_of_large(
+        self, view: View, views: Collection[View], written: Collection[View]
+    ) -> tuple[Span, bool]:
+        """The binding for a view of memory that may be too large for one, and if it is read-only.
+
+        Views that are near each other share a binding. Where there are several, they are either
+        all read-only or cut so that they do not overlap.
+        """
+        data, limit = view.data, self.target.max_binding
+        total = round_up(data.nbytes, VECTOR_BYTES)
+        groups: list[list[int]] = []
+        for low, high in sorted(self._bytes_of(x) for x in views if x.data is data):
+            if groups and high <= groups[-1][0] + limit:
+                groups[-1][1] = max(groups[-1][1], high)
+            else:
+                groups.append([0 if total <= limit else low // ALIGNMENT * ALIGNMENT, high])
+        low, high = self._bytes_of(view)
+        index = next(i for i, (start, end) in enumerate(groups) if start <= low and high <= end)
+        start, end = groups[index][0], min(groups[index][0] + limit, total)
+        is_written = any(x.data is data for x in written)
+        if is_written and index + 1 < len(groups):
+            end = min(end, groups[index + 1][0])
+            if end < groups[index][1]:
+                raise self._too_wide(groups[index + 1][1] - start)
+        # Nothing else lives in a buffer while it holds memory larger than a binding.
+        return Span(data.number, start, end - start), data.readonly or (
+            len(groups) > 1 and not is_written
+        )
+
+    def _bytes_of(self, view: View) -> tuple[int, int]:
+        low, high = (view.offset, view.offset) if 0 in view.shape else view.extent()
+        size = view.dtype.itemsize
+        if (high - low) * size > self.target.max_span:
+            raise self._too_wide((high - low) * size)
+        return low * size, round_up(high * size, VECTOR_BYTES)
+
+    def _too_wide(self, nbytes: int) -> UnsupportedError:
+        return UnsupportedError(
+            f"it needs {format_bytes(nbytes)} in one binding, and the device binds at most "
+            f"{format_bytes(self.target.max_binding)}; use smaller inputs"
+        )

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from wgpu_runtime.dtypes import FLOAT64, DType
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.graph import Layer
 from wgpu_runtime.ops.reals import NO_FLOAT64
 from wgpu_runtime.ops.registry import find_operator
 

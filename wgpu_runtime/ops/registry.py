@@ -4,13 +4,15 @@ import contextlib
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeVar
 
 import onnx
 
 from wgpu_runtime.dtypes import COMPUTABLE, FLOAT64, Array, DType, Shape
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.errors import UnsupportedError
+from wgpu_runtime.graph import Layer
+from wgpu_runtime.ops.view import View
 
 #: The domain of the layers that fusion makes.
 FUSED = "wgpu_runtime"
@@ -36,7 +38,7 @@ Check = Callable[[Layer, Sequence[DType | None]], str | None]
 Packer = Callable[[Layer, Mapping[int, Shape]], Mapping[int, Packing]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Operator:
     run: Callable[..., Any]
     types: Collection[DType]
@@ -52,6 +54,8 @@ class Operator:
     takes_epilogue: bool
     #: How many inputs come before those of the epilogue.
     arity: int
+    #: It reads `ctx.title`, so layers that are otherwise alike do not share a recording.
+    titled: bool = True
 
     def refusal(self, layer: Layer, types: Sequence[DType | None]) -> str | None:
         """Why this layer has no shader, or None if it has one."""
@@ -63,11 +67,47 @@ class Operator:
             return f"no shader takes the attribute {min(unknown)!r}"
         return self.check(layer, types) if self.check else None
 
+    def __call__(self, ctx: Any, /, *inputs: Any, **attributes: Any) -> Any:
+        """Run it, if it takes these types. The compiler does not know all types ahead."""
+        types = [x.dtype if isinstance(x, View) else None for x in inputs]
+        if reason := self.refused_type(types):
+            raise UnsupportedError(reason)
+        if (
+            self.float64
+            and not ctx.target.float64
+            and any(x is not None and x == FLOAT64 for x in types)
+        ):
+            raise UnsupportedError('the device has no float64; use backend="cpu"')
+        return self.run(ctx, *inputs, **attributes)
+
     def refused_type(self, types: Sequence[DType | None]) -> str | None:
         for index, dtype in enumerate(types[: self.arity] if self.takes_epilogue else types):
             if dtype is not None and index not in self.host_inputs and dtype not in self.types:
                 return f"no shader takes {'string' if dtype.kind == 'O' else dtype} here"
         return None
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """An operator with all that it is given but its inputs."""
+
+    #: `function(ctx, *inputs, **attributes)`, which returns one result, a list of them or None.
+    function: Callable[..., Any]
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    opset: int = 0
+    #: For each output, whether it must be row-major.
+    dense: tuple[bool, ...] = (True,)
+    #: No result may be a view of an input, or of another result.
+    copies_views: bool = False
+    #: False if the function reads values back, or is made for one use.
+    is_cached: bool = True
+    title: str = ""
+
+    def __call__(self, ctx: Any, inputs: Sequence[Any]) -> Sequence[Any]:
+        results = self.function(ctx, *inputs, **self.attributes)
+        return (
+            results if isinstance(results, list | tuple) else [] if results is None else [results]
+        )
 
 
 def _has_changed_since(layer: Layer) -> bool:
@@ -89,6 +129,7 @@ def operator(
     float64: bool = False,
     host: Collection[str] = (),
     reads_back: bool = False,
+    titled: bool = False,
     check: Check | None = None,
     pack: Packer | None = None,
 ) -> Callable[[Function], Function]:
@@ -115,6 +156,7 @@ def operator(
             pack=pack,
             takes_epilogue="epilogue" in named,
             arity=len(positional),
+            titled=titled,
         )
         for op_type in op_types:
             assert (domain, op_type) not in OPERATORS, op_type

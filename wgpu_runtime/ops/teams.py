@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from wgpu_runtime.gpu.target import Target
+from wgpu_runtime.gpu import Target
 from wgpu_runtime.sizes import ceil_div
 
 #: A thread sums about this many values at most, which bounds rounding error and loop length.

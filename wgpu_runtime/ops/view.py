@@ -4,13 +4,14 @@ Transposes, slices and broadcasts only change a view, and the kernel that reads 
 strides. So a convolution can leave its result channels-last without any layout pass.
 """
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from wgpu_runtime.dtypes import DType, Shape
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.memory.buffer_data import BufferTensorData
 
 
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
@@ -23,17 +24,34 @@ def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
 
 
 @dataclass(slots=True, eq=False)
+class Memory:
+    """The device memory under a view, as an operator sees it: a size, but no address yet."""
+
+    #: A recording counts its layer's inputs first, and then what the layer allocates.
+    number: int
+    dtype: DType
+    #: In elements. The real memory is padded to whole vectors.
+    capacity: int
+    #: It is a weight.
+    readonly: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return self.capacity * self.dtype.itemsize
+
+
+@dataclass(slots=True, eq=False)
 class View:
     """Strides and offset count elements of `dtype`. Treat a view as immutable."""
 
-    data: BufferTensorData
+    data: Memory
     dtype: DType
     shape: Shape
     strides: Shape
     offset: int = 0
 
     @classmethod
-    def over(cls, data: BufferTensorData, shape: Shape) -> "View":
+    def over(cls, data: Memory, shape: Shape) -> "View":
         return cls(data, data.dtype, shape, dense_strides(shape))
 
     @property
@@ -52,7 +70,7 @@ class View:
     @property
     def is_whole(self) -> bool:
         """Whether a user's tensor over the same data would show just these elements."""
-        is_own = self.dtype == self.data.dtype and not self.data._readonly
+        is_own = self.dtype == self.data.dtype and not self.data.readonly
         return is_own and self.offset == 0 and self.is_dense
 
     def has_order(self, order: Sequence[int]) -> bool:
@@ -152,6 +170,41 @@ class Packed(View):
     """A weight in the arrangement that its operator asked for. See `registry.Packing`."""
 
     source_shape: Shape = ()
+
+
+class TensorSpec(NamedTuple):
+    """All that an operator can see of a view, which is all but the identity of its memory."""
+
+    dtype: DType
+    shape: Shape
+    strides: Shape
+    offset: int
+    #: Of the memory.
+    stored: DType
+    capacity: int
+    readonly: bool = False
+    #: Of a packed weight.
+    source_shape: Shape | None = None
+
+    @classmethod
+    def of(cls, view: View) -> "TensorSpec":
+        data, source = view.data, view.source_shape if isinstance(view, Packed) else None
+        layout = view.dtype, view.shape, view.strides, view.offset
+        return cls(*layout, data.dtype, data.capacity, data.readonly, source)
+
+    def memory(self, number: int) -> Memory:
+        return Memory(number, self.stored, self.capacity, self.readonly)
+
+    def view(self, data: Memory | None = None) -> View:
+        layout = data or self.memory(0), self.dtype, self.shape, self.strides, self.offset
+        return View(*layout) if self.source_shape is None else Packed(*layout, self.source_shape)
+
+
+@functools.lru_cache(maxsize=1024)
+def dense_spec(dtype: DType, shape: Shape, capacity: int | None = None) -> TensorSpec:
+    """Row-major from the start of its memory, which by default holds nothing else."""
+    count = math.prod(shape) if capacity is None else capacity
+    return TensorSpec(dtype, shape, dense_strides(shape), 0, dtype, count)
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:

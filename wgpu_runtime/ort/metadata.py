@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 import onnx
 
-from wgpu_runtime.graph.layer import Dimension, TensorInfo, is_tensor_type, onnx_type
-from wgpu_runtime.graph.model import Model, model_data
+from wgpu_runtime.graph import Dimension, Model, TensorInfo, is_tensor_type, model_data, onnx_type
 
 #: What ONNX Runtime reports for a model that states no version.
 _NO_VERSION = 2**63 - 1

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from wgpu_runtime.callers import warn
 from wgpu_runtime.errors import InputError, UnsupportedError
-from wgpu_runtime.memory.arrays import as_count
+from wgpu_runtime.memory import as_count
 
 _NO_FALLBACK = "session.disable_cpu_ep_fallback"
 #: Prefixes of the config keys that only tune ONNX Runtime, and so can be ignored.

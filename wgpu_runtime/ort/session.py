@@ -11,12 +11,9 @@ import onnx
 
 from wgpu_runtime.callers import warn
 from wgpu_runtime.errors import InputError, NotPicklableError, UnsupportedError
-from wgpu_runtime.gpu.adapters import NoAdapterError, list_adapters
-from wgpu_runtime.graph.loader import assemble, load
-from wgpu_runtime.graph.model import Model, model_data, settled
-from wgpu_runtime.graph.source import ModelSource
-from wgpu_runtime.memory.device import default_device
-from wgpu_runtime.memory.tensor import Tensor
+from wgpu_runtime.gpu import NoAdapterError, list_adapters
+from wgpu_runtime.graph import Model, ModelSource, assemble, load, model_data, settled
+from wgpu_runtime.memory import Tensor, default_device, gpu_of
 from wgpu_runtime.ort.metadata import (
     ModelMetadata,
     NodeArg,
@@ -32,7 +29,7 @@ from wgpu_runtime.ort.options import (
     check_run_options,
     worker_options,
 )
-from wgpu_runtime.runtime.worker import Worker
+from wgpu_runtime.runtime import Worker, latest_run
 
 __all__ = [
     "ExecutionMode",
@@ -59,7 +56,7 @@ def get_available_providers() -> list[str]:
 def get_device() -> str:
     """What sessions compute on: "GPU", or "CPU" with a software adapter or none."""
     try:
-        return "CPU" if default_device()._gpu.adapter.kind == "software" else "GPU"
+        return "CPU" if gpu_of(default_device()).adapter.kind == "software" else "GPU"
     except NoAdapterError:
         return "CPU"
 
@@ -145,7 +142,7 @@ class InferenceSession:
 
     def get_providers(self) -> list[str]:
         """Where the layers really run. The CPU is listed only if some run there."""
-        if self._worker.storage._session.engine is None:
+        if latest_run(self._worker.storage).prepared.device is None:
             return [_CPU]
         return [_WEBGPU, _CPU] if self._worker.host_layers else [_WEBGPU]
 
@@ -189,7 +186,7 @@ class InferenceSession:
         with self._lock:
             if self._lenient_worker is None:
                 model = _redeclared(self._model, lambda dim: dim.ClearField("dim_param"))
-                device = self._worker.storage.allocator._given_device
+                device = latest_run(self._worker.storage).prepared.device
                 self._lenient_worker = Worker(model, device=device, **self._worker_options)
             return self._lenient_worker
 

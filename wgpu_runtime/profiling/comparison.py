@@ -2,18 +2,17 @@
 
 import math
 from collections.abc import Collection, Iterator, Sequence
-from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from wgpu_runtime.dtypes import Array, Shape
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.graph.layer import Layer
-from wgpu_runtime.graph.model import Model
-from wgpu_runtime.memory.device import Device
+from wgpu_runtime.graph import Layer, Model
+from wgpu_runtime.memory import Device
 from wgpu_runtime.profiling.digests import is_numeric
-from wgpu_runtime.runtime.worker import Worker
+from wgpu_runtime.runtime import Worker, latest_run
+from wgpu_runtime.seam import above
 
 _ROWS_IN_TEXT = 10
 
@@ -40,24 +39,25 @@ class Comparison:
     def first_divergence(self) -> Difference | None:
         return next((row for row in self.rows if row.diverges), None)
 
-    def _verdict(self) -> str:
-        if first := self.first_divergence:
-            return (
-                f"The first layer that diverges is {first.layer.name!r} ({first.layer.op_type}): "
-                f"{first.tensor!r} has a relative error of {first.relative_error:.2g}."
-            )
-        return f"All {len(self.rows)} tensors agree within {self.tolerance:g}."
-
     def __repr__(self) -> str:
         worst = sorted(self.rows, key=lambda row: -row.relative_error)
         shown = ([row for row in self.rows if row.diverges] or worst)[:_ROWS_IN_TEXT]
-        lines = [self._verdict(), f"{'relative':>9} {'absolute':>9}  {'operator':16} tensor"]
+        lines = [verdict_of(self), f"{'relative':>9} {'absolute':>9}  {'operator':16} tensor"]
         for layer, tensor, _, absolute, relative, _ in shown:
             lines.append(f"{relative:9.2g} {absolute:9.2g}  {layer.op_type:16} {tensor!r}")
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
-        return import_module("wgpu_runtime.widgets.reprs").comparison_html(self)
+        return above("widgets.reprs", "comparison_html")(self)
+
+
+def verdict_of(comparison: Comparison) -> str:
+    if first := comparison.first_divergence:
+        return (
+            f"The first layer that diverges is {first.layer.name!r} ({first.layer.op_type}): "
+            f"{first.tensor!r} has a relative error of {first.relative_error:.2g}."
+        )
+    return f"All {len(comparison.rows)} tensors agree within {comparison.tolerance:g}."
 
 
 def compare(
@@ -106,7 +106,7 @@ def _values(
     for layer in worker.steps(inputs):
         for name in layer.outputs:
             if name in names:
-                yield layer, name, worker.storage._session.frame.host(name)
+                yield layer, name, latest_run(worker.storage).scope.on_host(name).host
 
 
 def _errors(actual: Array, expected: Array) -> tuple[float, float]:

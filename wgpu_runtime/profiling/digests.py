@@ -12,7 +12,7 @@ from wgpu_runtime.errors import UnsupportedError
 #: Plain JSON. Its fields are listed in docs/notebooks.md.
 Digest: TypeAlias = dict[str, Any]
 #: Runs the traced model again on the traced inputs, for the tensors with these names.
-Recipe: TypeAlias = Callable[[list[str]], dict[str, Any]]
+Recompute: TypeAlias = Callable[[list[str]], dict[str, Any]]
 
 _BINS = 48
 

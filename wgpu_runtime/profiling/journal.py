@@ -1,38 +1,35 @@
-"""Listens to the allocator, the engine and the queue, and writes down what they do.
+"""Listens to the allocator, the layer loop and the queue, and writes down what they do.
 
 Time is counted in layers. In a model these are its steps as they run, those of subgraphs
 included. Outside one, each call from user code is a layer.
 """
 
 import dataclasses
+import functools
 import itertools
 import os
 import sys
 import threading
+import weakref
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
 from types import FrameType
 from typing import NamedTuple, Self
 
-from wgpu_runtime.compiler.program import Program, Segment, Step
-from wgpu_runtime.dtypes import Shape
-from wgpu_runtime.gpu.buffer import Buffer
-from wgpu_runtime.gpu.gpu import Gpu
-from wgpu_runtime.gpu.lock import LOCK
-from wgpu_runtime.gpu.observers import observers
-from wgpu_runtime.gpu.timing import Lap
-from wgpu_runtime.memory.buffer_data import BufferTensorData
-from wgpu_runtime.memory.pool import Lease
-from wgpu_runtime.profiling.lifetimes import Life, layer_row, planned_lives, tensor_rows
+from wgpu_runtime.callers import PACKAGE
+from wgpu_runtime.compiler import Program, Step
+from wgpu_runtime.dtypes import UINT8, DType, Shape
+from wgpu_runtime.gpu import LOCK, Buffer, Gpu, Lap, observers
+from wgpu_runtime.memory import Allocation, Owner
+from wgpu_runtime.profiling.lifetimes import Alias, Life, layer_row, tensor_rows
 from wgpu_runtime.profiling.trace import Trace, TracedLayer
-from wgpu_runtime.runtime.arena import ArenaClaim
-from wgpu_runtime.runtime.recording import Alias, Plan
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_EXECUTION = _PACKAGE + "runtime" + os.sep, _PACKAGE + "profiling" + os.sep
+#: Calls into these files run models.
+_RUNTIME = tuple(
+    os.path.join(PACKAGE, x) for x in ("runtime", os.path.join("profiling", "comparison"))
+)
 
 
-class Call(NamedTuple):
+class _UserCall(NamedTuple):
     """A call from user code into the package."""
 
     function: str
@@ -47,6 +44,8 @@ class Reservation:
     first: int
     #: None until the buffer is destroyed.
     last: int | None = None
+    #: It holds a user's input, which is shown but is none of the run's memory.
+    is_borrowed: bool = False
 
 
 class Journal:
@@ -57,13 +56,14 @@ class Journal:
         self._thread = threading.get_ident() if one_run else None
         self._layers: list[TracedLayer] = []
         self._lives: list[Life] = []
-        self._open: dict[object, Life] = {}
-        self._exports: dict[tuple[int, int], Life] = {}
+        #: By the id of their allocation, with the reference that tells of its end.
+        self._open: dict[int, tuple[Life, weakref.ref[Allocation]]] = {}
+        self._reasons: dict[Life, str] = {}
         self._buffers: dict[int, Reservation] = {}
         self._laps: defaultdict[int, list[tuple[Gpu, Lap]]] = defaultdict(list)
         self._program: Program | None = None
-        self._call: Call | None = None
-        self._call_released = False
+        self._call: _UserCall | None = None
+        self._call_released = self._is_starting = False
         self._user_tensors = itertools.count(1)
 
     def __enter__(self) -> Self:
@@ -76,107 +76,114 @@ class Journal:
             observers.remove(self)
             self._open.clear()
 
-    # Events of the engine.
+    # Events of a run.
 
     def began(self, program: Program) -> None:
         if self._is_ours:
-            self._program = program
+            self._program, self._is_starting = program, True
 
     def entered(self, step: Step) -> None:
         if self._is_ours:
             self._layers.append(layer_row(step.layer))
-            self._call, self._exports = None, {}
+            self._call, self._is_starting = None, False
 
-    def reserved(self, buffers: Sequence[Buffer]) -> None:
-        """These hold planned tensors, and so are no tensors themselves."""
-        if self._is_ours:
-            for claim in list(self._open):
-                if isinstance(claim, Lease) and claim.buffer in buffers:
-                    self._lives.remove(self._open.pop(claim))
-            for buffer in buffers:
-                self._buffers.setdefault(buffer.id, Reservation(buffer.nbytes, len(self._layers)))
-
-    def replayed(
-        self,
-        gpu: Gpu,
-        segment: Segment,
-        plan: Plan,
-        buffers: Sequence[Buffer],
-        laps: Mapping[int, Sequence[Lap]],
-    ) -> None:
-        program = self._program
-        if not self._is_ours or program is None:
-            return
-        shift = len(self._layers) - segment.steps[0].index
-        for step in segment.steps:
-            self.entered(step)
-            self._laps[step.index + shift] += [(gpu, lap) for lap in laps.get(step.index, ())]
-        lives = planned_lives(program, plan, [buffer.id for buffer in buffers], shift)
-        self._lives += lives.values()
-        exports = (lives[export.slot] for export in plan.exports.values())
-        self._exports = {(life.buffer, life.offset): life for life in exports}
-
-    def launched(self, gpu: Gpu, lap: Lap) -> None:
+    def dispatched(self, gpu: Gpu, lap: Lap) -> None:
         if self._is_ours:
             self._laps[self._now()].append((gpu, lap))
 
+    def planned(self, allocation: Allocation, layers_ago: int) -> None:
+        """An upload has its place from the start of its plan."""
+        if life := self._life_of(allocation):
+            life.first = max(life.first - layers_ago, 0)
+
+    def named(self, allocation: Allocation, dtype: DType, shape: Shape, name: str) -> None:
+        """A layer gave it this type and shape, and unless it is scratch this name."""
+        program = self._program
+        if (
+            self._is_ours
+            and not self._life_of(allocation)
+            and program
+            and name in program.input_set
+        ):
+            self.allocated(allocation, is_borrowed=allocation.owner is not Owner.RUN)
+        if (life := self._life_of(allocation)) and life.program is not None:
+            life.shape, life.dtype = (life.shape, life.dtype) if life.names else (shape, dtype)
+            if name and not (life.names and life.names[-1].name == name):
+                life.names.append(Alias(name, shape, self._now()))
+        elif life and not name:
+            life.dtype, life.names[0] = dtype, life.names[0]._replace(shape=shape)
+
     # Events of memory.
 
-    def allocated(self, data: BufferTensorData) -> None:
-        claim = data._claim
-        is_pooled = isinstance(claim, Lease) and claim.purpose == "activation"
-        if not (self._is_ours and (is_pooled or isinstance(claim, ArenaClaim))):
+    def allocated(self, allocation: Allocation, is_borrowed: bool = False) -> None:
+        if not self._is_ours:
             return
-        assert claim is not None
-        if export := self._exports.get((claim.buffer.id, claim.offset)):
-            export.last, self._open[claim] = None, export
-            return
-        in_model = self._thread is not None or _user_call() is None
-        now = self._now(allocates=True)
-        nbytes, place = data.capacity * data.dtype.itemsize, (claim.buffer.id, claim.offset)
-        program = self._program if in_model else None
-        life = self._open[claim] = Life((data.capacity,), data.dtype, nbytes, *place, now, program)
+        program = self._program if self._thread is not None or _user_call() is None else None
+        (buffer, offset, _), nbytes, now = allocation.range, allocation.nbytes, self._now(True)
+        life = Life((nbytes,), UINT8, nbytes, buffer.id, offset + allocation.skip, now, program)
         if program is None:
             life.names.append(Alias(f"tensor {next(self._user_tensors)}", life.shape, now))
         self._lives.append(life)
-        self._buffers.setdefault(claim.buffer.id, Reservation(claim.buffer.nbytes, now))
+        self._follow(allocation, life)
+        held = self._buffers.setdefault(buffer.id, Reservation(buffer.nbytes, now, None, True))
+        held.is_borrowed &= is_borrowed
 
-    def moved(self, data: BufferTensorData, old: object) -> None:
-        before = self._open.get(old)
-        self.allocated(data)
-        if before and (life := self._open.get(data._claim)):
-            life.shape, life.program, life.was_moved = before.shape, before.program, True
+    def succeeded(self, allocation: Allocation, successor: Allocation) -> None:
+        """Its place goes on as another allocation."""
+        if found := self._open.pop(id(allocation), None):
+            self._follow(successor, found[0])
+
+    def moved(self, allocation: Allocation, target: Allocation) -> None:
+        before = self._life_of(allocation)
+        self._end(id(allocation), "a move to another buffer")
+        if before and (life := self._life_of(target)):
+            life.shape, life.dtype, life.program = before.shape, before.dtype, before.program
             life.names = [alias._replace(first=life.first) for alias in before.names[-1:]]
-        self.released(old, "a move to another buffer")
+            life.was_moved = True
+        self.succeeded(target, allocation)
 
-    def wrapped(self, data: object, shape: Shape, name: str) -> None:
-        """A tensor was made over the data."""
-        life = self._open.get(getattr(data, "_claim", None))
-        if life is None:
+    def wrapped(self, allocation: Allocation, dtype: DType, shape: Shape, name: str) -> None:
+        """User code was given a tensor over it."""
+        life = self._life_of(allocation)
+        if life is None or life.program is not None:
             return
-        if life.program is not None:
-            life.shape = life.shape if life.names else shape
-            if name and all(alias.name != name for alias in life.names):
-                life.names.append(Alias(name, shape, self._now()))
-        elif isinstance(data, BufferTensorData) and len(data._tensors) == 1:
-            life.names[0] = life.names[0]._replace(shape=shape)
-        else:
+        if life.is_wrapped:
             name = name or f"view {len(life.names)} of {life.names[0].name}"
             life.names.append(Alias(name, shape, self._now()))
+        else:
+            life.is_wrapped = True
+            self.named(allocation, dtype, shape, "")
 
-    def named(self, data: BufferTensorData, shape: Shape, name: str) -> None:
-        """The true shape of a strided view, whose tensor is flat."""
-        if life := self._open.get(data._claim):
-            life.names = [x._replace(shape=shape) if x.name == name else x for x in life.names]
-
-    def read_back(self, place: object) -> None:
-        if life := self._open.get(place):
+    def read_back(self, allocation: Allocation) -> None:
+        if life := self._life_of(allocation):
             life.readbacks.append(self._now())
 
-    def released(self, claim: object, reason: str) -> None:
-        if life := self._open.pop(claim, None):
-            life.last, life.released_by = max(self._now(), life.first), reason
-            self._call_released = True
+    def releasing(self, allocation: Allocation, reason: str) -> None:
+        """One of its holders lets go. It ends with the last."""
+        if life := self._life_of(allocation):
+            self._reasons[life] = reason
+
+    def _life_of(self, allocation: Allocation) -> Life | None:
+        life, reference = self._open.get(id(allocation), (None, None))
+        return life if reference and reference() is allocation else None
+
+    def _follow(self, allocation: Allocation, life: Life) -> None:
+        self._end(key := id(allocation))
+        self._open[key] = life, weakref.ref(allocation, functools.partial(self._dropped, key))
+
+    def _dropped(self, key: int, reference: object) -> None:
+        def end() -> None:
+            if self._open.get(key, (None, None))[1] is reference:
+                self._end(key)
+
+        LOCK.defer(end)
+
+    def _end(self, key: int, reason: str = "") -> None:
+        if found := self._open.pop(key, None):
+            life = found[0]
+            unsaid = "the end of its last reference" if life.names else "its layer's end"
+            life.released_by = reason or self._reasons.pop(life, unsaid)
+            life.last, self._call_released = max(self._now(), life.first), True
 
     def destroyed(self, buffer: Buffer) -> None:
         if reservation := self._buffers.get(buffer.id):
@@ -197,7 +204,12 @@ class Journal:
                 row = dataclasses.replace(layers[index], dispatches=len(laps), seconds=seconds)
                 layers[index] = row
         changes = [0] * (len(layers) + 1)
-        for held in self._buffers.values():
+        counted = [held for held in self._buffers.values() if not held.is_borrowed]
+        for life in self._lives:  # A run may have begun, and failed before its first layer.
+            life.first = min(life.first, len(layers) - 1)
+            life.last = life.last and min(life.last, len(layers) - 1)
+            life.names = [x._replace(first=min(x.first, len(layers) - 1)) for x in life.names]
+        for held in counted:
             changes[held.first] += held.nbytes
             changes[-1 if held.last is None else max(held.last + 1, held.first)] -= held.nbytes
         reserved = list(itertools.accumulate(changes[:-1]))
@@ -208,7 +220,9 @@ class Journal:
             [held.nbytes for held in self._buffers.values()],
             weight_bytes,
             reserved_bytes=reserved,
-            peak_bytes=max(reserved, default=0) if self._thread is None else None,
+            peak_bytes=max(reserved, default=0)
+            if self._thread is None
+            else sum(x.nbytes for x in counted),
             title=title,
             adapter=adapter,
         )
@@ -225,17 +239,17 @@ class Journal:
         if call is not None and (call != self._call or (allocates and self._call_released)):
             name = f"{os.path.basename(call.filename)}:{call.line}"
             self._layers.append(TracedLayer(name, call.function, (), (), (), 0))
-            self._call, self._call_released, self._exports = call, False, {}
-        return max(len(self._layers) - 1, 0)
+            self._call, self._call_released, self._is_starting = call, False, False
+        return max(len(self._layers) - 1 + self._is_starting, 0)
 
 
-def _user_call() -> Call | None:
+def _user_call() -> _UserCall | None:
     """None if the call runs a model, whose steps are the layers."""
     entry: FrameType = sys._getframe()
-    while entry.f_back and entry.f_back.f_code.co_filename.startswith(_PACKAGE):
+    while entry.f_back and entry.f_back.f_code.co_filename.startswith(PACKAGE):
         entry = entry.f_back
     user = entry.f_back
-    if user is None or entry.f_code.co_filename.startswith(_EXECUTION):
+    if user is None or entry.f_code.co_filename.startswith(_RUNTIME):
         return None
-    function = entry.f_code.co_qualname.replace("BufferTensorData.__del__", "last reference")
-    return Call(function, user.f_code.co_filename, user.f_lineno, user.f_lasti)
+    function = entry.f_code.co_qualname.replace("Journal._dropped", "last reference")
+    return _UserCall(function, user.f_code.co_filename, user.f_lineno, user.f_lasti)

@@ -5,13 +5,20 @@ import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from wgpu_runtime.compiler.program import Program
+from wgpu_runtime.compiler import Program
 from wgpu_runtime.dtypes import DType, Shape
-from wgpu_runtime.graph.layer import Layer
-from wgpu_runtime.graph.model import Model
+from wgpu_runtime.graph import Layer, Model, model_data, reads_of
 from wgpu_runtime.profiling.trace import TracedLayer, TracedTensor
-from wgpu_runtime.runtime.recording import Alias, Plan, Slot
+
+
+class Alias(NamedTuple):
+    """A name that an allocation goes by from the layer `first` on."""
+
+    name: str
+    shape: Shape
+    first: int
 
 
 @dataclass(eq=False)
@@ -33,6 +40,8 @@ class Life:
     released_by: str | None = None
     #: Its values were moved here after the work of the layer `first`.
     was_moved: bool = False
+    #: User code has had a tensor over it.
+    is_wrapped: bool = False
 
     @property
     def scope(self) -> str:
@@ -48,32 +57,17 @@ class Life:
 
 def title_of(model: Model) -> str:
     """Without the file's folder, which a shared trace should not give away."""
-    if model._name in ("the ModelProto", "the given bytes", "the stream"):
-        return model._skeleton.graph.name or "Model"
-    return model._name if model._name.startswith("hf://") else os.path.basename(model._name)
+    data = model_data(model)
+    if data.name in ("the ModelProto", "the given bytes", "the stream"):
+        return data.skeleton.graph.name or "Model"
+    return data.name if data.name.startswith("hf://") else os.path.basename(data.name)
 
 
 def layer_row(layer: Layer, dispatches: int = 0) -> TracedLayer:
     outputs = tuple(name for name in layer.outputs if name)
-    return TracedLayer(layer.name, layer.op_type, layer._reads, outputs, layer.sources, dispatches)
-
-
-def planned_lives(
-    program: Program, plan: Plan, buffers: Sequence[int], shift: int = 0
-) -> dict[Slot, Life]:
-    """`shift` is added to the plan's step numbers."""
-    exported = {export.slot for export in plan.exports.values()}
-    lives = {}
-    for slot in plan.slots:
-        assert slot.last is not None
-        place = buffers[slot.placement.buffer], slot.placement.offset
-        life = Life(slot.shape, slot.dtype, slot.nbytes, *place, slot.first + shift, program)
-        life.last = slot.last + shift
-        life.names = [alias._replace(first=alias.first + shift) for alias in slot.aliases]
-        if slot not in exported:
-            life.released_by = "the end of its last reader" if life.names else "its layer's end"
-        lives[slot] = life
-    return lives
+    return TracedLayer(
+        layer.name, layer.op_type, reads_of(layer), outputs, layer.sources, dispatches
+    )
 
 
 def tensor_rows(

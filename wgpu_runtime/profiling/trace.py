@@ -1,19 +1,20 @@
 """`Trace`: where and for how long each tensor of a run lives."""
 
+import bisect
 import numbers
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Any, NamedTuple, Self
 
 from wgpu_runtime.dtypes import Shape
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.files import as_path, replacing
-from wgpu_runtime.memory.planner import Request, live_bytes
+from wgpu_runtime.memory import Request, live_bytes
 from wgpu_runtime.profiling import trace_json
-from wgpu_runtime.profiling.digests import Digest, Recipe
+from wgpu_runtime.profiling.digests import Digest, Recompute
 from wgpu_runtime.profiling.perfetto import perfetto_text
+from wgpu_runtime.seam import above
 from wgpu_runtime.sizes import format_bytes
 
 
@@ -94,7 +95,7 @@ class Trace:
         self._title = title
         self._adapter = adapter
         self._snapshots: Mapping[str, Digest] = {}
-        self._recipe: Recipe | None = None
+        self._recompute: Recompute | None = None
 
     @property
     def peak_bytes(self) -> int:
@@ -130,7 +131,9 @@ class Trace:
         for x in self.tensors:
             aliases = zip(x.alias_layers, x.aliases, strict=True)
             events += [TracedEvent(layer, "alias", name, x) for layer, name in aliases]
-            events += [TracedEvent(layer, "readback", x.name, x) for layer in x.readbacks]
+            for layer in x.readbacks:  # Under the name that it had by then.
+                name = (x.name, *x.aliases)[bisect.bisect(x.alias_layers, layer)]
+                events.append(TracedEvent(layer, "readback", name, x))
         released = (x for x in self.tensors if x.released_by is not None)
         events += [TracedEvent(x.last, "release", x.name, x) for x in released]
         return sorted(events, key=lambda event: event.layer)
@@ -143,9 +146,9 @@ class Trace:
         elif name.endswith(".json"):
             text = trace_json.dumps(self)
         elif name.endswith(".html"):
-            text = import_module("wgpu_runtime.widgets.page").page(self)
+            text = above("widgets.page", "page")(self)
         elif name.endswith(".svg"):
-            text = import_module("wgpu_runtime.widgets.picture").picture(self)
+            text = above("widgets.picture", "picture")(self)
         else:
             raise InputError(
                 f"{path} names no format of a trace. End it in .html (the explorer), "
@@ -176,5 +179,19 @@ class Trace:
         return f"Trace({counts}, peak {format_bytes(self.peak_bytes)})"
 
     def _repr_mimebundle_(self, **options: Any) -> Any:
-        explorer = import_module("wgpu_runtime.widgets.explorer").LifetimeExplorer(self)
+        explorer = above("widgets", "LifetimeExplorer")(self)
         return explorer._repr_mimebundle_(**options)
+
+
+def reserved_bytes(trace: Trace) -> tuple[int, ...]:
+    """For each layer, the size of the buffers that exist at it."""
+    return trace._reserved
+
+
+def title_of_trace(trace: Trace) -> str:
+    return trace._title
+
+
+def recompute_of(trace: Trace) -> Recompute | None:
+    """None unless the trace is of a worker's run in this process."""
+    return trace._recompute

@@ -7,20 +7,16 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from wgpu_runtime.compiler.program import Options, Program
+from wgpu_runtime.callers import unwarned
+from wgpu_runtime.compiler import Options, Program, compile_program
 from wgpu_runtime.errors import UnsupportedError
-from wgpu_runtime.graph.layer import Layer
-from wgpu_runtime.graph.model import Model
-from wgpu_runtime.memory.allocator import TensorAllocator
-from wgpu_runtime.memory.device import Device
-from wgpu_runtime.memory.tensor import Tensor
+from wgpu_runtime.graph import Layer, Model
+from wgpu_runtime.memory import Device, Tensor, TensorAllocator
 from wgpu_runtime.profiling.digests import digest
 from wgpu_runtime.profiling.journal import Journal
 from wgpu_runtime.profiling.lifetimes import title_of
 from wgpu_runtime.profiling.trace import Trace
-from wgpu_runtime.runtime.inputs import check_input, declared_input, named_inputs
-from wgpu_runtime.runtime.results import Results
-from wgpu_runtime.runtime.session import Session
+from wgpu_runtime.runtime import ModelStorage, check_input, declared_input, latest_run, named_inputs
 
 #: A trace's snapshots share this many cells, of four bytes each.
 _SNAPSHOT_CELLS = 1 << 21
@@ -41,29 +37,27 @@ def record() -> Iterator[Trace]:
         journal.fill(trace, 0, "Recorded code")
 
 
-def trace_run(
-    session: Session, run: Callable[..., dict[str, Any]], inputs: Any, names: Sequence[str]
-) -> Trace:
-    """`run` is that of the session's worker."""
-    engine, model = session.engine, session.model
-    if engine is None:
+def trace_run(storage: ModelStorage, inputs: Any, names: Sequence[str]) -> Trace:
+    """`Worker.trace`."""
+    run = latest_run(storage)
+    prepared, model, device = run.prepared, run.prepared.model, run.prepared.device
+    if device is None:
         raise UnsupportedError(
             "A worker on the CPU has no device memory to trace. wgpu_runtime.plan(model, shapes) "
             "shows the memory plan without an adapter."
         )
     given = dict(named_inputs(model, inputs))
     kept = {n: _host_copy(check_input(declared_input(model, n), x)) for n, x in given.items()}
-    recipe = functools.partial(_recompute, model, session.options, weakref.ref(engine.device), kept)
+    kept.update((n, run.scope.download(x)) for n, x in prepared.state.current(kept).items())
+    recompute = functools.partial(_recompute, model, prepared.options, weakref.ref(device), kept)
     # Keeping them in the traced run would change their lifetimes, and grow the worker's buffers.
     cells = min(max(_SNAPSHOT_CELLS // max(len(names), 1), 1), _MOST_CELLS_EACH)
-    arrays = recipe(list(names)) if names else {}
+    arrays = recompute(list(names)) if names else {}
     snapshots = {name: digest(name, arrays.pop(name), cells) for name in names}
-    # Now, so that the copy of an input that is this worker's output stays out of the trace.
-    accepted = {name: session.accept(name, value, snapshot=False) for name, value in given.items()}
     with Journal(one_run=True) as journal:
-        run(accepted)
-    trace = journal.fill(Trace(), engine.weights.nbytes, title_of(model), engine.device.summary)
-    trace._snapshots, trace._recipe = snapshots, recipe
+        storage.submit(given).wait()
+    trace = journal.fill(Trace(), prepared.weights.nbytes, title_of(model), device.summary)
+    trace._snapshots, trace._recompute = snapshots, recompute
     return trace
 
 
@@ -88,17 +82,16 @@ def _recompute(
     inputs: Mapping[str, Any],
     names: list[str],
 ) -> dict[str, Any]:
-    """In a session of its own, which disturbs no worker and frees all that it took."""
-    with TensorAllocator(device()) as allocator:
-        session = Session(model, allocator, options, warns=False)
-        try:
-            program = session.compile(names)
-            if draws_random_numbers(program):
-                raise UnsupportedError(
-                    f"The values of {', '.join(map(repr, names))} come from a random operator, so "
-                    "no other run gives them again. Look at them with worker.steps(inputs)."
-                )
-            session.execute(program, inputs)
-            return Results(session.frame, session.engine).wait()
-        finally:
-            session.dispose("the end of a recomputation")
+    """In a storage of its own, which disturbs no worker and frees all that it took."""
+    if draws_random_numbers(compile_program(model, names, options)):
+        raise UnsupportedError(
+            f"The values of {', '.join(map(repr, names))} come from a random operator, so no "
+            "other run gives them again. Look at them with worker.steps(inputs)."
+        )
+    with TensorAllocator(device()) as allocator, ModelStorage(allocator) as storage:
+        with unwarned():  # The worker has told of its host layers.
+            storage.prepare_storage(
+                model, backend="gpu", optimize=options.optimize, precision=options.precision
+            )
+            results = storage.submit(inputs, names)
+        return results.wait()

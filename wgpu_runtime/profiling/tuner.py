@@ -8,12 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from wgpu_runtime.errors import DeviceError, UnsupportedError
-from wgpu_runtime.gpu.gpu import Gpu
-from wgpu_runtime.gpu.launch import Launch
-from wgpu_runtime.gpu.tuning import Tuning, Variant, variant_name
-from wgpu_runtime.graph.model import Model
-from wgpu_runtime.memory.device import Device
-from wgpu_runtime.runtime.worker import Worker
+from wgpu_runtime.gpu import BoundDispatch, Dispatch, Gpu, Tuning, Variant, variant_name
+from wgpu_runtime.graph import Model
+from wgpu_runtime.memory import Device, gpu_of
+from wgpu_runtime.runtime import Worker, latest_run
 
 #: A variant must beat the default by this much, which timing noise does not.
 _MARGIN = 0.05
@@ -26,6 +24,10 @@ class Finding(NamedTuple):
     best: str
     default_seconds: float
     best_seconds: float
+
+
+#: A dispatch of a plan, as it was recorded and as it is bound.
+Launch = tuple[Dispatch, BoundDispatch]
 
 
 class _Trial(Tuning):
@@ -48,7 +50,7 @@ class _Trial(Tuning):
 
 def seconds_of(gpu: Gpu, launches: Sequence[Launch]) -> float:
     """The time that the device takes for these launches, whatever their operands now hold."""
-    commands = [gpu.bind(launch) for launch in launches]
+    commands = [command for _, command in launches]
 
     def sample(repeats: int) -> float:
         start = time.perf_counter()
@@ -64,14 +66,18 @@ def seconds_of(gpu: Gpu, launches: Sequence[Launch]) -> float:
 
 def planned_launches(worker: Worker) -> Iterator[tuple[int, list[Launch]]]:
     """Each step's launches, for a worker that has run at one set of shapes."""
-    engine = worker.storage._session.engine
-    for plan in engine._plans.values() if engine else ():
-        yield from plan.launches.items()
+    plans = latest_run(worker.storage).prepared.plans
+    for bound in plans.plans.values() if plans else ():
+        for step, layer, commands in zip(
+            bound.segment.steps, bound.plan.layers, bound.layers, strict=False
+        ):
+            if commands:
+                yield step.index, list(zip(layer.recording.dispatches, commands, strict=True))
 
 
 def tune(model: Model, inputs: Mapping[str, Any], device: Device) -> list[Finding]:
     """Find the fastest variants, and put them in the device's tuning."""
-    gpu = device._gpu
+    gpu = gpu_of(device)
     target = gpu.target
     times: defaultdict[str, dict[str, float]] = defaultdict(dict)
     # It keeps the weights on the device from one trial to the next.
@@ -107,8 +113,8 @@ def _time_trial(
     with Worker(model, backend="gpu", device=device) as worker:
         worker.run(inputs)
         for launch in itertools.chain(*(each for _, each in planned_launches(worker))):
-            for _, value in launch.kernel.constants:
+            for _, value in launch[0].constants:
                 if id(value) in trial.asked:
                     problem, variant = trial.asked[id(value)]
                     groups[problem, variant_name(variant)].append(launch)
-        return {key: seconds_of(device._gpu, launches) for key, launches in groups.items()}
+        return {key: seconds_of(gpu_of(device), launches) for key, launches in groups.items()}

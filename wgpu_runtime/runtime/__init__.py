@@ -1,1 +1,17 @@
 """Runs programs: `Worker`, `ModelStorage`, record and replay."""
+
+from wgpu_runtime.runtime.inputs import (
+    check_input,
+    check_shape,
+    check_together,
+    declared_input,
+    named_inputs,
+    stand_ins,
+)
+from wgpu_runtime.runtime.plan import Plan
+from wgpu_runtime.runtime.planner import Bindings, Planner
+from wgpu_runtime.runtime.prepared import check_precision
+from wgpu_runtime.runtime.replay import Replayer
+from wgpu_runtime.runtime.storage import ModelStorage, drop_activations, forget_inputs, latest_run
+from wgpu_runtime.runtime.weights import Weights
+from wgpu_runtime.runtime.worker import Worker

@@ -1,110 +1,76 @@
-"""Runs a control flow or sequence layer: its subgraphs get frames on the same machine."""
+"""Runs a control flow or sequence layer. Its bodies are programs, with plans of their own."""
 
-import functools
-from collections.abc import Hashable
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
-from wgpu_runtime.compiler.program import Program, Segment, Step
+from wgpu_runtime.compiler import Argument, Program, Step, Use
 from wgpu_runtime.dtypes import STORABLE, Array
-from wgpu_runtime.memory.buffer_data import BufferTensorData
-from wgpu_runtime.ops.context import Context
-from wgpu_runtime.ops.control.runner import Body, Control, Runner, Value
-from wgpu_runtime.ops.view import View
-
-if TYPE_CHECKING:
-    from wgpu_runtime.runtime.frame import Frame
+from wgpu_runtime.ops import Body, Call, Runner, Value
+from wgpu_runtime.runtime.scope import Scope
+from wgpu_runtime.runtime.weights import Weights
 
 #: The host waits for the device after this many rounds, so that a long loop's queue stays short.
 _ROUNDS_AHEAD = 64
 
 
-def run_control(frame: "Frame", step: Step, operator: Control) -> None:
-    layer, runner = step.layer, _Runner(frame, step)
-    inputs = [frame.lend(name) if name else None for name in layer.inputs]
-    bodies = {name: _Body(frame, program) for name, program in step.bodies.items()}
-    results = operator.run(runner, *inputs, **{**layer.attributes, **bodies})
-    values = [results] if isinstance(results, Value) else results
-    for name, value in zip(layer.outputs, values, strict=False):
-        if name:
-            frame.bind(name, frame.share(value, name))
-            if value.view is not None:
-                frame.machine.note_name(name, value.view)
-                if name in frame.exports:
-                    frame.whole(name)
+def run_control(
+    scope: Scope, step: Step, weights: Weights, run_body: Callable[[Scope], None]
+) -> list[Value]:
+    assert step.control is not None
+    inputs = [_handed_on(scope, weights, name) if name else None for name in step.layer.inputs]
+    bodies = {name: _Body(scope, x, weights, run_body) for name, x in step.bodies.items()}
+    try:
+        runner, attributes = _Runner(scope, step), {**step.layer.attributes, **bodies}
+        results = step.control.run(runner, *inputs, **attributes)
+    except Step.ERRORS as error:
+        raise step.explain(error, ()) from error.__cause__
+    return [results] if isinstance(results, Value) else results
+
+
+def _handed_on(scope: Scope, weights: Weights, name: str) -> Value:
+    """A large constant is handed on from the device, and a small one from the host."""
+    if name in scope.program.weights:
+        return weights.value(Argument(name, Use.DEVICE), scope.program.constants[name])
+    value = scope.get(name)
+    return Value(value.host.copy()) if name in scope.shown and not value.spec else value
 
 
 class _Runner(Runner):
-    def __init__(self, frame: "Frame", step: Step) -> None:
-        self.layer = step.layer
-        self._frame = frame
-        self._step = step
+    def __init__(self, scope: Scope, step: Step) -> None:
+        self.layer, self._scope, self._title = step.layer, scope, step.title
 
-    @property
-    def ctx(self) -> Context:
-        return self._frame.context(self._step)
+    def call(self, call: Call, *values: Value) -> list[Value]:
+        self._scope.device.title = self._title
+        return self._scope.device.call(call, *values)
 
     def read(self, value: Value) -> Array:
-        return self._frame.fetch(value)
+        return self._scope.download(value)
 
     def place(self, value: Value) -> Value:
-        if value.view is None and self._frame.on_gpu and value.dtype in STORABLE:
-            return self.hold(View.over(self._frame.machine.upload(value.host), value.shape))
-        return value
-
-    def hold(self, view: View) -> Value:
-        return self._frame.value_holding("", view)
+        is_needed = value.spec is None and self._scope.replayer and value.dtype in STORABLE
+        return self._scope.device.upload(value.host) if is_needed else value
 
 
 class _Body(Body):
     """A subgraph, for one execution of its layer."""
 
-    def __init__(self, outer: "Frame", program: Program) -> None:
+    def __init__(
+        self, outer: Scope, program: Program, weights: Weights, run: Callable[[Scope], None]
+    ) -> None:
         self.inputs, self.outputs = program.parameters, program.results
-        self._outer = outer
-        self._program = program
+        self._outer, self._program, self._weights, self._run = outer, program, weights, run
         self._rounds = 0
-        self._signatures: dict[Segment, Hashable] = {}
 
     def __call__(self, *arguments: Value) -> list[Value]:
         outer, program = self._outer, self._program
         self._rounds += 1
-        if outer.on_gpu and self._rounds % _ROUNDS_AHEAD == 0:
-            outer.machine.wait()
-        given = {info.name: value for info, value in zip(self.inputs, arguments, strict=True)}
-        frame = outer.nested(program, functools.partial(self._source, given))
-        try:
-            for segment in program.segments:
-                self._run(frame, segment)
-            return [frame.lend(name) for name in program.outputs]
-        finally:
-            for name in list(frame.values):
-                frame.release(name, "the end of its subgraph")
-
-    def _source(self, given: dict[str, Value], frame: "Frame", name: str) -> Value:
-        if name in given:
-            return frame.share(given[name], name)
-        if name in self._program.device_reads:
-            self._outer.view(name)  # One upload for all rounds, and a plan feeds it by this name.
-        return frame.share(self._outer.get(name), name)
-
-    def _run(self, frame: "Frame", segment: Segment) -> None:
-        if self._outer.on_gpu and self._outer.machine.works_in_place:
-            # The machine is recording or following a plan, to which this is all one step.
-            for step in segment.steps:
-                frame.complete(step)
-        elif self._outer.on_gpu and segment.recordable and self._repeats(frame, segment):
-            frame.machine.run_segment(frame, segment)
-            for name in segment.exports:
-                if (view := frame.values[name].view) and isinstance(view.data, BufferTensorData):
-                    view.data._leave_plan()
-        else:
-            frame.run(segment.steps)
-
-    def _repeats(self, frame: "Frame", segment: Segment) -> bool:
-        """A plan pays only if it is used again, so shapes that change in each round get none."""
-        signature = tuple(
-            frame.host(name).tobytes() if name in segment.by_value else frame.get(name).shape
-            for name in segment.imports
-        )
-        last, self._signatures[segment] = self._signatures.get(segment, signature), signature
-        return last == signature
+        if outer.replayer and self._rounds % _ROUNDS_AHEAD == 0:
+            outer.replayer.wait()
+        scope = Scope(program, outer.replayer, {})
+        scope.values.update(zip((info.name for info in self.inputs), arguments, strict=True))
+        for name in program.captures:
+            # What its kernels read is uploaded once, for all rounds.
+            scope.values[name] = (
+                outer.on_device(name) if name in program.device_reads else outer.get(name)
+            )
+        self._run(scope)
+        return [_handed_on(scope, self._weights, name) for name in program.outputs]

@@ -4,13 +4,22 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import onnx
 
 from wgpu_runtime.dtypes import FLOAT32, FLOAT64, INTEGERS, Shape, stand_in
 from wgpu_runtime.errors import InputError, suggest
-from wgpu_runtime.graph.layer import TensorInfo
-from wgpu_runtime.graph.model import Model
-from wgpu_runtime.memory.arrays import as_array, as_shape, convert, is_python_data
-from wgpu_runtime.memory.tensor import Tensor
+from wgpu_runtime.graph import (
+    Model,
+    TensorInfo,
+    format_shape,
+    guess_shape,
+    info_from_onnx,
+    is_optional_type,
+    is_tensor_type,
+    model_data,
+    onnx_type,
+)
+from wgpu_runtime.memory import Tensor, as_array, as_shape, convert, is_python_data
 
 
 def named_inputs(model: Model, inputs: Any) -> Mapping[str, Any]:
@@ -25,9 +34,9 @@ def named_inputs(model: Model, inputs: Any) -> Mapping[str, Any]:
 
 
 def declared_input(model: Model, name: str) -> TensorInfo:
-    if isinstance(name, str) and name in model._input_by_name:
-        return model._input_by_name[name]
-    if isinstance(name, str) and name in model._weights:
+    if isinstance(name, str) and name in model_data(model).input_by_name:
+        return model_data(model).input_by_name[name]
+    if isinstance(name, str) and name in model_data(model).weights:
         raise InputError(f"{name!r} is a weight of the model, not an input. {_takes(model)}")
     raise InputError(
         f"The model has no input {name!r}.{suggest(name, model.inputs)} {_takes(model)}"
@@ -36,9 +45,11 @@ def declared_input(model: Model, name: str) -> TensorInfo:
 
 def check_input(info: TensorInfo, value: Any) -> Any:
     """The value as the model takes it: a Tensor as it is, anything else as an array."""
-    if not info._is_tensor:
+    if info.dtype is None and not is_tensor_type(info):
         return _check_container(info, value)
-    if not isinstance(value, Tensor):
+    if type(value) is np.ndarray and value.dtype is info.dtype and info.shape is not None:
+        pass
+    elif not isinstance(value, Tensor):
         value = _as_declared_type(info, value)
     elif info.dtype not in (None, value.data.dtype):
         raise InputError(
@@ -51,10 +62,10 @@ def check_input(info: TensorInfo, value: Any) -> Any:
 
 def _check_container(info: TensorInfo, value: Any) -> Any:
     """A sequence becomes a list of arrays of our own, and an empty optional stays None."""
-    if info._is_optional:
-        element = TensorInfo._from_onnx(info.name, info._type.optional_type.elem_type)
+    if is_optional_type(info):
+        element = info_from_onnx(info.name, onnx_type(info).optional_type.elem_type)
         return None if value is None else check_input(element, value)
-    if not info._type.HasField("sequence_type"):
+    if not onnx_type(info).HasField("sequence_type"):
         return value
     if not isinstance(value, list | tuple):
         raise InputError(
@@ -62,10 +73,10 @@ def _check_container(info: TensorInfo, value: Any) -> Any:
         )
     items = []
     for index, item in enumerate(value):
-        element = TensorInfo._from_onnx(f"{info.name}[{index}]", info._type.sequence_type.elem_type)
+        element = info_from_onnx(f"{info.name}[{index}]", onnx_type(info).sequence_type.elem_type)
         element.shape = None  # Exporters declare that of the first element.
         checked = check_input(element, item)
-        items.append(np.array(checked) if element._is_tensor else checked)
+        items.append(np.array(checked) if is_tensor_type(element) else checked)
     return items
 
 
@@ -86,32 +97,54 @@ def _as_declared_type(info: TensorInfo, value: Any) -> Any:
 
 
 def check_shape(info: TensorInfo, shape: Shape) -> None:
-    if info.shape is None or _fits(shape, info.shape):
+    if fits(shape, info.shape):
         return
     remedy = "Reshape or resize it."
-    if _fits((1, *shape), info.shape):
+    if fits((1, *shape), info.shape):
         remedy = "The batch axis looks missing: try x[None]."
-    elif len(shape) == 4 and _fits((shape[0], shape[3], *shape[1:3]), info.shape):
+    elif len(shape) == 4 and fits((shape[0], shape[3], *shape[1:3]), info.shape):
         remedy = "The channels look last: try x.transpose(0, 3, 1, 2)."
-    elif len(shape) == 4 and _fits((shape[0], *shape[2:], shape[1]), info.shape):
+    elif len(shape) == 4 and fits((shape[0], *shape[2:], shape[1]), info.shape):
         remedy = "The channels look first: try x.transpose(0, 2, 3, 1)."
     raise InputError(
-        f"The input {info.name!r} has shape {shape}, but the model takes {info._shape_text()}. "
+        f"The input {info.name!r} has shape {shape}, but the model takes {format_shape(info)}. "
         + remedy
     )
 
 
-def _fits(shape: Shape, declared: Sequence[int | str | None]) -> bool:
-    return len(shape) == len(declared) and all(
-        not isinstance(wanted, int) or wanted == dim
-        for dim, wanted in zip(shape, declared, strict=True)
-    )
+def fits(shape: Sequence[object] | None, declared: Sequence[object] | None) -> bool:
+    """Whether the two can be the same shape. What is unknown or open fits anything."""
+    if shape is None or declared is None or shape == declared:
+        return True
+    for dim, wanted in zip(shape, declared, strict=False):
+        if dim != wanted and type(wanted) is int and type(dim) is int:
+            return False
+    return len(shape) == len(declared)
+
+
+def known_output(model: Model, name: str) -> TensorInfo:
+    """What inference says of an output. Shapes that a file declares for them are often stale."""
+    return model_data(model).types.get(name) or info_from_onnx(name, onnx.TypeProto())
+
+
+def as_name(name: object) -> str:
+    if not isinstance(name, str):
+        raise InputError(f"A tensor's name is a string, not {type(name).__name__}.")
+    return name
+
+
+def as_names(given: Sequence[str], argument: str) -> list[str]:
+    names = [given] if isinstance(given, str) else given
+    names = list(names) if np.iterable(names) else names
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise InputError(f"{argument} is {given!r}, but it must be a list of tensor names.")
+    return list(dict.fromkeys(str(name) for name in names))
 
 
 def check_together(model: Model, needed: Collection[str], values: Mapping[str, Any]) -> None:
     """All needed inputs are there, and they agree on each named dimension."""
-    known = {*values, *(info for info in model.inputs if info._is_optional)}
-    if missing := [repr(str(name)) for name in needed if name not in known]:
+    absent = [name for name in needed if name not in values]
+    if missing := [repr(str(x)) for x in absent if not is_optional_type(declared_input(model, x))]:
         subject = (
             f"input {missing[0]} is" if len(missing) == 1 else f"inputs {', '.join(missing)} are"
         )
@@ -135,22 +168,22 @@ def stand_ins(model: Model, needed: Collection[str], shapes: Mapping[str, Any]) 
     arrays, needed = {}, dict.fromkeys(needed)
     for info in model.inputs:
         is_fixed = info.shape is not None and all(isinstance(dim, int) for dim in info.shape)
-        shape = dims.get(info, info._guess_shape(1) if is_fixed else None)
+        shape = dims.get(info, guess_shape(info, 1) if is_fixed else None)
         if shape is not None and info.dtype is not None:
             check_shape(info, shape)
             arrays[info.name] = stand_in(shape, info.dtype)
         elif info in needed:
             raise InputError(
-                f"The input {info.name!r} has the open shape {info._shape_text()}. Give its shape."
+                f"The input {info.name!r} has the open shape {format_shape(info)}. Give its shape."
             )
     check_together(model, needed, arrays)
     return arrays
 
 
 def _type_text(info: TensorInfo) -> str:
-    if info._is_tensor:
-        return f"{info.dtype}{info._shape_text()}"
-    return str(info._type.WhichOneof("value")).removesuffix("_type")
+    if is_tensor_type(info):
+        return f"{info.dtype}{format_shape(info)}"
+    return str(onnx_type(info).WhichOneof("value")).removesuffix("_type")
 
 
 def _takes(model: Model) -> str:

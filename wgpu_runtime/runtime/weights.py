@@ -1,111 +1,85 @@
-"""A worker's weights on the device. Workers of one model share each upload."""
+"""A storage's constants, as operators are given them. Workers of one model share each upload."""
 
 import math
+import weakref
 from collections.abc import Hashable
-from dataclasses import dataclass
 
-from wgpu_runtime.gpu.buffer import Buffer
-from wgpu_runtime.gpu.lock import LOCK
-from wgpu_runtime.gpu.target import VECTOR_BYTES
-from wgpu_runtime.graph.constant import Constant
-from wgpu_runtime.graph.streaming import byte_pieces
-from wgpu_runtime.memory.buffer_data import BufferTensorData
-from wgpu_runtime.memory.device import Device
-from wgpu_runtime.memory.pool import Claim, Lease, Pool
-from wgpu_runtime.ops.registry import Packing
-from wgpu_runtime.ops.view import Packed, View, dense_strides
+from wgpu_runtime.compiler import Argument, Program, Use
+from wgpu_runtime.gpu import LOCK, VECTOR_BYTES
+from wgpu_runtime.graph import Constant, byte_pieces
+from wgpu_runtime.memory import Allocation, Pool, allocate, pool_of
+from wgpu_runtime.ops import Value, dense_spec
+from wgpu_runtime.runtime.record import ByShape, ByValue, Input
 from wgpu_runtime.sizes import round_up
+
+#: By device, constant and packing.
+_uploads: weakref.WeakValueDictionary[Hashable, Allocation] = weakref.WeakValueDictionary()
 
 
 class Weights:
-    """Views of constants, made on first use. Subclasses say where the data goes."""
+    """Weights count against the budget of `pool`. Without one, they are only counted."""
 
-    def __init__(self) -> None:
+    def __init__(self, pool: Pool | None = None) -> None:
         self.nbytes = 0
-        self._views: dict[Hashable, View] = {}
+        self._pool = pool
+        self._values: dict[Hashable, Value] = {}
+        self._by_value: dict[Constant, ByValue] = {}
 
-    def view(self, name: str, constant: Constant, packing: Packing | None) -> View:
-        key = constant.key, packing
-        if key not in self._views:
+    def upload_all(self, program: Program) -> None:
+        """Afterwards the host keeps only the constants that it reads at run time."""
+        constants = program.constants
+        for argument in program.device_constants():
+            self.value(argument, constants[argument.name])
+        needed = {name: constants[name].array() for name in program.host_constants}
+        for constant in constants.values():
+            constant.forget()
+        for name, array in needed.items():
+            constants[name].keep(array)
+
+    def input(self, argument: Argument, constant: Constant) -> Input:
+        if argument.use is Use.DEVICE:
+            return self.value(argument, constant).spec
+        if argument.use is Use.SHAPE:
+            return ByShape(constant.dtype, constant.shape)
+        if constant not in self._by_value:
+            self._by_value[constant] = ByValue(constant)
+        return self._by_value[constant]
+
+    def value(self, argument: Argument, constant: Constant) -> Value:
+        """The constant on the device, uploaded at its first use."""
+        packing = argument.packing
+        value = self._values.get(key := (constant.key, packing))
+        if value is None:
             shape = packing.shape(constant.shape) if packing else constant.shape
-            nbytes = round_up(max(math.prod(shape) * constant.dtype.itemsize, 1), VECTOR_BYTES)
-            claim = self._place(f"The weight {name!r}", nbytes, constant, packing)
-            data = BufferTensorData._over(
-                Borrowed(claim), math.prod(shape), constant.dtype, None, None
+            source_shape = constant.shape if packing else None
+            spec = dense_spec(constant.dtype, shape)._replace(
+                readonly=True, source_shape=source_shape
             )
-            data._readonly = True
-            layout = data, constant.dtype, shape, dense_strides(shape), 0
-            self._views[key] = Packed(*layout, constant.shape) if packing else View(*layout)
+            nbytes = round_up(math.prod(shape) * constant.dtype.itemsize or 1, VECTOR_BYTES)
+            with LOCK:
+                data = self._pool and self._upload(self._pool, argument, constant, nbytes)
+                value = self._values[key] = Value(None, spec, data)
             self.nbytes += nbytes
-        return self._views[key]
+        return value
 
-    def _place(
-        self, label: str, nbytes: int, constant: Constant, packing: Packing | None
-    ) -> Claim | None:
-        return None
-
-
-class Borrowed:
-    """A claim that someone else gives back."""
-
-    offset = 0
-    label: object = None
-
-    def __init__(self, claim: Claim | None) -> None:
-        self._claim = claim
-
-    @property
-    def buffer(self) -> Buffer:
-        assert self._claim is not None
-        return self._claim.buffer
-
-    def give_back(self, keep: bool = True) -> None:
-        pass
-
-
-@dataclass
-class _Upload:
-    lease: Lease
-    users: int = 0
-
-
-class DeviceWeights(Weights):
-    def __init__(self, device: Device, budget: Pool) -> None:
-        super().__init__()
-        self._device = device
-        self._budget = budget
-        self._uploads: dict[Hashable, _Upload] = {}
-
-    def _place(self, label: str, nbytes: int, constant: Constant, packing: Packing | None) -> Claim:
-        key, device = (constant.key, packing), self._device
-        with LOCK:
-            upload: _Upload | None = device._weights.get(key)
-            if upload is None or not self._budget.is_charged(upload.lease):
-                self._budget.make_room(nbytes, label)
-            if upload is None:
-                upload = _Upload(device._pool.lease(nbytes, "weight", label, exact=True))
-                try:
-                    place = Borrowed(upload.lease)
-                    for start, piece in byte_pieces(constant, packing):
-                        place.offset = upload.lease.offset + start
-                        device._gpu.write(place, piece)
-                except BaseException:
-                    upload.lease.give_back()
-                    raise
-                device._weights[key] = upload
-            upload.users += 1
-            self._uploads[key] = upload
-            self._budget.charge(upload.lease)
-            return upload.lease
+    def _upload(
+        self, pool: Pool, argument: Argument, constant: Constant, nbytes: int
+    ) -> Allocation:
+        key, label = (pool.gpu, constant.key, argument.packing), f"The weight {argument.name!r}"
+        data = _uploads.get(key)
+        if data is None:
+            pool.make_room(nbytes, label)
+            data = allocate(pool_of(pool.device()), nbytes, label, purpose="weight", exact=True)
+            for start, piece in byte_pieces(constant, argument.packing):
+                pool.gpu.write(data.range.part(start, piece.size), piece)
+            _uploads[key] = data
+        pool.charge(data.lease, 1)
+        return data
 
     def release(self) -> None:
         with LOCK:
             self.nbytes = 0
-            self._views.clear()
-            while self._uploads:
-                key, upload = self._uploads.popitem()
-                self._budget.discharge(upload.lease)
-                upload.users -= 1
-                if not upload.users:
-                    del self._device._weights[key]
-                    upload.lease.give_back()
+            while self._values:
+                _, value = self._values.popitem()
+                if self._pool is not None:
+                    self._pool.charge(value.data.lease, -1)

@@ -2,37 +2,36 @@
 
 import asyncio
 import copy
-import dataclasses
+import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NoReturn, Self
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 
-from wgpu_runtime.compiler.program import HostLayer
-from wgpu_runtime.errors import InputError, NotPicklableError, suggest
-from wgpu_runtime.gpu.native import Signal
-from wgpu_runtime.graph.layer import Layer
-from wgpu_runtime.graph.model import Model
-from wgpu_runtime.memory.allocator import TensorAllocator
-from wgpu_runtime.memory.device import Device
-from wgpu_runtime.memory.stats import MemoryStats
-from wgpu_runtime.memory.tensor import Tensor
-from wgpu_runtime.profiling.trace import Trace
-from wgpu_runtime.profiling.tracing import trace_run
-from wgpu_runtime.runtime.inputs import check_together, named_inputs
-from wgpu_runtime.runtime.results import Results
-from wgpu_runtime.runtime.storage import ModelStorage
+from wgpu_runtime.compiler import HostLayer
+from wgpu_runtime.errors import Error, InputError, NotPicklableError, suggest
+from wgpu_runtime.graph import Layer, Model, model_data
+from wgpu_runtime.memory import Device, MemoryStats, Tensor, TensorAllocator, run_lock_of
+from wgpu_runtime.runtime.inputs import as_names, named_inputs
+from wgpu_runtime.runtime.outputs import Results
+from wgpu_runtime.runtime.storage import ModelStorage, is_disposed, latest_run
+from wgpu_runtime.seam import above
 
-_MAX_QUEUED_RUNS = 8
+if TYPE_CHECKING:
+    from wgpu_runtime.profiling import Trace
+
+#: The worker that runs on each storage, by the storage's id.
+_workers: "weakref.WeakValueDictionary[int, Worker]" = weakref.WeakValueDictionary()
 
 
 class Worker:
-    """Compiles a model for one device and runs it.
+    """Compiles a model for one device and runs it: a `ModelStorage`, a lock and conveniences.
 
     `backend` is "gpu", "cpu", or "auto", which takes the CPU only where there is no adapter.
-    `allocator` brings a memory budget. `run`, `run_async` and `stream` may be called from several
-    threads; the other methods from one at a time.
+    `allocator` brings a memory budget. `state` feeds each of its inputs from that output of the
+    run before. `run`, `run_async` and `stream` may be called from several threads; the other
+    methods from one at a time.
     """
 
     def __init__(
@@ -46,8 +45,13 @@ class Worker:
         optimize: bool = True,
         precision: str = "float32",
         allocator: TensorAllocator | None = None,
+        storage: ModelStorage | None = None,
+        state: Mapping[str, str] | None = None,
     ) -> None:
-        self._storage = ModelStorage(allocator)
+        self._storage = ModelStorage(allocator) if storage is None else _checked(storage, allocator)
+        self._lock = run_lock_of(self._storage.allocator)
+        # A subclass's own prepare_storage may not know of state.
+        more: dict[str, Any] = {} if state is None else {"state": state}
         self._storage.prepare_storage(
             model,
             takeover_weights=takeover_weights,
@@ -56,24 +60,27 @@ class Worker:
             host_fallback=host_fallback,
             optimize=optimize,
             precision=precision,
+            **more,
         )
-        self._lock = self._storage.allocator._run_lock
-        self._queued: deque[Signal] = deque()
+        _workers[id(self._storage)] = self
+        #: For each event loop with calls of `run_async` under way, their turn to submit.
+        self._turns = weakref.WeakValueDictionary[int, asyncio.Lock]()
 
     def run(self, inputs: Any, outputs: Sequence[str] | None = None) -> dict[str, Any]:
         """The model's outputs as NumPy arrays, or any tensors of its graph that `outputs` names."""
         return self._submit(inputs, outputs).wait()
 
     async def run_async(self, inputs: Any, outputs: Sequence[str] | None = None) -> dict[str, Any]:
-        """Like `run`, while the event loop goes on."""
+        """Like `run`, while the event loop goes on. A call that is cancelled in time never runs."""
         # The thread starts later, by when the caller may have refilled its arrays.
-        given = named_inputs(self._storage._session.model, inputs).items()
+        given = named_inputs(latest_run(self._storage).prepared.model, inputs).items()
         inputs = {
             name: copy.copy(x) if isinstance(x, np.ndarray | list) else x for name, x in given
         }
-        # In a thread, because a first run compiles and some drivers compute inside their submit.
-        results = await asyncio.to_thread(self._submit, inputs, outputs)
-        return await results.wait_async()
+        # In threads, because a first run compiles and some drivers compute inside their submit.
+        async with self._turns.setdefault(id(asyncio.get_running_loop()), asyncio.Lock()):
+            results = await asyncio.to_thread(self._submit, inputs, outputs)
+        return await asyncio.to_thread(results.wait)
 
     def stream(self, inputs: Iterable[Any], max_in_flight: int = 2) -> Iterator[dict[str, Any]]:
         """The results of `run` for each item in order, submitting ahead of reading."""
@@ -107,37 +114,32 @@ class Worker:
 
     def _submit(self, inputs: Any, outputs: Sequence[str] | None) -> Results:
         with self._lock:
-            session = self._storage._session
-            program = session.program if outputs is None else session.compile(_names(outputs))
-            given = named_inputs(session.model, inputs).items()
-            checked = {name: session.accept(name, value, snapshot=False) for name, value in given}
-
-            def run() -> Results:
-                session.execute(program, checked)
-                return Results(session.frame, session.engine)
-
-            return session.retrying(run)
+            return self._storage.submit(inputs, outputs)
 
     def set_input(self, name: str, value: Any) -> None:
         """Borrow a Tensor, or copy an array, for every `execute` until it is set again."""
         with self._lock:
             self._storage.set_input(name, value)
 
+    def set_output(self, name: str, tensor: Tensor | None) -> None:
+        """Have every `execute` write this output into your tensor. None ends that."""
+        with self._lock:
+            self._storage.set_output(name, tensor)
+
+    def reset_state(self) -> None:
+        """The next run starts from the state that it is given, or else from zeros."""
+        with self._lock:
+            self._storage.reset_state()
+
     def execute(self, inputs: Any = None) -> None:
         """Submit a run. It waits only for a shape that depends on data, or for a full queue."""
         with self._lock:
-            session = self._storage._session
-            self._set_inputs(inputs)
-            session.retrying(lambda: session.execute(session.program, session.inputs))
-            if session.engine:
-                self._queued.append(session.engine.gpu.fence())
-                if len(self._queued) > _MAX_QUEUED_RUNS:
-                    session.engine.gpu.wait(self._queued.popleft())
+            self._storage.execute_all(inputs)
 
     def peek_output(self, name: str | None = None) -> Tensor:
         """Borrow an output until the next execution, of which it may be an input."""
         with self._lock:
-            return self._storage._peek_apart(self._output_name(name))
+            return self._storage.peek_tensor(self._output_name(name))
 
     def take_output(self, name: str | None = None) -> Tensor:
         """An output that is the caller's, and outlives later runs and the worker."""
@@ -146,32 +148,22 @@ class Worker:
 
     def steps(self, inputs: Any = None) -> Iterator[Layer]:
         """Run one layer at each iteration and yield it. Its tensors are in `storage` meanwhile."""
-        storage = self._storage
-        with self._lock:
-            session = storage._session
-            self._set_inputs(inputs)
-            check_together(session.model, session.program.inputs, session.inputs)
-            storage.dispose_on_execute()
-            frame = session.frame
-        for layer in storage.layers:
+        layers = self._storage.steps(inputs)
+        while True:
             with self._lock:
-                storage.prepare_layer(layer)
-                storage.execute(layer)
-                storage.post_layer_cleanup()
+                layer = next(layers, None)
+            if layer is None:
+                return
             yield layer
-            with self._lock:
-                if storage._session.frame is not frame:
-                    raise InputError("The worker ran again during steps(). Start the steps anew.")
-                storage.dispose_after_layer(layer)
 
-    def trace(self, inputs: Any, values: Sequence[str] | None = None) -> Trace:
+    def trace(self, inputs: Any, values: Sequence[str] | None = None) -> "Trace":
         """Run once, and record each tensor's life and each layer's time.
 
         `values` names tensors to keep bounded snapshots of, which a saved trace then shows.
         """
         with self._lock:
-            names = [] if values is None else _names(values, "values")
-            return trace_run(self._storage._session, self.run, inputs, names)
+            names = [] if values is None else as_names(values, "values")
+            return above("profiling", "trace_run")(self._storage, inputs, names)
 
     @property
     def storage(self) -> ModelStorage:
@@ -180,31 +172,16 @@ class Worker:
     @property
     def host_layers(self) -> list[HostLayer]:
         """The layers that compute data on the host, each with the reason."""
-        reasons = self._storage._session.program.host_reasons
-        return [HostLayer(layer.name, layer.op_type, why) for layer, why in reasons.items()]
+        return self._storage.host_layers
 
     @property
     def stats(self) -> MemoryStats:
         """`activation_bytes` and `dispatches` are those of the last run."""
-        stats, session = self._storage.allocator.stats, self._storage._prepared
-        if session is None or session.engine is None:
-            return stats
-        engine = session.engine
-        # Like the weights, the device's uniform buffer is shared and counts in each worker.
-        uniforms = engine.gpu.uniforms.nbytes
-        return dataclasses.replace(
-            stats,
-            weight_bytes=engine.weights.nbytes,
-            activation_bytes=sum(list(engine.buffers_used.values())),
-            staging_bytes=stats.staging_bytes + uniforms,
-            total_bytes=stats.total_bytes + uniforms,
-            peak_bytes=stats.peak_bytes + uniforms,
-            dispatches=engine.dispatches,
-        )
+        return self._storage.stats
 
     def dispose(self) -> None:
         """Free the worker's memory. Taken outputs and readbacks under way stay valid."""
-        self._storage._dispose("Worker.dispose()")
+        self._storage.dispose()
 
     def __enter__(self) -> Self:
         return self
@@ -219,31 +196,32 @@ class Worker:
         )
 
     def __repr__(self) -> str:
-        session = self._storage._prepared
-        if session is None:
+        try:
+            prepared = latest_run(self._storage).prepared
+        except Error:
             return "Worker(disposed)"
-        place = session.engine.device.summary if session.engine else "the CPU"
-        return f"Worker({session.model._name!r} on {place})"
-
-    def _set_inputs(self, inputs: Any) -> None:
-        if inputs is not None:
-            session = self._storage._session
-            given = named_inputs(session.model, inputs).items()
-            session.inputs.update({n: session.accept(n, x, snapshot=True) for n, x in given})
+        place = prepared.device.summary if prepared.device else "the CPU"
+        return f"Worker({model_data(prepared.model).name!r} on {place})"
 
     def _output_name(self, name: str | None) -> str:
-        outputs = self._storage._session.frame.program.outputs
+        run = latest_run(self._storage)
+        program = run.scope.program
+        if isinstance(name, str) and name in program.output_set:
+            return name
+        outputs = [x for x in program.outputs if x not in run.prepared.state.sources]
         if name is None and len(outputs) == 1:
             return outputs[0]
-        if not isinstance(name, str) or name not in outputs:
-            problem = "Name the output." if name is None else f"There is no output {name!r}."
-            raise InputError(f"{problem}{suggest(name, outputs)} They are: {', '.join(outputs)}.")
-        return name
+        problem = "Name the output." if name is None else f"There is no output {name!r}."
+        raise InputError(f"{problem}{suggest(name, outputs)} They are: {', '.join(outputs)}.")
 
 
-def _names(outputs: Sequence[str], argument: str = "outputs") -> list[str]:
-    names = [outputs] if isinstance(outputs, str) else outputs
-    names = list(names) if np.iterable(names) else names
-    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
-        raise InputError(f"{argument} is {outputs!r}, but it must be a list of tensor names.")
-    return list(dict.fromkeys(str(name) for name in names))
+def _checked(storage: ModelStorage, allocator: TensorAllocator | None) -> ModelStorage:
+    if not isinstance(storage, ModelStorage):
+        raise InputError(f"storage must be a ModelStorage, not {storage!r:.80}. Make one.")
+    if allocator not in (None, storage.allocator):
+        raise InputError(
+            "The storage has its own allocator. Give yours to ModelStorage(allocator)."
+        )
+    if id(storage) in _workers or is_disposed(storage):
+        raise InputError("The storage is disposed of, or serves another worker. Make a new one.")
+    return storage

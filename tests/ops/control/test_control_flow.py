@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
 import wgpu_runtime as wr
-from wgpu_runtime.runtime.engine import Engine
+from wgpu_runtime.graph import model_data
+from wgpu_runtime.runtime import Replayer, latest_run
 
 FLOAT, ANY = np.float32, None
 COUNTERS = {"i": (np.int64, []), "go": (bool, [])}
@@ -63,8 +64,8 @@ def check_everywhere(proto, inputs, device, expected=None):
 @pytest.fixture
 def readbacks(monkeypatch):
     """The shapes of what is read back within runs."""
-    seen, read = [], Engine.read
-    monkeypatch.setattr(Engine, "read", lambda self, x: seen.append(x.shape) or read(self, x))
+    seen, read = [], Replayer.download
+    monkeypatch.setattr(Replayer, "download", lambda self, x: seen.append(x.shape) or read(self, x))
     return seen
 
 
@@ -99,7 +100,7 @@ def test_if_on_a_shape_stays_in_the_plan(device, readbacks):
     for length in (3, 6):
         check_everywhere(proto, {"x": noise(length)}, device)
     worker = wr.Worker(wr.load(proto), device=device)
-    assert not readbacks and len(worker.storage._session.program.segments) == 1
+    assert not readbacks and len(latest_run(worker.storage).prepared.program.segments) == 1
     assert wr.plan(wr.load(proto), {"x": [6]}).peak_bytes > 0
 
 
@@ -178,7 +179,7 @@ def test_weights_upload_once_and_memory_stays_level(fresh_device):
     model = wr.load(recurrence(64, scan_output=False).SerializeToString())
     worker = wr.Worker(model, device=fresh_device, takeover_weights=True)
     assert worker.stats.weight_bytes == 64 * 64 * 4
-    assert len(model._skeleton.SerializeToString()) < 1000
+    assert len(model_data(model).without_weights().SerializeToString()) < 1000
     worker.run({"n": np.array(70), "x": noise(2, 64)})
     before = worker.stats
     worker.run({"n": np.array(500), "x": noise(2, 64)})

@@ -100,5 +100,5 @@ def test_a_stray_write_spares_the_tensors_around_its_target(device):
         worker.peek_output("y").numpy()
     for name, expected in (("before", -inputs["x"]), ("after", abs(inputs["x"]))):
         neighbour = worker.take_output(name)
-        neighbour.data._fault_word = None  # Every result of the run reports the fault.
+        neighbour.data._allocation.faults = None  # Every result of the run reports the fault.
         np.testing.assert_array_equal(neighbour.numpy(), expected)

@@ -127,7 +127,7 @@ def test_winograd_convolution(software_device, shape, pads):
     proto = build(nodes, inputs, constants=constants)
     worker = wr.Worker(wr.load(proto), device=software_device)
     assert_same(worker.run(inputs)["y"], oracle(proto, inputs)[0])
-    templates = {launch.kernel.template for _, each in planned_launches(worker) for launch in each}
+    templates = {x.kernel.template for _, each in planned_launches(worker) for x, _ in each}
     assert "conv/winograd/outputs" in templates
 
 

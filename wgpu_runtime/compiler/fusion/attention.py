@@ -4,7 +4,7 @@ import math
 
 from wgpu_runtime.compiler.graph import Graph, UseDef, fused_layer, other_input
 from wgpu_runtime.dtypes import FLOATS
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.graph import Layer
 
 
 def fuse_attention(graph: Graph) -> None:

@@ -6,20 +6,20 @@ from types import MappingProxyType
 
 from wgpu_runtime.compiler.graph import Graph, Placement, UseDef, fused_layer, sources_of
 from wgpu_runtime.dtypes import FLOAT32, FLOATS
-from wgpu_runtime.graph.layer import Layer, reads_of
-from wgpu_runtime.ops.elementwise.casts import cast_formula
-from wgpu_runtime.ops.elementwise.epilogue import MAX_EPILOGUE_OPERANDS
-from wgpu_runtime.ops.elementwise.formula import (
+from wgpu_runtime.graph import Layer, reads_of
+from wgpu_runtime.ops import (
+    FUSIBLE,
+    MAX_EPILOGUE_OPERANDS,
+    MAX_FORMULA_INPUTS,
     Argument,
     Formula,
     Input,
     Instruction,
     Intermediate,
     Scalar,
+    cast_formula,
+    find_operator,
 )
-from wgpu_runtime.ops.elementwise.kernel import MAX_FORMULA_INPUTS
-from wgpu_runtime.ops.elementwise.operators import FUSIBLE
-from wgpu_runtime.ops.registry import find_operator
 
 #: Longer formulas would take long to compile, and overflow a dispatch's uniforms.
 _MAX_INSTRUCTIONS = 24

@@ -5,8 +5,8 @@ import dataclasses
 from wgpu_runtime.compiler.graph import Graph, UseDef, fused_layer
 from wgpu_runtime.compiler.placement import reads_only_shape
 from wgpu_runtime.dtypes import FLOATS
-from wgpu_runtime.graph.layer import Layer, renamed_info
-from wgpu_runtime.ops.registry import FUSED
+from wgpu_runtime.graph import Layer, renamed_info
+from wgpu_runtime.ops import FUSED
 
 
 def fuse_grouped_query(graph: Graph) -> None:

@@ -7,8 +7,7 @@ import numpy as np
 
 from wgpu_runtime.compiler.graph import Graph, UseDef, fused_layer, other_input, sources_of
 from wgpu_runtime.dtypes import FLOAT32, FLOAT64, FLOATS, Array
-from wgpu_runtime.graph.constant import Constant
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.graph import Constant, Layer
 
 
 def fold_batch_norm(graph: Graph) -> None:

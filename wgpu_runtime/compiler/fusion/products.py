@@ -12,9 +12,8 @@ import numpy as np
 from wgpu_runtime.compiler.graph import Graph, UseDef, other_input, sources_of
 from wgpu_runtime.compiler.placement import reads_only_shape
 from wgpu_runtime.dtypes import FLOATS, INT64, Array, DType
-from wgpu_runtime.graph.constant import Constant
-from wgpu_runtime.graph.layer import Layer, info_from_array
-from wgpu_runtime.ops.elementwise.operators import FUSIBLE
+from wgpu_runtime.graph import Constant, Layer, info_from_array
+from wgpu_runtime.ops import FUSIBLE
 
 #: Merged weights stay well within one buffer of any device.
 _MAX_MERGED_BYTES = 64 << 20

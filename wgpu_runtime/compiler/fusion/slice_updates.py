@@ -4,7 +4,7 @@ import numpy as np
 
 from wgpu_runtime.compiler.graph import Graph, UseDef, fused_layer
 from wgpu_runtime.dtypes import BOOL
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.graph import Layer
 
 
 def fuse_slice_updates(graph: Graph) -> None:

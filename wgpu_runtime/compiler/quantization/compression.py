@@ -11,8 +11,7 @@ from onnx import helper
 
 from wgpu_runtime.compiler.quantization.rounding import BLOCK, to_blocks, to_channels
 from wgpu_runtime.dtypes import FLOAT16, FLOAT32, FLOATS, Array, Shape
-from wgpu_runtime.graph.model import ModelData
-from wgpu_runtime.graph.nodes import nested_nodes, subgraphs
+from wgpu_runtime.graph import ModelData, nested_nodes, subgraphs
 
 #: Smaller weights would save next to nothing.
 _MIN_ELEMENTS = 1024

@@ -18,10 +18,8 @@ from wgpu_runtime.compiler.quantization.weights import (
     pack_weight,
 )
 from wgpu_runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS, INT8, SMALL_INTEGERS, UINT8
-from wgpu_runtime.graph.constant import Constant
-from wgpu_runtime.graph.layer import Layer, operator_name
-from wgpu_runtime.ops.conv.convolution import is_depthwise
-from wgpu_runtime.ops.quantization.quantized_weight import QuantizedWeight
+from wgpu_runtime.graph import Constant, Layer, operator_name
+from wgpu_runtime.ops import QuantizedWeight, is_depthwise
 
 _SMALL_ELEMENTS = 1 << 14
 #: The positions of each integer product's right factor and of its zero point.

@@ -5,9 +5,7 @@ from typing import Literal
 
 from wgpu_runtime.compiler.quantization.compression import WeightCompressor, names_read
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.graph.loader import load
-from wgpu_runtime.graph.model import Model, check_model, model_data
-from wgpu_runtime.graph.writing import embed_weights, raise_opset
+from wgpu_runtime.graph import Model, check_model, embed_weights, load, model_data, raise_opset
 
 
 def quantize(model: Model, dtype: Literal["float16", "int8", "int4"]) -> Model:

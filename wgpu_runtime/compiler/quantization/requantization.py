@@ -5,11 +5,17 @@ from types import MappingProxyType
 
 from wgpu_runtime.compiler.graph import Graph, Placement, UseDef, fused_layer, sources_of
 from wgpu_runtime.dtypes import FLOAT32, UINT8
-from wgpu_runtime.graph.layer import Layer, reads_of
-from wgpu_runtime.ops.elementwise.formula import IDENTITY, Formula, Input, Scalar
-from wgpu_runtime.ops.elementwise.operators import FUSIBLE
-from wgpu_runtime.ops.quantization.linear import named_type
-from wgpu_runtime.ops.registry import FUSED, find_operator
+from wgpu_runtime.graph import Layer, reads_of
+from wgpu_runtime.ops import (
+    FUSED,
+    FUSIBLE,
+    IDENTITY,
+    Formula,
+    Input,
+    Scalar,
+    find_operator,
+    named_type,
+)
 
 #: A longer formula would overflow a dispatch's uniforms.
 _MAX_INSTRUCTIONS = 28

@@ -8,12 +8,8 @@ import numpy as np
 
 from wgpu_runtime.compiler.graph import Graph
 from wgpu_runtime.dtypes import FLOAT32, FLOATS, INT8, UINT8, UINT32, Array, DType, Shape
-from wgpu_runtime.graph.constant import Constant
-from wgpu_runtime.graph.layer import Layer
-from wgpu_runtime.ops.linalg.gemm import panel_shape, to_panels
-from wgpu_runtime.ops.quantization.encoding import Encoding
-from wgpu_runtime.ops.quantization.linear import named_type
-from wgpu_runtime.ops.quantization.rules import CODE_BITS, code_range
+from wgpu_runtime.graph import Constant, Layer
+from wgpu_runtime.ops import CODE_BITS, Encoding, code_range, named_type, panel_shape, to_panels
 from wgpu_runtime.sizes import ceil_div
 
 

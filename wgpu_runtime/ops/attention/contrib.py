@@ -1,13 +1,14 @@
 """The attention operators and RotaryEmbedding of the com.microsoft domain."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from wgpu_runtime.dtypes import FLOAT32, INT32, Array, DType, Shape
 from wgpu_runtime.errors import InputError, UnsupportedError
-from wgpu_runtime.gpu.kernel import Param
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.gpu import Param
+from wgpu_runtime.graph import Layer
 from wgpu_runtime.ops.attention.heads import (
     Band,
     Stage,
@@ -336,28 +337,34 @@ def _append(
     if past and (past.ndim != 4 or (*past.shape[:2], added, past.shape[3]) != fresh.shape):
         raise InputError(f"its past must be [{batch}, {heads}, length, {size}]")
     past_rows = past.shape[2] if past else 0
-    out = ctx.empty((batch, heads, max(total, past_rows), size), fresh.dtype)
-    reads = {"fresh": fresh, **({"past": past} if past and past.size else {})}
+    rows = max(total, past_rows)
+    # A shorter batch entry gets its new rows among the old ones, which counts as writing over them.
+    is_state = past and past.data in ctx.growable and past.dtype == fresh.dtype and not is_prompt
+    grown = past and is_state and ctx.may_overwrite(past) and ctx.grow(past, 2, rows)
+    out, is_in_place = grown or (ctx.empty((batch, heads, rows, size), fresh.dtype), False)
+    reads = {"fresh": fresh, **({"past": past} if past and past.size and not is_in_place else {})}
+    written = (batch, heads, added + rows - past_rows if is_in_place else rows)
     lanes = 4 if size % 4 == 0 and all(x.has_vectors() for x in reads.values()) else 1
     params: dict[str, Param] = {
-        "count": out.size // lanes,
-        "shape": (*out.shape[:3], size // lanes),
+        "count": math.prod(written) * size // lanes,
+        "shape": (*written, size // lanes),
         "integer_stride": last.strides[0],
         "added": added,
         "total": total,
         "past_rows": past_rows,
         "is_prompt": int(is_prompt),
     }
-    for name, view in reads.items():
+    for name, view in {**reads, "y": out}.items():
         params[f"{name}_strides"] = (*(s // lanes for s in view.strides[:3]), view.strides[3])
     ctx.dispatch(
         "attention/append",
-        ceil_div(out.size // lanes, THREADS),
+        ceil_div(math.prod(written) * size // lanes, THREADS),
         {**reads, "integers": last},
         {"y": out},
         params,
         vectors=(*reads, "y") if lanes == 4 else (),
         fault="seqlens_k does not fit the cache. Check the attention mask against the past.",
+        in_place=is_in_place,
     )
     return out
 

@@ -4,7 +4,7 @@ import math
 
 from wgpu_runtime.dtypes import BOOL, FLOAT32, FLOATS
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.gpu.kernel import Param
+from wgpu_runtime.gpu import Param
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.epilogue import Epilogue
 from wgpu_runtime.ops.elementwise.formula import Formula, Input, Instruction, Intermediate, Scalar

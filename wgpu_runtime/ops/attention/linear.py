@@ -2,7 +2,7 @@
 
 from wgpu_runtime.dtypes import FLOAT32, FLOATS
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.gpu.kernel import Param
+from wgpu_runtime.gpu import Param
 from wgpu_runtime.ops.attention.heads import merge_heads, split_heads
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.expression import cast, compute, compute_into

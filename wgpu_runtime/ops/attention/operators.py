@@ -7,8 +7,8 @@ import onnx
 
 from wgpu_runtime.dtypes import BOOL, COMPUTABLE, FLOAT64, FLOATS, INT32, INT64, DType
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.gpu.kernel import Param
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.gpu import Param
+from wgpu_runtime.graph import Layer
 from wgpu_runtime.ops.attention.heads import (
     Band,
     Stage,

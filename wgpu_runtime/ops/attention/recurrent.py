@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from wgpu_runtime.dtypes import FLOAT32, FLOATS, INT32, Array, DType, Shape
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.gpu.kernel import Param
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.gpu import Param
+from wgpu_runtime.graph import Layer
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.epilogue import Epilogue
 from wgpu_runtime.ops.elementwise.expression import (

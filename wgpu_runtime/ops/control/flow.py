@@ -7,9 +7,10 @@ import numpy as np
 
 from wgpu_runtime.dtypes import BOOL, INT64
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.graph.layer import TensorInfo
-from wgpu_runtime.ops.control.runner import Body, Runner, Value, control
+from wgpu_runtime.graph import TensorInfo, guess_shape
+from wgpu_runtime.ops.control.runner import Body, Runner, control
 from wgpu_runtime.ops.control.stacking import Stack, join, pad_rows, part
+from wgpu_runtime.ops.value import Value
 from wgpu_runtime.ops.view import normalize_axis
 
 
@@ -32,7 +33,7 @@ def loop(
     goes_on = condition is None or runner.scalar(condition, "condition")
     state, count = list(initial), len(initial)
     stacks = [Stack(runner, info, most, exact=False) for info in body.outputs[1 + count :]]
-    number_shape, condition_shape = (info._guess_shape(1) or () for info in body.inputs[:2])
+    number_shape, condition_shape = (guess_shape(info, 1) or () for info in body.inputs[:2])
     true = Value(np.ones(condition_shape, BOOL))
     for number in range(most if goes_on else 0):
         _check_types(body.inputs[2:], state)
@@ -95,7 +96,7 @@ def _scan(
     stacks = [Stack(runner, info, length, exact=True) for info in body.outputs[len(initial) :]]
     state = list(initial)
     for i in range(length):
-        rows = [part(runner, x, axis, length - 1 - i if way else i) for x, axis, way in sources]
+        rows = [part(x, axis, length - 1 - i if way else i) for x, axis, way in sources]
         _check_types(body.inputs, [*state, *rows])
         state = body(*state, *rows)
         for stack in reversed(stacks):
@@ -122,8 +123,8 @@ def _scan_batches(
     initial = [runner.place(x) for x in initial]
     results = []
     for row, count in enumerate(counts):
-        state = [part(runner, x, 0, row) for x in initial]
-        inputs = [part(runner, part(runner, x, 0, row), 0, 0, count) for x in scanned]
+        state = [part(x, 0, row) for x in initial]
+        inputs = [part(part(x, 0, row), 0, 0, count) for x in scanned]
         final, stacks = _scan(runner, body, state, inputs, [0] * len(inputs), directions)
         results.append(final + [stack.result() for stack in stacks])
     columns = [list(column) for column in zip(*results, strict=True)]

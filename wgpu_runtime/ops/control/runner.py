@@ -9,56 +9,11 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import numpy as np
-
-from wgpu_runtime.dtypes import Array, DType, Shape
+from wgpu_runtime.dtypes import Array
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.graph.layer import Layer, TensorInfo
-from wgpu_runtime.memory.tensor import Tensor
-from wgpu_runtime.ops.context import Context
-from wgpu_runtime.ops.view import View
-
-
-class Value:
-    """What a name is bound to: an array or other object on the host, a view on the device, or both.
-
-    `tensor` keeps the data alive. Users are shown it only if the view covers it row by row.
-    A sequence that an operator made has `items`. An empty optional is None on the host.
-    """
-
-    __slots__ = ("host", "items", "on_host", "tensor", "view")
-
-    def __init__(
-        self,
-        host: Any = None,
-        view: View | None = None,
-        tensor: Tensor | None = None,
-        items: tuple["Value", ...] | None = None,
-    ) -> None:
-        self.host = host
-        self.on_host = view is None and items is None
-        self.view = view
-        self.tensor = tensor
-        self.items = items
-
-    @property
-    def shape(self) -> Shape:
-        return self.view.shape if self.view else np.shape(self.host)
-
-    @property
-    def dtype(self) -> DType:
-        if self.view:
-            return self.view.dtype
-        if not isinstance(self.host, np.ndarray | np.generic):
-            raise InputError(
-                "A layer that takes a tensor was given a sequence, a map or an empty optional. "
-                "Check the model and its inputs."
-            )
-        return self.host.dtype
-
-    @property
-    def is_tensor(self) -> bool:
-        return self.view is not None or isinstance(self.host, np.ndarray)
+from wgpu_runtime.graph import Layer, TensorInfo
+from wgpu_runtime.ops.registry import Call
+from wgpu_runtime.ops.value import Value
 
 
 class Body(abc.ABC):
@@ -74,10 +29,9 @@ class Body(abc.ABC):
 class Runner(abc.ABC):
     layer: Layer
 
-    @property
     @abc.abstractmethod
-    def ctx(self) -> Context:
-        """For work on values that have a view. Use what it allocates through `hold`."""
+    def call(self, call: Call, *values: Value) -> list[Value]:
+        """Run an operator on values that are on the device."""
 
     @abc.abstractmethod
     def read(self, value: Value) -> Array:
@@ -85,10 +39,7 @@ class Runner(abc.ABC):
 
     @abc.abstractmethod
     def place(self, value: Value) -> Value:
-        """A tensor with a view, unless the backend or its type keeps it on the host."""
-
-    @abc.abstractmethod
-    def hold(self, view: View) -> Value: ...
+        """The value on the device, unless the backend or its type keeps it on the host."""
 
     def scalar(self, value: Value, what: str) -> int:
         if not value.is_tensor:

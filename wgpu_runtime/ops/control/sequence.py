@@ -7,8 +7,9 @@ import numpy as np
 
 from wgpu_runtime.dtypes import INT64
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.ops.control.runner import Body, Runner, Value, control
+from wgpu_runtime.ops.control.runner import Body, Runner, control
 from wgpu_runtime.ops.control.stacking import join, part
+from wgpu_runtime.ops.value import Value
 from wgpu_runtime.ops.view import normalize_axis
 
 
@@ -82,7 +83,7 @@ def split_to_sequence(
     axis = normalize_axis(axis, len(x.shape))
     x, dim = runner.place(x), x.shape[axis]
     if split is None:
-        return _sequence(*(part(runner, x, axis, i, 1 if keepdims else None) for i in range(dim)))
+        return _sequence(*(part(x, axis, i, 1 if keepdims else None) for i in range(dim)))
     given = runner.read(split)
     sizes = given.reshape(-1).tolist()
     if given.ndim == 0 and (each := sizes[0]) > 0:
@@ -90,7 +91,7 @@ def split_to_sequence(
     if sum(sizes) != dim or min(sizes, default=0) < 0:
         raise InputError(f"a length of {dim} cannot be split by {given.tolist()}")
     spans = zip(itertools.accumulate(sizes, initial=0), sizes, strict=False)
-    return _sequence(*(part(runner, x, axis, start, size) for start, size in spans))
+    return _sequence(*(part(x, axis, start, size) for start, size in spans))
 
 
 @control("ConcatFromSequence")

@@ -12,9 +12,8 @@ import numpy as np
 
 from wgpu_runtime.dtypes import COMPUTABLE, FLOATS, Array, Shape
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.gpu.kernel import Param
-from wgpu_runtime.gpu.target import MIB
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.gpu import MIB, Param
+from wgpu_runtime.graph import Layer
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.conv.windows import (
     SlidingWindow,

@@ -11,8 +11,8 @@ import numpy as np
 
 from wgpu_runtime.dtypes import FLOAT64, FLOATS, Array, Shape
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.gpu.kernel import Param
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.gpu import Param
+from wgpu_runtime.graph import Layer
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.conv import winograd
 from wgpu_runtime.ops.conv.windows import SlidingWindow, channels_last, make_window, window_pieces

@@ -7,7 +7,7 @@ import numpy as np
 
 from wgpu_runtime.dtypes import FLOAT64, FLOATS, INT8, INT64, UINT8, Array, Shape
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.gpu.kernel import Param
+from wgpu_runtime.gpu import Param
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.conv.windows import (
     ChannelLanes,

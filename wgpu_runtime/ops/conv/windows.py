@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from wgpu_runtime.dtypes import Shape
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.gpu.kernel import Param
+from wgpu_runtime.gpu import Param
 from wgpu_runtime.ops.view import View, halves, widest_axis
 from wgpu_runtime.sizes import ceil_div
 
@@ -42,11 +42,6 @@ class SlidingWindow(NamedTuple):
         }
 
 
-# ALIASES BEGIN
-Window = SlidingWindow
-
-
-# ALIASES END
 def _checked(
     x: View,
     kernel: Sequence[int],

@@ -9,8 +9,7 @@ import math
 from collections.abc import Sequence
 
 from wgpu_runtime.dtypes import FLOAT32, Shape
-from wgpu_runtime.gpu.kernel import Param
-from wgpu_runtime.gpu.target import MIB
+from wgpu_runtime.gpu import MIB, Param
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.conv.windows import SlidingWindow
 from wgpu_runtime.ops.elementwise.epilogue import finish_params

@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from wgpu_runtime.dtypes import FLOATS, DType, Shape
-from wgpu_runtime.gpu.kernel import Param
-from wgpu_runtime.gpu.target import MAX_STORAGE_BUFFERS
+from wgpu_runtime.gpu import MAX_STORAGE_BUFFERS, Param
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.formula import (
     IDENTITY,

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from wgpu_runtime.dtypes import BOOL, FLOAT64, FLOATS, INT64, OPAQUE, SIGNED, DType, wgsl_type
-from wgpu_runtime.gpu.kernel import Param
+from wgpu_runtime.gpu import Param
 
 
 @dataclass(frozen=True)
@@ -72,12 +72,6 @@ class Formula:
         """One instruction on all the inputs, in order."""
         return cls.of(op_type, *map(Input, range(arity)), **attributes)
 
-    # ALIASES BEGIN
-    @property
-    def steps(self) -> Any:
-        return self.instructions
-
-    # ALIASES END
     def then(self, after: "Formula") -> "Formula":
         """Feed the result to the first input of `after`, whose other inputs follow these."""
         result = Intermediate(len(self.instructions) - 1) if self.instructions else Input(0)
@@ -97,10 +91,6 @@ class Formula:
         return Formula(arity, (*self.instructions, *instructions), max(self.rank, after.rank))
 
 
-# ALIASES BEGIN
-Step = Instruction
-Result = Intermediate
-# ALIASES END
 IDENTITY = Formula()
 
 

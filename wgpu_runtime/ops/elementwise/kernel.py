@@ -7,8 +7,7 @@ import numpy as np
 
 from wgpu_runtime.dtypes import UINT32, DType, Shape
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.gpu.kernel import Param
-from wgpu_runtime.gpu.target import MAX_STORAGE_BUFFERS
+from wgpu_runtime.gpu import ALIGNMENT, MAX_STORAGE_BUFFERS, Param
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise import rules  # noqa: F401 (fills the table of rules)
 from wgpu_runtime.ops.elementwise.formula import (
@@ -19,6 +18,7 @@ from wgpu_runtime.ops.elementwise.formula import (
     Scalar,
     compile_formula,
 )
+from wgpu_runtime.ops.registry import Call
 from wgpu_runtime.ops.view import View, broadcast_shapes, coalesce, pieces
 from wgpu_runtime.sizes import ceil_div
 
@@ -69,6 +69,9 @@ def copy_into(ctx: Context, source: View, out: View) -> None:
     views = coalesce([view.permuted(order) for view in (source.broadcast(out.shape), out)])
     source, out = _as_words(views) or [as_bits(view) for view in views]
     dispatch_formula(ctx, compile_formula(IDENTITY, (out.dtype,)), [source], out)
+
+
+COPY_INTO = Call(copy_into, dense=())
 
 
 def fill(ctx: Context, out: View, value: object) -> None:
@@ -143,7 +146,10 @@ def dispatch_formula(
         return
     order = out.memory_order()
     whole = coalesce([view.permuted(order) for view in (*inputs, out)])
-    for *sources, target in pieces(whole, ctx.target.max_span):
+    limit = ctx.target.max_span
+    if out.data.nbytes > limit and any(x.data is out.data for x in inputs):
+        limit = limit // 2 - ALIGNMENT  # A source that overlaps the target shares its binding.
+    for *sources, target in pieces(whole, limit):
         reads = {f"x{index}": source for index, source in enumerate(sources)}
         *outer, length = target.shape
         # A last, partial vector may spill into the padding at the end of the data.

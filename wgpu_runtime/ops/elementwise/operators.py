@@ -20,7 +20,7 @@ from wgpu_runtime.dtypes import (
     DType,
 )
 from wgpu_runtime.errors import InputError, UnsupportedError
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.graph import Layer
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.casts import cast_formula
 from wgpu_runtime.ops.elementwise.formula import RULES, Formula, Input, Scalar, compile_formula

@@ -97,7 +97,7 @@ def _register(op_type: str, distribution: Rule) -> None:
             raise InputError(f"its dtype must be a floating-point type, and is {dtype}")
         return _draw(ctx, Formula.over(distribution, 1, dtype=dtype, **parameters), shape, seed)
 
-    @operator(op_type, float64=True)
+    @operator(op_type, float64=True, titled=True)
     def shaped(
         ctx: Context,
         *,
@@ -108,7 +108,7 @@ def _register(op_type: str, distribution: Rule) -> None:
     ) -> View:
         return sample(ctx, shape, element_type(dtype, FLOAT32), seed, **parameters)
 
-    @operator(f"{op_type}Like", types=STORABLE, float64=True)
+    @operator(f"{op_type}Like", types=STORABLE, float64=True, titled=True)
     def like(
         ctx: Context,
         x: View,
@@ -128,7 +128,7 @@ def _fractions(ctx: Context, x: View, seed: float | None) -> View:
     return _draw(ctx, Formula.over(_fraction, 1, dtype=widened(x.dtype)), x.shape, seed)
 
 
-@operator("Bernoulli", types=FLOATS, float64=True)
+@operator("Bernoulli", types=FLOATS, float64=True, titled=True)
 def bernoulli(
     ctx: Context, chances: View, *, dtype: int | None = None, seed: float | None = None
 ) -> View:
@@ -150,7 +150,7 @@ def _below_peak(writer: Writer, logit: Term, peak: Term) -> Term:
     return convert(writer, writer.apply("Sub", logit, peak), FLOAT32)
 
 
-@operator("Multinomial", types=FLOATS, float64=True)
+@operator("Multinomial", types=FLOATS, float64=True, titled=True)
 def multinomial(
     ctx: Context, logits: View, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None
 ) -> View:
@@ -176,7 +176,7 @@ def _dropped(writer: Writer, x: Term, is_kept: Term, ratio: Term) -> Term:
     return writer.apply("Where", is_kept, writer.apply("Div", x, share), writer.like(x, 0))
 
 
-@operator("Dropout", types=FLOATS | SMALL_FLOATS, float64=True, host=["training_mode"])
+@operator("Dropout", types=FLOATS | SMALL_FLOATS, float64=True, host=["training_mode"], titled=True)
 def dropout(
     ctx: Context,
     x: View,

@@ -13,7 +13,7 @@ import onnx
 
 from wgpu_runtime.dtypes import FLOAT32, FLOAT64, Array
 from wgpu_runtime.errors import Error, InputError, OutOfMemoryError, UnsupportedError
-from wgpu_runtime.graph.layer import Layer, TensorInfo
+from wgpu_runtime.graph import Layer, TensorInfo, captures_of, node_of, onnx_type, reads_of
 
 Replacement = Callable[..., list[Array]]
 _REPLACEMENTS: dict[tuple[str, str], Replacement] = {}
@@ -73,19 +73,21 @@ def _replaced(function: Replacement, layer: Layer, *values: Any) -> list[Array]:
 def _reference(
     layer: Layer, opsets: Mapping[str, int], types: Mapping[str, TensorInfo]
 ) -> Callable[..., Any]:
-    assert layer._node is not None
+    assert node_of(layer) is not None
     # Inputs and outputs are renamed by position, so that equal nodes share a cached evaluator.
     node = onnx.NodeProto(
         op_type=layer.op_type,
         domain=layer.domain,
-        attribute=layer._node.attribute,
+        attribute=getattr(node_of(layer), "attribute", ()),
         input=[name and f"input {i}" for i, name in enumerate(layer.inputs)],
         output=[f"output {i}" for i in range(len(layer.outputs))],
     )
-    feeds = [*filter(None, node.input), *layer._captures]
+    feeds = [*filter(None, node.input), *captures_of(layer)]
     graph = onnx.GraphProto(name="layer", node=[node])
-    for feed, name in zip(feeds, layer._reads, strict=True):
-        declared = graph.input.add(name=feed, type=types[name]._type if name in types else None)
+    for feed, name in zip(feeds, reads_of(layer), strict=True):
+        declared = graph.input.add(
+            name=feed, type=onnx_type(types[name]) if name in types else None
+        )
         if declared.type.HasField("tensor_type"):
             declared.type.tensor_type.ClearField("shape")
     graph.output.extend(onnx.ValueInfoProto(name=name) for name in node.output)

@@ -9,7 +9,7 @@ import numpy as np
 
 from wgpu_runtime.dtypes import FLOAT32, FLOAT64, Array
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.graph import Layer
 from wgpu_runtime.ops.conv.windows import make_window
 from wgpu_runtime.ops.host.evaluator import replaces_reference, widened
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from wgpu_runtime.dtypes import FLOAT32, FLOAT64, INT64, Array
 from wgpu_runtime.errors import InputError, ModelError
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.graph import Layer, operator_name
 
 ML = "ai.onnx.ml"
 _Value = TypeVar("_Value")
@@ -31,7 +31,7 @@ def per_layer(function: Callable[[Layer], _Value]) -> Callable[[Layer], _Value]:
 
 def invalid(layer: Layer, problem: str) -> ModelError:
     return ModelError(
-        f"The node {layer.name!r} ({layer._operator_name}) is not valid ONNX: {problem}. "
+        f"The node {layer.name!r} ({operator_name(layer)}) is not valid ONNX: {problem}. "
         "Export the model again."
     )
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from wgpu_runtime.dtypes import FLOAT32, FLOAT64, Array
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.graph import Layer
 from wgpu_runtime.ops.host.ml_attributes import choice
 
 _BATCH_ELEMENTS = 1 << 18

@@ -6,7 +6,7 @@ import numpy as np
 
 from wgpu_runtime.dtypes import INT64, Array
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.graph import Layer
 from wgpu_runtime.ops.host.evaluator import replaces_reference
 from wgpu_runtime.ops.host.ml_attributes import (
     ML,

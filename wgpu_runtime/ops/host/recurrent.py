@@ -8,7 +8,7 @@ import numpy as np
 
 from wgpu_runtime.dtypes import Array
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.graph import Layer
 from wgpu_runtime.ops.attention.recurrent import _ACTIVATIONS, _CELLS, _DIRECTIONS, check_cell
 from wgpu_runtime.ops.host.evaluator import replaces_reference, widened
 

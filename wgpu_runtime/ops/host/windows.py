@@ -11,8 +11,8 @@ import numpy as np
 
 from wgpu_runtime.dtypes import FLOAT32, FLOAT64, INT64, Array, Shape
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.graph.layer import Layer
-from wgpu_runtime.ops.conv.windows import Window, make_window, transposed_window
+from wgpu_runtime.graph import Layer
+from wgpu_runtime.ops.conv.windows import SlidingWindow, make_window, transposed_window
 from wgpu_runtime.ops.host.evaluator import replaces_reference, widened
 from wgpu_runtime.ops.image.resampling import Sampling
 from wgpu_runtime.ops.image.resize import _plan
@@ -25,7 +25,7 @@ def _geometry(layer: Layer) -> tuple[Any, Any, Any, str]:
     return get("strides"), get("dilations"), get("pads"), get("auto_pad", "NOTSET")
 
 
-def _taps(window: Window, counts: Shape) -> Iterator[tuple[Shape, tuple[Array, ...]]]:
+def _taps(window: SlidingWindow, counts: Shape) -> Iterator[tuple[Shape, tuple[Array, ...]]]:
     """Each kernel offset, with the pixel that it covers in each of a grid of `counts` windows."""
     for tap in np.ndindex(window.kernel):
         axes = zip(counts, window.strides, tap, window.dilations, window.pads_before, strict=True)

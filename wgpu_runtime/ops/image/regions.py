@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 
 from wgpu_runtime.dtypes import FLOATS, INT32, INT64
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.gpu.kernel import Param
+from wgpu_runtime.gpu import Param
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.conv.windows import ChannelLanes, order_like
 from wgpu_runtime.ops.elementwise.kernel import THREADS, copy

@@ -18,8 +18,8 @@ from wgpu_runtime.dtypes import (
     DType,
 )
 from wgpu_runtime.errors import InputError, UnsupportedError
-from wgpu_runtime.gpu.kernel import Param
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.gpu import Param
+from wgpu_runtime.graph import Layer
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.casts import cast_formula, convert
 from wgpu_runtime.ops.elementwise.formula import Formula, Term, Writer

@@ -7,8 +7,8 @@ import numpy as np
 
 from wgpu_runtime.dtypes import COMPUTABLE, FLOAT64, FLOATS, Array, DType
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.gpu.kernel import Param
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.gpu import Param
+from wgpu_runtime.graph import Layer
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.conv.conv_transpose import MOST_SCRATCH_BYTES
 from wgpu_runtime.ops.conv.windows import ChannelLanes, channels_last, make_window, order_like

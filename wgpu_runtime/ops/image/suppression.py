@@ -4,7 +4,7 @@ from typing import Any
 
 from wgpu_runtime.dtypes import FLOATS, INT32, INT64, UINT32, Array
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.gpu.kernel import Param
+from wgpu_runtime.gpu import Param
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.kernel import fill, reshape
 from wgpu_runtime.ops.index.selection import empty_up_to, for_each, suffix_sums

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from wgpu_runtime.dtypes import INT32, INT64, Shape
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.gpu.kernel import Param
+from wgpu_runtime.gpu import Param
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.kernel import dense
 from wgpu_runtime.ops.view import View, coalesce, normalize_axis, pieces

@@ -4,7 +4,7 @@ import math
 
 from wgpu_runtime.dtypes import STORABLE
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.gpu.kernel import Param
+from wgpu_runtime.gpu import Param
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.kernel import THREADS, as_bits, reshape
 from wgpu_runtime.ops.index.addresses import Addresses, check_indices, in_one_binding, out_of_range

@@ -110,7 +110,7 @@ def slice_of(
         start, end = min(max(start, 0), last), min(max(end, 0 if step > 0 else -1), last)
         length = len(range(start, end, step))
         x = x.sliced(axis, start, length, step if length > 1 else 1)
-    is_small = x.size < x.data.capacity * _SMALLEST_VIEW_SHARE and not x.data._readonly
+    is_small = x.size < x.data.capacity * _SMALLEST_VIEW_SHARE and not x.data.readonly
     return copy(ctx, x) if is_small else x
 
 
@@ -146,10 +146,12 @@ def concat(ctx: Context, *parts: View, axis: int) -> View:
         raise InputError(f"its inputs may differ in shape only along axis {axis}")
     shape = list(first.shape)
     shape[axis] = sum(part.shape[axis] for part in parts)
-    out = ctx.empty(shape, first.dtype, kept_order(ctx, first))
+    out, is_in_place = ctx.grow(parts[0], axis, shape[axis]) or (None, False)
+    out = out or ctx.empty(shape, first.dtype, kept_order(ctx, first))
     start = 0
-    for part in parts:
-        copy_into(ctx, part, out.sliced(axis, start, part.shape[axis]))
+    for index, part in enumerate(parts):
+        if index or not is_in_place:
+            copy_into(ctx, part, out.sliced(axis, start, part.shape[axis]))
         start += part.shape[axis]
     return out
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from wgpu_runtime.dtypes import BOOL, COMPUTABLE, FLOAT64, STORABLE, UINT32, DType
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.gpu.kernel import Param
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.gpu import Param
+from wgpu_runtime.graph import Layer
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.kernel import THREADS, as_bits, copy, reshape
 from wgpu_runtime.ops.index.addresses import Addresses, in_one_binding, out_of_range

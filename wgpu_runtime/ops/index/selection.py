@@ -15,7 +15,7 @@ from wgpu_runtime.dtypes import (
     Shape,
 )
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.gpu.kernel import Param
+from wgpu_runtime.gpu import Param
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.casts import cast_formula
 from wgpu_runtime.ops.elementwise.kernel import THREADS, evaluate, fill, reshape

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping
 
 from wgpu_runtime.dtypes import FLOAT64, INT32, INT64, UINT32, UINT64
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.gpu.kernel import Param
+from wgpu_runtime.gpu import Param
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.formula import (
     IDENTITY,

@@ -3,7 +3,7 @@
 import math
 
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.gpu.kernel import Param
+from wgpu_runtime.gpu import Param
 from wgpu_runtime.ops.attention.operators import FLOATS_AND_INDICES
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.index.gather import check_indices

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from wgpu_runtime.dtypes import FLOAT64, Array, Shape
-from wgpu_runtime.gpu.kernel import Param
+from wgpu_runtime.gpu import Param
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.formula import IDENTITY, CompiledFormula, Formula, compile_formula
 from wgpu_runtime.ops.elementwise.kernel import (

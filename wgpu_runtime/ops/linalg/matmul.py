@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from wgpu_runtime.dtypes import FLOAT32, FLOAT64, FLOATS, DType, Shape
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.graph import Layer
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.casts import cast_formula
 from wgpu_runtime.ops.elementwise.epilogue import ADD_BIAS, Epilogue

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from wgpu_runtime.gpu.target import Target
+from wgpu_runtime.gpu import Target
 from wgpu_runtime.sizes import ceil_div, next_power_of_two
 
 

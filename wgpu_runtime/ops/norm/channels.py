@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from wgpu_runtime.dtypes import FLOATS, Shape
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.gpu.kernel import Param
+from wgpu_runtime.gpu import Param
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.casts import cast_formula
 from wgpu_runtime.ops.elementwise.epilogue import Epilogue

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from wgpu_runtime.dtypes import UINT8, UINT32, Array, DType
 from wgpu_runtime.errors import InputError, UnsupportedError
-from wgpu_runtime.gpu.kernel import Param
+from wgpu_runtime.gpu import Param
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.kernel import THREADS, reshape
 from wgpu_runtime.ops.quantization.linear import named_type

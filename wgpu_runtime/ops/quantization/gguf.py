@@ -9,7 +9,7 @@ import numpy as np
 
 from wgpu_runtime.dtypes import FLOAT32, FLOAT64, FLOATS, INT8, UINT8, Array, DType
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.graph import Layer
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.casts import cast_formula
 from wgpu_runtime.ops.elementwise.kernel import THREADS, evaluate, reshape

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 
 from wgpu_runtime.dtypes import FLOAT32, FLOAT64, FLOATS, STORABLE, UINT8, DType
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.graph import Layer
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.formula import Formula, Input
 from wgpu_runtime.ops.elementwise.generate import element_type

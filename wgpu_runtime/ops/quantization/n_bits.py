@@ -7,7 +7,7 @@ import numpy as np
 
 from wgpu_runtime.dtypes import FLOAT64, FLOATS, INT32, STORABLE, UINT8, DType
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.graph.layer import Layer
+from wgpu_runtime.graph import Layer
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.kernel import apply, reshape
 from wgpu_runtime.ops.index.gather import gather

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from wgpu_runtime.dtypes import DType, Shape
-from wgpu_runtime.gpu.kernel import Param
+from wgpu_runtime.gpu import Param
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.conv.convolution import conv
 from wgpu_runtime.ops.elementwise.epilogue import ADD_BIAS

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wgpu_runtime.dtypes import BOOL, FLOAT32, FLOATS, INTEGERS, UINT32, DType
-from wgpu_runtime.gpu.kernel import Param
+from wgpu_runtime.gpu import Param
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.formula import IDENTITY, Formula, Input, Scalar, compile_formula
 from wgpu_runtime.ops.elementwise.kernel import evaluate_into

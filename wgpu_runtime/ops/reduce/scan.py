@@ -20,7 +20,7 @@ from wgpu_runtime.dtypes import (
     wgsl_type,
 )
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.gpu.kernel import Param
+from wgpu_runtime.gpu import Param
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.formula import Formula, FormulaCode, Input, compile_formula
 from wgpu_runtime.ops.elementwise.kernel import THREADS, copy, dense, reshape

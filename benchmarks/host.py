@@ -1,0 +1,99 @@
+"""The host's own work: small calls beside ONNX Runtime's, and new shapes beside old ones.
+
+    benchmarks/run export_language_model
+    benchmarks/run --lavapipe host
+
+A small call is timed by the clock. Host time is the CPU time that the Python thread takes to submit
+a run on an idle device, without the wait for its result.
+"""
+
+import itertools
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx
+from catalogue import MODELS, MODELS_FOLDER, sentence
+from generation import WARM_UP, generate, open_worker
+from peers import onnxruntime_webgpu, ours
+from timing import check_output, figure, medians, print_table, turn_about
+
+import wgpu_runtime as wr
+
+CALLS = 100
+Row = Sequence[str]
+
+
+def row(title: str, ours: float, other: float) -> Row:
+    return title, figure(ours), figure(other), figure(ours / other, "×")
+
+
+def small_calls() -> Iterator[Row]:
+    text = 'ir_version: 10, opset_import: ["" : 21]> g (float[64] x) => (float[64] y) {y = Relu(x)}'
+    inputs = {"x": np.linspace(-1, 1, 64, dtype=np.float32)}
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(onnx.parser.parse_model(f"<{text}"), path := Path(folder, "relu.onnx"))
+        run, peer = ours(path, inputs), onnxruntime_webgpu(path, inputs)
+    for each in (run, peer):
+        check_output("Relu", each(inputs), np.maximum(inputs["x"], 0))
+    x = wr.tensor(inputs["x"])
+
+    def chain(function: Callable[[wr.Tensor], wr.Tensor]) -> Callable[[], object]:
+        def work() -> object:
+            y = x
+            for _ in range(CALLS):
+                y = function(y)
+            return y.numpy()  # So the device's time is in it too.
+
+        return work
+
+    functions = {"x + y": lambda y: x + y, "y * 0.5": lambda y: y * 0.5, "tanh(y)": wr.tanh}
+    functions |= {"flip(y)": wr.flip, "sum(y)": lambda y: wr.sum(x)}
+    rivals = {"run": lambda: run(inputs), "peer": lambda: peer(inputs)}
+    times = medians(turn_about(rivals | {name: chain(f) for name, f in functions.items()}, 10))
+    yield row("`run` of one Relu", 1000 * times["run"], 1000 * times["peer"])
+    for name in functions:
+        yield row(f"`{name}`", 1000 * times[name] / CALLS, 1000 * times["peer"])
+
+
+def minilm() -> Row:
+    worker = wr.Worker(wr.load(MODELS["minilm"].path()), backend="gpu")
+
+    def host_ms(length: int) -> float:
+        inputs, start = sentence(length), time.thread_time()
+        worker.execute(inputs)
+        spent = time.thread_time() - start
+        worker.peek_output().numpy()
+        return 1000 * spent
+
+    known = 128, 64, 8
+    for length in known:
+        host_ms(length)
+    lengths = random.Random(0).sample([n for n in range(9, 128) if n not in known], 50)
+    new, seen = zip(*((host_ms(n), host_ms(n)) for n in lengths), strict=True)
+    return row("MiniLM: a new length, and one seen before", *map(statistics.median, (new, seen)))
+
+
+def smollm2() -> Iterator[Row]:
+    caches = "growing", "plain", "fixed"
+    models = [wr.load(MODELS_FOLDER / f"smollm2-{cache}.onnx") for cache in caches]
+    streams = [generate(open_worker(model), model, range(100, 130), 48) for model in models]
+    rounds = itertools.islice(zip(*streams, strict=True), WARM_UP, None)
+    columns = zip(*rounds, strict=True)
+    *times, fixed = (1000 * statistics.median(x for _, x in each) for each in columns)
+    for cache, ms in zip(caches, times, strict=False):
+        yield row(f"A token of SmolLM2: a {cache} cache, and a fixed one", ms, fixed)
+
+
+def main() -> None:
+    print(wr.default_device().summary)
+    print_table(("µs", "Ours", "ORT WebGPU's Relu", "Ours / theirs"), small_calls())
+    print_table(("Host ms", "First", "Second", "Ratio"), itertools.chain([minilm()], smollm2()))
+
+
+if __name__ == "__main__":
+    main()

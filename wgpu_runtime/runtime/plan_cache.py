@@ -1,0 +1,209 @@
+"""A storage's plans, bound to its arena. A warm run is `PlanCache.replay`."""
+
+import itertools
+import operator
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from cachetools import LRUCache
+
+from wgpu_runtime.compiler import Program, Segment
+from wgpu_runtime.dtypes import as_bytes, stand_in
+from wgpu_runtime.gpu import LOCK, BoundDispatch, Buffer, Range
+from wgpu_runtime.memory import Allocation, Pool
+from wgpu_runtime.ops import FAULT_WORD, RUN_COUNTER, Value
+from wgpu_runtime.pytrees import key_of
+from wgpu_runtime.runtime.arena import Arena
+from wgpu_runtime.runtime.plan import Plan
+from wgpu_runtime.runtime.planner import Bindings, Planner
+from wgpu_runtime.runtime.progress import with_progress
+from wgpu_runtime.runtime.replay import Replayer, bind
+from wgpu_runtime.runtime.state import State
+from wgpu_runtime.runtime.weights import Weights
+
+_MAX_PLANS = 64
+#: The arena shrinks after this many changes of shape in a row that needed under a quarter of it.
+_SHRINK_AFTER = 32
+
+
+@dataclass(eq=False)
+class BoundPlan:
+    """A plan, and its commands for the memory that it last ran in."""
+
+    program: Program
+    segment: Segment
+    plan: Plan
+    #: About how much of the arena it would take in a layout of its own.
+    needs: float
+    #: The plan that the rest was bound for. A new one starts with that of the one that it revises.
+    bound_for: Plan | None = None
+    buffers: Sequence[Buffer] = ()
+    #: Of each slot, then of the run counter and the fault word.
+    ranges: list[Any] = field(default_factory=list)
+    layers: list[list[BoundDispatch]] = field(default_factory=list)
+    commands: list[BoundDispatch] = field(default_factory=list)
+
+    def label(self) -> str:
+        plan, spots = self.plan, range(len(self.plan.slots))
+        slot = max(spots, key=lambda at: (plan.slots[at].buffer is not None, plan.sizes[at]))
+        name = next((repr(name) for name, at in plan.slot_of.items() if at == slot), "scratch")
+        return f"The planned memory of a run (largest tensor: {name})"
+
+
+class PlanCache:
+    def __init__(self, pool: Pool, weights: Weights) -> None:
+        self.arena = Arena(pool)
+        self.plans = LRUCache[Hashable, BoundPlan](_MAX_PLANS)
+        self._gpu, self._weights = pool.gpu, weights
+        #: Each with the latest plan that it made.
+        self._planners = LRUCache[Hashable, tuple[Planner, BoundPlan | None]](_MAX_PLANS)
+        self._needs = self._last_needs = 0.0
+        self._small_runs = 0
+
+    def clear(self) -> None:
+        """The next plans are tight, and so is the arena."""
+        self.plans.clear()
+        self._planners.clear()
+        self.arena.free()
+        self._small_runs = 0
+
+    def end_run(self) -> None:
+        if self._needs not in (0, self._last_needs):
+            self._small_runs = (self._small_runs + 1) * (4 * self._needs < self.arena.nbytes)
+            self._last_needs = self._needs
+        self._needs = 0
+        if self._small_runs >= _SHRINK_AFTER:
+            self.clear()
+
+    def find(
+        self,
+        program: Program,
+        segment: Segment,
+        imports: Mapping[str, Value],
+        bindings: Bindings,
+        create: bool = True,
+    ) -> BoundPlan | None:
+        shapes = [x.spec or (x.dtype, x.shape) for x in imports.values()]
+        key = segment, bindings, *shapes, *[key_of(imports[name].host) for name in segment.by_value]
+        found = self.plans.get(key)
+        if found is None and create:
+            planner, last = self._planners.get(key[:2]) or (None, None)
+            planner = planner or Planner(
+                program, segment, bindings, self._gpu.target, self._weights
+            )
+            plan = planner.plan({name: _abstract(segment, name, x) for name, x in imports.items()})
+            inner = [at for at, slot in enumerate(plan.slots) if slot.buffer is not None]
+            share = sum([plan.sizes[at] for at in inner]) / sum(
+                [1, *[x.capacity for x in plan.slots]]
+            )
+            found = self.plans[key] = BoundPlan(
+                program, segment, plan, share * sum(plan.buffer_sizes)
+            )
+            if last is not None:
+                found.bound_for, found.buffers = last.bound_for, last.buffers
+                found.ranges, found.layers = last.ranges, last.layers
+            self._planners[key[:2]] = planner, found
+        return found
+
+    def reserve(self, bound: BoundPlan, replayer: Replayer) -> list[Buffer]:
+        buffers = self.arena.reserve(bound.plan.buffer_sizes, bound.label)
+        self._needs = max(self._needs, bound.needs)
+        for buffer in buffers:
+            replayer.buffers[buffer.id] = buffer.nbytes
+            if self._gpu.poison:
+                self._gpu.push(self._gpu.fill(Range(buffer, 0, buffer.nbytes)))
+        return buffers
+
+    def replay(
+        self,
+        bound: BoundPlan,
+        replayer: Replayer,
+        imports: Mapping[str, Value],
+        targets: Mapping[int, Allocation],
+        state: State,
+    ) -> dict[str, Value]:
+        """Queue all of a plan's layers, and return its exports. `targets` fill some outputs."""
+        plan, buffers = bound.plan, self.reserve(bound, replayer)
+        memories = {slot: imports[name].data for slot, name in plan.imports.items()}
+        for slot in plan.outputs:
+            memories[slot] = targets.get(slot) or replayer.allocate(plan.sizes[slot])
+        is_same = (
+            bound.bound_for and bound.bound_for.slots is plan.slots and bound.buffers == buffers
+        )
+        ranges = bound.ranges.copy() if is_same else self._fixed_ranges(bound)
+        for slot, memory in memories.items():
+            ranges[slot] = memory.range
+        if RUN_COUNTER in plan.users:
+            ranges[RUN_COUNTER] = replayer.next_count()
+        if FAULT_WORD in plan.users:
+            ranges[FAULT_WORD] = replayer.fault_word().allocation.range
+        if bound.bound_for is not plan or ranges != bound.ranges:
+            self._bind(bound, ranges, buffers)
+        for slot, source in plan.uploads.items():
+            array = imports[source].host if isinstance(source, str) else source
+            self._gpu.write(ranges[slot], as_bytes(array))
+        state.is_overwritten |= plan.overwrites_state
+        if self._gpu.poison:
+            self._push_with_poison(bound, replayer)
+        else:
+            replayer.push(bound.commands)
+        exports = {}
+        for name, value in plan.exports.items():
+            if value.spec is not None:
+                if (slot := plan.slot_of[name]) not in memories:
+                    memories[slot] = self.arena.occupy(plan.slots[slot], plan.sizes[slot])
+                value = Value(None, value.spec, memories[slot])
+            exports[name] = value
+        return exports
+
+    def _fixed_ranges(self, bound: BoundPlan) -> list[Any]:
+        plan, constants = bound.plan, bound.program.constants
+        ranges = [slot.buffer is not None and self.arena.range_of(slot) for slot in plan.slots]
+        for slot, argument in plan.weights.items():
+            ranges[slot] = self._weights.value(argument, constants[argument.name]).data.range
+        return [*ranges, None, None]
+
+    def _bind(self, bound: BoundPlan, ranges: list[Any], buffers: Sequence[Buffer]) -> None:
+        """Only the layers that were recorded anew, or whose memory has moved."""
+        plan, before, steps = bound.plan, bound.bound_for, bound.segment.steps
+        layers, stale = [[]] * len(steps), set(range(len(steps)))  # type: ignore[var-annotated]
+        if before is not None and before.users is plan.users:
+            layers = bound.layers.copy()
+            stale = set(_where(map(operator.is_not, plan.layers, before.layers)))
+            for at in _where(map(operator.ne, ranges, bound.ranges)):
+                stale.update(plan.users.get(at if at < len(plan.slots) else at - len(ranges), ()))
+        for position in with_progress(sorted(stale), "Compiling shaders"):
+            _, recording, slots = plan.layers[position]
+            if recording.dispatches:
+                memories = [None if slot is None else ranges[slot] for slot in slots] + ranges[-2:]
+                with LOCK:
+                    layers[position] = bind(self._gpu, recording, memories, steps[position].title)
+            else:
+                layers[position] = []
+        commands = list(itertools.chain.from_iterable(layers))
+        with LOCK:  # So that Ctrl-C cannot come between these.
+            bound.bound_for, bound.buffers, bound.ranges = plan, buffers, ranges
+            bound.layers, bound.commands = layers, commands
+
+    def _push_with_poison(self, bound: BoundPlan, replayer: Replayer) -> None:
+        plan, start = bound.plan, bound.segment.steps[0].index
+        dying: list[list[Range]] = [[] for _ in bound.layers]
+        for at, slot in enumerate(plan.slots):
+            if slot.buffer is not None and slot.last - start < len(dying) - 1:
+                dying[slot.last - start].append(bound.ranges[at])
+        for commands, dead in zip(bound.layers, dying, strict=True):
+            replayer.push(commands)
+            self._gpu.push([fill for each in dead for fill in self._gpu.fill(each)])
+
+
+def _where(flags: Iterable[object]) -> Iterator[int]:
+    return itertools.compress(itertools.count(), flags)
+
+
+def _abstract(segment: Segment, name: str, value: Value) -> Value:
+    """What a plan may know and keep of an import."""
+    if name in segment.by_value:
+        return Value(np.array(value.host), value.spec)
+    return Value(None, value.spec) if value.spec else Value(stand_in(value.shape, value.dtype))

@@ -1,0 +1,187 @@
+"""Record: asks an operator for a layer's dispatches. It needs no device, and runs nothing.
+
+An operator sees only its `Call` and a `Signature`, so those two are also the key of its recording.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from wgpu_runtime.compiler import Use
+from wgpu_runtime.dtypes import STORABLE, Array, DType, Shape, stand_in
+from wgpu_runtime.errors import InputError, UnsupportedError
+from wgpu_runtime.gpu import Dispatch, Target
+from wgpu_runtime.graph import Constant
+from wgpu_runtime.limits import MAX_RANK
+from wgpu_runtime.ops import (
+    FAULT_WORD,
+    RUN_COUNTER,
+    Call,
+    Context,
+    Memory,
+    TensorSpec,
+    Value,
+    View,
+    copy,
+    dense_spec,
+)
+from wgpu_runtime.pytrees import key_of
+
+#: A larger constant is told from others by where it comes from, and not by its elements.
+_MAX_COMPARED_BYTES = 1 << 16
+
+
+class ByValue:
+    """An input that the operator reads on the host, so that its elements are part of the key."""
+
+    __slots__ = ("_hash", "_key", "_source")
+
+    def __init__(self, source: Any) -> None:
+        is_large = isinstance(source, Constant) and source.nbytes > _MAX_COMPARED_BYTES
+        self._source = source
+        self._key: Hashable = source if is_large else key_of(self.get())
+        self._hash = hash(self._key)
+
+    def get(self) -> Any:
+        return self._source.array() if isinstance(self._source, Constant) else self._source
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ByValue) and other._key == self._key
+
+
+class ByShape(NamedTuple):
+    """An input of which the operator reads only the shape."""
+
+    dtype: DType
+    shape: Shape
+
+    def get(self) -> Array:
+        return stand_in(self.shape, self.dtype)
+
+
+Input = TensorSpec | ByValue | ByShape | None
+
+
+class Signature(NamedTuple):
+    """A layer's inputs, as its operator sees them. The other fields count their positions."""
+
+    inputs: tuple[Input, ...]
+    #: For each input, the first that is in the same memory.
+    aliases: tuple[int, ...]
+    #: See `Context.may_overwrite` and `Context.grow`.
+    overwritable: tuple[int, ...] = ()
+    growable: tuple[int, ...] = ()
+
+
+class Recording(NamedTuple):
+    """What a layer does. Its memories are numbered: its inputs, and then its allocations."""
+
+    inputs: int
+    dispatches: tuple[Dispatch, ...]
+    #: The type, shape and bytes of each allocation, and what the host puts into some, by number.
+    allocations: tuple[tuple[DType, Shape], ...]
+    sizes: tuple[int, ...]
+    uploads: tuple[tuple[int, Array], ...]
+    #: Its outputs, and the memory of each, or None if it is on the host.
+    results: tuple[Value, ...]
+    memories: tuple[int | None, ...]
+    #: The inputs that it writes over.
+    overwritten: tuple[int, ...]
+    #: Those of RUN_COUNTER and FAULT_WORD that it binds.
+    run_memories: frozenset[int]
+
+    def has_structure_of(self, other: "Recording") -> bool:
+        """Whether all tensors would have the same lifetimes with the one as with the other."""
+        uploads = [[number for number, _ in each.uploads] for each in (self, other)]
+        is_alike = len(self.sizes) == len(other.sizes) and uploads[0] == uploads[1]
+        return is_alike and (self.memories, self.run_memories) == (
+            other.memories,
+            other.run_memories,
+        )
+
+
+def input_of(value: Value, use: Use) -> Input:
+    """A host value that is read on the device counts as the tensor that it will be there."""
+    if use is Use.DEVICE:
+        return value.spec or spec_of_upload(value.host)
+    return ByValue(value.host) if use is Use.HOST else ByShape(value.dtype, value.shape)
+
+
+def spec_of_upload(array: Any) -> TensorSpec:
+    if not isinstance(array, np.ndarray) or array.dtype not in STORABLE:
+        raise UnsupportedError(
+            'an input is not a numeric tensor, so the device cannot take it; use backend="cpu"'
+        )
+    return dense_spec(array.dtype, array.shape)
+
+
+def aliases_of(memories: Sequence[Hashable]) -> tuple[int, ...]:
+    """For each position, the first that has the same memory. None is no memory."""
+    first: dict[Hashable, int] = {}
+    return tuple([at if x is None else first.setdefault(x, at) for at, x in enumerate(memories)])
+
+
+def record(
+    call: Call,
+    signature: Signature,
+    target: Target,
+    read: Callable[[Recording], Array] | None = None,
+) -> Recording:
+    """`read` runs what is recorded so far, and reads its one result back."""
+    ctx = Context(target, len(signature.inputs))
+    ctx.opset, ctx.output_count, ctx.title = call.opset, len(call.dense), call.title
+    ctx.prefers_dense = any(call.dense)
+    memories: dict[int, Memory] = {}
+    inputs: list[Any] = []
+    for given, first in zip(signature.inputs, signature.aliases, strict=True):
+        if isinstance(given, TensorSpec):
+            inputs.append(given.view(memories.setdefault(first, given.memory(first))))
+        else:
+            inputs.append(given and given.get())
+    ctx.overwritable = {memories[at] for at in signature.overwritable}
+    ctx.growable = {memories[at] for at in signature.growable}
+    if read is not None:
+        ctx.read = lambda x: read(_recording(ctx, [x if x.is_whole else copy(ctx, x)], memories))
+    results = call(ctx, inputs)
+    if len(results) < len(call.dense):
+        raise InputError(f"the model names {len(call.dense)} outputs of its {len(results)}")
+    results, taken = list(results[: len(call.dense)]), set(memories.values())
+    for at, (view, is_dense) in enumerate(zip(results, call.dense, strict=True)):
+        if isinstance(view, View):
+            if view.ndim > MAX_RANK:
+                raise UnsupportedError(
+                    f"its result has rank {view.ndim}, and the limit is {MAX_RANK}; merge some axes"
+                )
+            is_strided = is_dense and view.data not in ctx.grown and not view.is_whole
+            if is_strided or (call.copies_views and view.data in taken):
+                results[at] = copy(ctx, view)
+            taken.add(view.data)
+    recording = _recording(ctx, results, memories)
+    vars(ctx).pop("read", None)
+    return recording
+
+
+def _recording(ctx: Context, results: Sequence[Any], inputs: dict[int, Memory]) -> Recording:
+    bound = {span.memory for dispatch in ctx.dispatches for span in dispatch.spans}
+    return Recording(
+        ctx.inputs,
+        tuple(ctx.dispatches),
+        tuple([(view.dtype, view.shape) for view in ctx.allocated]),
+        tuple([view.data.nbytes for view in ctx.allocated]),
+        tuple(ctx.uploads.items()),
+        tuple(
+            [Value(None, TensorSpec.of(x)) if isinstance(x, View) else Value(x) for x in results]
+        ),
+        tuple([x.data.number if isinstance(x, View) else None for x in results]),
+        tuple([at for at, memory in inputs.items() if memory in ctx.overwritten]),
+        frozenset(bound & {RUN_COUNTER, FAULT_WORD}),
+    )
+
+
+def host_inputs(signature: Signature) -> list[Any]:
+    """Its inputs as a host operator takes them. One on the device stays a spec."""
+    return [x.get() if isinstance(x, ByValue | ByShape) else x for x in signature.inputs]

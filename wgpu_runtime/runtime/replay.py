@@ -1,0 +1,309 @@
+"""Replay: queues recorded work on the device, and places its memory from the pool."""
+
+import functools
+import math
+import secrets
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from cachetools import LRUCache
+
+from wgpu_runtime.dtypes import UINT32, Array, as_bytes
+from wgpu_runtime.gpu import LOCK, VECTOR_BYTES, BoundDispatch, Clear, Gpu, Range, notify, observers
+from wgpu_runtime.memory import (
+    Allocation,
+    FaultWord,
+    Owner,
+    Pool,
+    Readback,
+    Tensor,
+    allocate,
+    allocation_of,
+    fault_code,
+    mark_written,
+    tensor_over,
+)
+from wgpu_runtime.ops import (
+    FAULT_WORD,
+    RUN_COUNTER,
+    Call,
+    Context,
+    Formula,
+    Input,
+    Value,
+    View,
+    copy,
+    dense_spec,
+    evaluate_into,
+)
+from wgpu_runtime.runtime.record import (
+    ByValue,
+    Recording,
+    Signature,
+    aliases_of,
+    record,
+    spec_of_upload,
+)
+
+#: The recordings of single layers. Each counts as a few KiB, and the tables that it uploads.
+_recordings = LRUCache[Hashable, Recording](
+    16 << 20, lambda x: min(8192 + sum(array.nbytes for _, array in x.uploads), 16 << 20)
+)
+
+
+def bind(
+    gpu: Gpu, recording: Recording, memories: Sequence[Any], title: str
+) -> list[BoundDispatch]:
+    """Call it under the lock. The two last `memories` are the run counter and the fault word."""
+    return [
+        gpu.bind(x, memories, fault_code(f"In {x.title or title}, {x.fault}") if x.fault else 0)
+        for x in recording.dispatches
+    ]
+
+
+@functools.cache
+def plain_call(function: Callable[..., Any], outputs: int = 1) -> Call:
+    """For `function(ctx, *views)`, whose results are row-major and in memory of their own."""
+    return Call(function, dense=(True,) * outputs, copies_views=True)
+
+
+class RunCounter:
+    """The count and the seed that random operators read. See `Context.run_counter`."""
+
+    def __init__(self, count: int = 0) -> None:
+        self._words = np.array([count, secrets.randbits(32)], UINT32)
+        self._memory: Allocation | None = None
+
+    def advance(self, pool: Pool) -> Range:
+        self._memory = self._memory or allocate(pool, 8, "A counter of runs", purpose="staging")
+        self._words[:1] += 1
+        self._memory.write(as_bytes(self._words))
+        return self._memory.range
+
+
+class Replayer:
+    """The device's side of one run of a model, or of one call of an array function."""
+
+    #: What its results report when they are read, if any kernel so far could set a fault.
+    faults: FaultWord | None = None
+    dispatches = 0
+
+    def __init__(self, pool: Pool, title: str = "", counter: RunCounter | None = None) -> None:
+        self.pool, self.gpu = pool, pool.gpu
+        #: What faults call the present work.
+        self.title = title
+        #: The size of each buffer that it has used, by id.
+        self.buffers: dict[int, int] = {}
+        self._counter = counter
+        self._merged: set[FaultWord] | None = None
+        self._external: dict[Allocation, Allocation] = {}
+
+    # One layer.
+
+    def call(self, call: Call, *arguments: Value | Array | None) -> list[Value]:
+        """Run an operator. It gets a `Value` as a view on the device, and an array as it is."""
+        inputs: list[Any] = []
+        memories = []
+        for argument in arguments:
+            if isinstance(argument, Value):
+                argument = argument if argument.spec else self.upload(argument.host)
+                inputs.append(argument.spec)
+                memories.append(argument.data)
+            else:
+                inputs.append(None if argument is None else ByValue(np.array(argument)))
+                memories.append(None)
+        return self.run(call, Signature(tuple(inputs), aliases_of(memories)), memories)
+
+    def run(self, call: Call, signature: Signature, memories: list[Any]) -> list[Value]:
+        """Record it, unless that was done for such inputs before, and replay it from the pool."""
+        target, done = self.gpu.target, [0]
+        if not call.is_cached:
+
+            def read(so_far: Recording) -> Array:
+                (value,) = self.replay(_without(so_far, done[0], len(memories)), memories)
+                done[0] = len(so_far.dispatches)
+                return self.download(value)
+
+            whole = record(call, signature, target, read)
+            return self.replay(_without(whole, done[0], len(memories)), memories)
+        with LOCK:
+            recording = _recordings.get(key := (call, signature, target))
+        if recording is None:
+            recording = record(call, signature, target)
+            with LOCK:
+                _recordings[key] = recording
+        return self.replay(recording, memories)
+
+    def replay(self, recording: Recording, memories: list[Any], counter: Any = None) -> list[Value]:
+        """`memories` has the allocations of its inputs. Its own are added, if they lack."""
+        for nbytes in recording.sizes[len(memories) - recording.inputs :]:
+            memories.append(self.allocate(nbytes))
+        if observers:
+            for memory, layout in zip(
+                memories[recording.inputs :], recording.allocations, strict=True
+            ):
+                notify("named", memory, *layout, "")
+        for number, array in recording.uploads:
+            memories[number].write(as_bytes(array))
+        if recording.dispatches:
+            with LOCK:
+                needs = recording.run_memories
+                ranges = [memory and memory.range for memory in memories]
+                ranges.append(counter or (RUN_COUNTER in needs and self.next_count()))
+                ranges.append(FAULT_WORD in needs and self.fault_word().allocation.range)
+                commands = bind(self.gpu, recording, ranges, self.title)
+                self.push(list(map(self.gpu.timed, commands)) if observers else commands)
+        return [
+            result if number is None else Value(None, result.spec, memories[number])
+            for result, number in zip(recording.results, recording.memories, strict=True)
+        ]
+
+    def push(self, commands: Sequence[BoundDispatch]) -> None:
+        self.gpu.push(commands, len(commands))
+        self.dispatches += len(commands)
+
+    # Memory.
+
+    def allocate(self, nbytes: int) -> Allocation:
+        with LOCK:  # The pool's allocator may be dropped, by any thread, at any other moment.
+            pool = self.pool.heir or self.pool
+            allocation = allocate(pool, nbytes, f"A tensor of {self.title}", Owner.RUN)
+        buffer = allocation.range.buffer
+        self.buffers[buffer.id] = buffer.nbytes
+        return allocation
+
+    def upload(self, array: Array, into: Allocation | None = None) -> Value:
+        spec = spec_of_upload(array)
+        data = into or self.allocate(array.nbytes)
+        data.write(as_bytes(array))
+        return Value(array, spec, data)
+
+    def whole(self, value: Value) -> Value:
+        return value if value.is_whole else self.copy(value)
+
+    def copy(self, value: Value) -> Value:
+        return self.call(plain_call(copy), value)[0]
+
+    def download(self, value: Value) -> Array:
+        """Blocks, and raises the faults so far."""
+        value = self.whole(value)
+        (raw,) = self.start_reading([value]).wait()
+        return raw.view(value.dtype).reshape(value.shape)
+
+    def start_reading(self, values: Sequence[Value]) -> Readback:
+        """For values that are whole."""
+        sizes = (math.prod(value.shape) * value.dtype.itemsize for value in values)
+        return Readback(
+            self.pool, list(zip([x.data for x in values], sizes, strict=True)), self.faults
+        )
+
+    def wait(self) -> None:
+        """Block until the queued work is done, and raise its faults."""
+        self.gpu.wait(self.gpu.fence())
+        self.start_reading([]).wait()
+
+    def hold(self, values: Mapping[str, Value]) -> None:
+        """Count memory that an earlier run allocated as this one's too."""
+        for name, value in values.items():
+            if value.data is not None:
+                buffer = value.data.range.buffer
+                self.buffers[buffer.id] = buffer.nbytes
+                self.named(name, value)
+
+    def named(self, name: str, value: Value) -> None:
+        if observers and value.data is not None:
+            notify("named", value.data, value.dtype, value.shape, name)
+
+    def releasing(self, value: Value, reason: str) -> None:
+        if observers and value.data is not None:
+            notify("releasing", value.data, reason)
+
+    def close(self) -> None:
+        """Let go of all memory. The counts stay."""
+        self.faults = self._merged = None
+        self._external.clear()
+
+    # Users' tensors.
+
+    def value_of(self, tensor: Tensor, is_read: bool = True) -> Value:
+        """A tensor where it lies. If it `is_read`, the faults that it came with carry over."""
+        data = allocation_of(tensor)
+        if data is None:
+            return Value(tensor.numpy())
+        if is_read and data.faults is not None:
+            self.inherit(data.faults)
+        dtype = tensor.dtype
+        if data.owner is not Owner.EXTERNAL:
+            return Value(None, dense_spec(dtype, tensor.shape, data.nbytes // dtype.itemsize), data)
+        data = self._bindable(data)
+        skip, count = data.skip // dtype.itemsize, data.nbytes // dtype.itemsize
+        return Value(
+            None, dense_spec(dtype, tensor.shape, skip + count)._replace(offset=skip), data
+        )
+
+    def _bindable(self, part: Allocation) -> Allocation:
+        """A part of a user's buffer, or a copy if kernels cannot work on it directly.
+
+        They read and write whole, aligned vectors, and no two of their bindings may overlap.
+        """
+        if part not in self._external:
+            is_ragged = part.skip % VECTOR_BYTES or part.nbytes % VECTOR_BYTES or not part.nbytes
+            is_large = part.range.buffer.nbytes > self.gpu.target.max_binding
+            clashes = any(
+                part.overlaps(other) or (is_large and other.range.buffer is part.range.buffer)
+                for other in self._external.values()
+            )
+            self._external[part] = part.copy() if is_ragged or clashes else part
+        return self._external[part]
+
+    def wrote(self, tensor: Tensor, value: Value) -> None:
+        """Call it after work that changed `value`, which `value_of` gave for the tensor."""
+        own = allocation_of(tensor)
+        if own is not value.data:
+            value.data.copy_to(own)
+        mark_written(tensor, self.faults)
+
+    def tensor(self, value: Value) -> Tensor:
+        """A result of `call` as a tensor that is the user's."""
+        value.data.owner, value.data.faults = Owner.USER, self.faults
+        return tensor_over(value.data, value.dtype, value.shape)
+
+    # The two memories of the run.
+
+    def next_count(self) -> Range:
+        self._counter = self._counter or RunCounter(secrets.randbits(31))
+        return self._counter.advance(self.pool.heir or self.pool)
+
+    def fault_word(self) -> FaultWord:
+        """One that this run may write to. Until now it may have shared that of an input."""
+        if self._merged is None:
+            with LOCK:
+                word = FaultWord(self.pool.heir or self.pool)
+                self.gpu.push([Clear(word.allocation.words())])
+                inherited, self.faults, self._merged = self.faults, word, {word}
+            if inherited is not None:
+                self.inherit(inherited)
+        assert self.faults is not None
+        return self.faults
+
+    def inherit(self, word: FaultWord) -> None:
+        if self.faults is None or self.faults is word:
+            self.faults = word
+        elif word not in (self._merged or ()):
+            words = word, self.fault_word()
+            self._merged.add(word)  # type: ignore[union-attr]
+            values = (Value(None, dense_spec(UINT32, (1,)), x.allocation) for x in words)
+            dispatches = self.dispatches  # Those count the model's own work.
+            self.call(plain_call(_merge_faults, 0), *values)
+            self.dispatches = dispatches
+
+
+def _merge_faults(ctx: Context, source: View, target: View) -> None:
+    evaluate_into(ctx, Formula.of("Max", Input(0), Input(1)), [source, target], target)
+
+
+def _without(recording: Recording, dispatches: int, memories: int) -> Recording:
+    """What is left when so many dispatches have run, and so many memories exist."""
+    uploads = tuple(upload for upload in recording.uploads if upload[0] >= memories)
+    return recording._replace(dispatches=recording.dispatches[dispatches:], uploads=uploads)

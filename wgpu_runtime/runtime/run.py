@@ -1,0 +1,182 @@
+"""`Run`: one execution of a model. It finds each segment's plan, and hands out the results."""
+
+import contextlib
+import enum
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from wgpu_runtime.compiler import Program, Segment
+from wgpu_runtime.errors import Error
+from wgpu_runtime.gpu import observers
+from wgpu_runtime.memory import Allocation, Owner, Tensor, TensorAllocator, allocation_of, is_owned
+from wgpu_runtime.ops import Value
+from wgpu_runtime.runtime.cursor import Cursor
+from wgpu_runtime.runtime.inputs import check_together
+from wgpu_runtime.runtime.outputs import Targets, separate
+from wgpu_runtime.runtime.plan_cache import BoundPlan
+from wgpu_runtime.runtime.planner import Bindings
+from wgpu_runtime.runtime.prepared import Prepared
+from wgpu_runtime.runtime.replay import Replayer
+from wgpu_runtime.runtime.scope import Scope
+
+
+class Mode(enum.Enum):
+    #: `Worker.run`: the outputs are read back from their places in the arena.
+    READ_BACK = enum.auto()
+    #: `Worker.execute`: each output is written to the buffer that the user will get.
+    ON_DEVICE = enum.auto()
+    #: In the places of READ_BACK. A layer's inputs can be seen until it is disposed of.
+    STEPS = enum.auto()
+    #: The same, but it makes no plan unless the storage was given shapes.
+    BY_HAND = enum.auto()
+
+
+class Run:
+    """If `is_tight`, state gets no room to grow in."""
+
+    def __init__(
+        self,
+        prepared: Prepared,
+        program: Program,
+        inputs: dict[str, Any],
+        mode: Mode,
+        is_tight: bool = False,
+    ) -> None:
+        self.prepared, self.mode = prepared, mode
+        replayer = Replayer(prepared.pool, "an input", prepared.counter) if prepared.pool else None
+        self.scope = Scope(program, replayer, inputs)
+        #: The tensors of `set_output`, once the outputs are in them.
+        self.written: dict[str, Tensor] = {}
+        self._inputs, self._is_tight = inputs, is_tight
+        self._is_whole = mode in (Mode.READ_BACK, Mode.ON_DEVICE)
+        self._targets: Targets | None = None
+        self._cursor: Cursor | None = None
+        self._epoch: int | None = None
+
+    def start(self, targets: Mapping[str, Tensor]) -> None:
+        scope, state, inputs = self.scope, self.prepared.state, self._inputs
+        carried = state.current(inputs)
+        if self.mode is not Mode.BY_HAND:
+            check_together(self.prepared.model, scope.program.inputs, {**inputs, **carried})
+        if self._is_whole:
+            scope.values.update(
+                (x, scope.value_of(inputs[x])) for x in scope.program.inputs if x in inputs
+            )
+            if observers and scope.replayer:
+                for name, value in scope.values.items():
+                    scope.replayer.named(name, value)
+        if self.mode is Mode.READ_BACK:
+            scope.inputs = {}  # Or it would keep the caller's tensors alive until the next run.
+        scope.values.update(carried)
+        if carried and scope.replayer:
+            scope.replayer.hold(carried)
+            if state.faults is not None:
+                scope.replayer.inherit(state.faults)
+        self._epoch = state.epoch
+        self._targets = Targets(scope, targets, inputs) if targets else None
+        if self.mode is Mode.READ_BACK:
+            self._inputs = dict.fromkeys(inputs)
+
+    def finish(self, then: Callable[["Run"], Any] = lambda run: None) -> Any:
+        """Hand out the outputs, call `then`, and if all that went well move the state on. Once."""
+        epoch, self._epoch, self._cursor = self._epoch, None, None
+        if epoch is None:
+            return None
+        scope, state = self.scope, self.prepared.state
+        made = separate(scope, state.sources, self._targets.tensors if self._targets else ())
+        if self._targets is not None:
+            self._targets.fill()
+            self.written = self._targets.tensors
+        faults = scope.replayer.faults if scope.replayer else None
+        if made and faults is not None:
+            faults = scope.device.fault_word()  # Not that of an input, which other runs share.
+        result = then(self)
+        if made and epoch == state.epoch:
+            state.advance(made, self._inputs, faults)
+            for name in state.outputs:
+                self._inputs.pop(name, None)
+        return result
+
+    def close(self, reason: str, allocator: TensorAllocator) -> None:
+        self._cursor = self._targets = self._epoch = None
+        self.written = {}
+        self.scope.close(reason, allocator)
+        if self.scope.replayer is not None and self.prepared.plans is not None:
+            self.scope.replayer.close()
+            self.prepared.plans.end_run()
+
+    def replay(self, scope: Scope, segment: Segment) -> None:
+        """All of a segment's layers in one go."""
+        imports = scope.imports(segment)
+        bound = self._plan(scope, segment, imports, create=True)
+        assert bound is not None and self.prepared.plans is not None
+        state, targets = self.prepared.state, self._targets_in(scope, bound)
+        for name, value in self.prepared.plans.replay(
+            bound, scope.device, imports, targets, state
+        ).items():
+            scope.bind(name, value)
+        for name in segment.consumed:
+            scope.release(name, "the end of its last reader")
+
+    def enter(self, segment: Segment) -> Cursor:
+        """The cursor over this segment of the model."""
+        if self._cursor is None or self._cursor.segment is not segment:
+            self._cursor = self.cursor(self.scope, segment)
+        return self._cursor
+
+    def cursor(self, scope: Scope, segment: Segment) -> Cursor:
+        prepared, plans, is_main = self.prepared, self.prepared.plans, scope is self.scope
+        if segment.recordable and plans is not None:
+            is_whole, by_hand = self._is_whole or not is_main, self.mode is Mode.BY_HAND
+            keeps = "none" if is_whole else "shown" if by_hand and prepared.has_shapes else "all"
+            # Without a plan, the layers before a faulty one still run, and can be looked at.
+            with contextlib.suppress(*() if is_whole else [Error]):
+                create = is_whole or not by_hand or prepared.has_shapes
+                if bound := self._plan(scope, segment, scope.imports(segment), create):
+                    targets = self._targets_in(scope, bound)
+                    plans.reserve(bound, scope.device)
+                    planned = bound.plan, plans.arena
+                    return Cursor(scope, segment, prepared, planned, targets, keeps)
+        return Cursor(scope, segment, prepared)
+
+    def _targets_in(self, scope: Scope, bound: BoundPlan) -> dict[int, Allocation]:
+        return self._targets.slots(bound.plan) if self._targets and scope is self.scope else {}
+
+    def _plan(
+        self, scope: Scope, segment: Segment, imports: Mapping[str, Value], create: bool
+    ) -> BoundPlan | None:
+        state, is_main = self.prepared.state, scope is self.scope
+        # Only what the model's last segment gives to be read back can stay in the arena.
+        stays = (
+            is_main and self.mode is not Mode.ON_DEVICE and segment is scope.program.segments[-1]
+        )
+        bindings = Bindings.of(imports, state.sources if stays else None)
+        if state.values and is_main:
+            holders = Counter([value.data for value in scope.values.values()])
+            own = frozenset(
+                [
+                    pair
+                    for pair in state.pairs
+                    if (value := imports.get(pair[0])) is not None
+                    and value.data is state.values[pair[0]].data is not None
+                    and holders[value.data] == 1
+                ]
+            )
+            bindings = Bindings(*bindings[:2], own, frozenset() if self._is_tight else own)
+        assert self.prepared.plans is not None
+        return self.prepared.plans.find(scope.program, segment, imports, bindings, create)
+
+    def has_made(self, tensor: Tensor) -> bool:
+        """Whether it is over memory of this run, as a reshape of a peeked output is."""
+        memory = allocation_of(tensor) if is_owned(tensor) else None
+        return memory is not None and memory.owner in (Owner.RUN, Owner.ARENA)
+
+    def is_shared(self, name: str) -> bool:
+        """Whether the tensor that is shown for this name has memory that others need."""
+        memory = allocation_of(self.scope.shown[name][0])
+        if memory is None or (
+            self._epoch is None and self._is_whole and name in self.scope.program.output_set
+        ):
+            return False
+        return any(x.data is memory and key != name for key, x in self.scope.values.items())
