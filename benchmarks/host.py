@@ -3,8 +3,8 @@
     benchmarks/run export_language_model
     benchmarks/run --lavapipe host
 
-A small call is timed by the clock. Host time is the CPU time that the Python thread takes to submit
-a run on an idle device, without the wait for its result.
+A run of one Relu is timed by the clock. Host time is the CPU time that the Python thread takes to
+submit the work, without the wait for its result.
 """
 
 import itertools
@@ -12,7 +12,7 @@ import random
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -20,11 +20,11 @@ import onnx
 from catalogue import MODELS, MODELS_FOLDER, sentence
 from generation import WARM_UP, generate, open_worker
 from peers import onnxruntime_webgpu, ours
+from scripting import host_microseconds
 from timing import check_output, figure, medians, print_table, turn_about
 
 import wgpu_runtime as wr
 
-CALLS = 100
 Row = Sequence[str]
 
 
@@ -42,22 +42,16 @@ def small_calls() -> Iterator[Row]:
         check_output("Relu", each(inputs), np.maximum(inputs["x"], 0))
     x = wr.tensor(inputs["x"])
 
-    def chain(function: Callable[[wr.Tensor], wr.Tensor]) -> Callable[[], object]:
-        def work() -> object:
-            y = x
-            for _ in range(CALLS):
-                y = function(y)
-            return y.numpy()  # So the device's time is in it too.
-
-        return work
-
-    functions = {"x + y": lambda y: x + y, "y * 0.5": lambda y: y * 0.5, "tanh(y)": wr.tanh}
-    functions |= {"flip(y)": wr.flip, "sum(y)": lambda y: wr.sum(x)}
-    rivals = {"run": lambda: run(inputs), "peer": lambda: peer(inputs)}
-    times = medians(turn_about(rivals | {name: chain(f) for name, f in functions.items()}, 10))
-    yield row("`run` of one Relu", 1000 * times["run"], 1000 * times["peer"])
+    functions = {"x + x": lambda: x + x, "x * 0.5": lambda: x * 0.5, "tanh(x)": lambda: wr.tanh(x)}
+    functions |= {"flip(x)": lambda: wr.flip(x), "sum(x)": lambda: wr.sum(x)}
+    rivals, rounds = {"run": lambda: run(inputs), "peer": lambda: peer(inputs)}, []
+    for _ in range(15):
+        times = {name: 1000 * ms for name, ms in medians(turn_about(rivals, 1)).items()}
+        rounds.append(times | {name: host_microseconds(f) for name, f in functions.items()})
+    times = {name: statistics.median(each[name] for each in rounds) for name in rounds[0]}
+    yield row("A whole `run` of one Relu", times["run"], times["peer"])
     for name in functions:
-        yield row(f"`{name}`", 1000 * times[name] / CALLS, 1000 * times["peer"])
+        yield row(f"`{name}`, host time", times[name], times["peer"])
 
 
 def minilm() -> Row:

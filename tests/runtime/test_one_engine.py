@@ -208,7 +208,7 @@ def test_a_loop_body_and_an_array_function_are_recorded_once(fresh_device, monke
     recorded, record = [], planner.record
     for module in (planner, replay):
         monkeypatch.setattr(module, "record", lambda *a: recorded.append(a) or record(*a))
-    with wr.Worker(wr.load(recurrence()), device=fresh_device) as worker:
+    with wr.Worker(wr.load(recurrence(scan_output=False)), device=fresh_device) as worker:
         worker.run({"n": 3, "x": noise(2, 32)})
         x = wr.tanh(wr.tensor(noise(3, 77), fresh_device))
         assert recorded

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
-from cachetools import LRUCache
+from cachetools import FIFOCache
 
 from wgpu_runtime.arrays.indexing import write_part
 from wgpu_runtime.arrays.shape_inference import result_layouts
@@ -36,7 +36,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 #: For each operator, attributes and types: the call, and the inputs that it reads on the host.
-_calls = LRUCache[Hashable, tuple[Call, frozenset[int]]](1024)
+_calls = FIFOCache[Hashable, tuple[Call, frozenset[int]]](1024)
 
 
 def is_tracing() -> bool:
@@ -96,11 +96,13 @@ def device_of(operands: Iterable[object]) -> Device | None:
 
 def replayer_for(title: str, operands: Sequence[object], device: Device | None = None) -> Replayer:
     """Results come from the pool of the first tensor, so they count against its budget."""
-    memories = [data for x in operands if isinstance(x, Tensor) and (data := allocation_of(x))]
-    for memory in memories[1:]:
-        if memory.device is not memories[0].device:
-            device_of(operands)
-    return Replayer(memories[0].pool if memories else pool_of(device_or_default(device)), title)
+    first = None
+    for operand in operands:
+        if isinstance(operand, Tensor) and (memory := allocation_of(operand)):
+            first = first or memory
+            if memory.device is not first.device:
+                device_of(operands)
+    return Replayer(first.pool if first else pool_of(device_or_default(device)), title)
 
 
 def value_of(replayer: Replayer, operand: Operand) -> Value:
@@ -149,8 +151,10 @@ def apply_many(
         replayer.gpu.target.float64,
         revision(),
     )
-    with LOCK:
-        found = _calls.get(key)
+    try:
+        found = _calls[key]
+    except KeyError:
+        found = None
     if found is None:
         names = tuple("" if x is None else f"x{index}" for index, x in enumerate(inputs))
         results, opset = tuple(f"y{index}" for index in range(outputs)), opset_of(op_type, domain)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
-from cachetools import LRUCache
+from cachetools import FIFOCache
 
 from wgpu_runtime.arrays.arguments import as_numpy_would, as_operands, computable, is_number
 from wgpu_runtime.arrays.expressions import (
@@ -43,7 +43,7 @@ _SINGLE_OPERATORS = frozenset(
     {"abs", "add", "divide", "maximum", "minimum", "multiply", "negative", "pow", "reciprocal"}
     | {"sqrt", "square", "subtract"}
 )
-_formulas = LRUCache[Hashable, tuple[PreparedFormula, DType]](1024)
+_formulas = FIFOCache[Hashable, tuple[PreparedFormula, DType]](1024)
 
 
 def operands_and_numbers(*values: Any) -> list[Any]:
@@ -84,10 +84,12 @@ def run(
     if len(operands) < len(values):
         values = operands_and_numbers(*values)
         operands = [x for x in values if not is_number(x)]
-    given = [key_of(x) if is_number(x) else x.dtype for x in values]
-    key: Any = name, rule, None if out is None else out.dtype, *[(type(x), x) for x in given]
-    with LOCK:
-        found = _formulas.get(key)
+    given = [x.dtype.num if hasattr(x, "dtype") else (key_of(x),) for x in values]
+    key: Any = name, rule, None if out is None else out.dtype, *given
+    try:
+        found = _formulas[key]
+    except KeyError:
+        found = None
     if found is None:
         *dtypes, result = loop_types(name, values)
 

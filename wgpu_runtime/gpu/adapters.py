@@ -100,7 +100,7 @@ def adapter_of(device: Any) -> Adapter:
 
 
 def check_process(opened_in: int) -> None:
-    if opened_in != os.getpid():
+    if opened_in != LOCK.process:
         raise DeviceError(
             "The GPU was opened before this process was forked, and a fork cannot use it. "
             'Start processes with multiprocessing.get_context("spawn").'

@@ -76,14 +76,15 @@ class Gpu:
 
     def check(self) -> None:
         """Raise if the device is known to be of no use."""
-        adapters.check_process(self.lifetime.process)
-        self.lifetime.check()
+        lifetime = self.lifetime
+        if lifetime.process != LOCK.process or lifetime.disposed or lifetime.lost:
+            adapters.check_process(lifetime.process)
+            lifetime.check()
 
     def check_alive(self) -> None:
         """Like `check`, but asks wgpu. Call it under the lock, and wherever wgpu refused a call."""
-        adapters.check_process(self.lifetime.process)
-        self.lifetime.is_alive()
-        self.lifetime.check()
+        if self.lifetime.process != LOCK.process or not self.lifetime.is_alive():
+            self.check()
 
     def create_buffer(self, nbytes: int, mappable: bool) -> Buffer:
         with LOCK:
@@ -139,7 +140,7 @@ class Gpu:
         )
         is_ours = type(kernel) is Kernel
         try:
-            self.lifetime.check()
+            self.check()
             pipeline = self.pipelines.pipeline(kernel) if is_ours else kernel.pipeline(self, ranges)
             bind_group, buffers = self.pipelines.bind_group(pipeline.layout, ranges)
         except (native.WgpuError, Error) as error:
@@ -181,10 +182,10 @@ class Gpu:
 
     def push(self, commands: Sequence[Command], dispatches: int = 0) -> None:
         """A device that is gone takes commands in silence, so that clean-up never raises."""
-        adapters.check_process(self.lifetime.process)
         with LOCK:
-            if self.is_gone:
-                return
+            lifetime = self.lifetime
+            if lifetime.process != LOCK.process or lifetime.disposed or lifetime.lost:
+                return adapters.check_process(lifetime.process)
             shared = self.shared.in_use and self.shared.among(commands)
             try:
                 for buffer in shared or ():
@@ -281,9 +282,9 @@ class Gpu:
         """Polling, unlike wgpu's own wait, leaves room for Ctrl-C and for other threads' submits.
 
         A sleep overshoots by more than a fast GPU's whole run, so the first moments spin. A
-        software adapter needs the cores itself.
+        software adapter needs the cores itself, so there they are few.
         """
-        spin = 0.0 if self.adapter.kind == "software" else 0.005
+        spin = 0.0003 if self.adapter.kind == "software" else 0.005
         start = time.perf_counter()
         while not ready():
             waited = time.perf_counter() - start

@@ -24,6 +24,8 @@ class RuntimeLock:
         self.reset()
 
     def reset(self) -> None:
+        #: Kept here, since asking for it is a system call.
+        self.process = os.getpid()
         self._lock = threading.RLock()
         self._holder: int | None = None
         self._depth = 0

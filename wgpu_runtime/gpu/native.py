@@ -168,14 +168,13 @@ def encode_pass(
 
 
 def encode_copies(encoder: Any, copies: Iterable[Any]) -> None:
-    """Pairs of a source and a target `Range`."""
     copy = lib.wgpuCommandEncoderCopyBufferToBuffer
-    for (source, start, nbytes), (target, at, _) in copies:
+    for (source, start, nbytes), (target, at, _), _ in copies:
         copy(encoder, source.handle._internal, start, target.handle._internal, at, nbytes)
 
 
 def encode_clears(encoder: Any, clears: Iterable[Any]) -> None:
-    for ((buffer, offset, nbytes),) in clears:
+    for (buffer, offset, nbytes), _ in clears:
         lib.wgpuCommandEncoderClearBuffer(encoder, buffer.handle._internal, offset, nbytes)
 
 

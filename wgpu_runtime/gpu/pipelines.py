@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeAlias
 
-from cachetools import LRUCache
+from cachetools import FIFOCache, LRUCache
 
 from wgpu_runtime.errors import DeviceError
 from wgpu_runtime.gpu import native
@@ -37,7 +37,7 @@ class Pipeline(NamedTuple):
 _Key: TypeAlias = tuple[BindGroupLayout, tuple[Range, ...]]
 
 
-class _BindGroups(LRUCache[_Key, tuple[Any, frozenset[Buffer]]]):
+class _BindGroups(FIFOCache[_Key, tuple[Any, frozenset[Buffer]]]):
     """Each buffer knows the keys that it is in, so that they can go when it does."""
 
     def __delitem__(self, key: _Key) -> None:

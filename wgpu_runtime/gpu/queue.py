@@ -1,7 +1,8 @@
 """Collects commands and submits them in batches."""
 
 import itertools
-from collections.abc import Iterable
+import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from wgpu_runtime.dtypes import Array
@@ -12,6 +13,7 @@ from wgpu_runtime.gpu.target import ALIGNMENT, MAX_PARAM_BYTES
 from wgpu_runtime.gpu.timing import Lap, encode_timed
 
 _BATCH_COMMANDS = 512
+_uniforms_of, _buffers_of = operator.attrgetter("uniforms"), operator.attrgetter("buffers")
 
 
 def uniform_bytes(submits_wait: bool) -> int:
@@ -40,6 +42,7 @@ class Copy(NamedTuple):
 
     source: Range
     target: Range
+    uniforms: bytes = b""
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
@@ -48,6 +51,7 @@ class Copy(NamedTuple):
 
 class Clear(NamedTuple):
     target: Range
+    uniforms: bytes = b""
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
@@ -76,18 +80,17 @@ class Queue:
         self._used: set[Buffer] = set()
         self._has_writes = False
 
-    def push(self, commands: Iterable[Command]) -> None:
-        room = self._uniforms.nbytes - MAX_PARAM_BYTES
-        for command in commands:
-            if isinstance(command, BoundDispatch):
-                # Only a user's kernel has more uniforms than the room past the batch holds.
-                if self._pending_bytes + len(command.uniforms) > room + MAX_PARAM_BYTES:
-                    self.flush()
-                self._pending_bytes += len(command.uniforms)
-            self._pending.append(command)
-            self._used.update(command.buffers)
-            if self._pending_bytes >= room or len(self._pending) >= _BATCH_COMMANDS:
-                self.flush()
+    def push(self, commands: Sequence[Command]) -> None:
+        nbytes = sum(map(len, map(_uniforms_of, commands)))
+        is_full = len(self._pending) + len(commands) > _BATCH_COMMANDS
+        if is_full or self._pending_bytes + nbytes > self._uniforms.nbytes - MAX_PARAM_BYTES:
+            if half := len(commands) // 2:
+                self.push(commands[:half])
+                return self.push(commands[half:])
+            self.flush()
+        self._pending_bytes += nbytes
+        self._pending += commands
+        self._used.update(*map(_buffers_of, commands))
 
     def write(self, buffer: Buffer, offset: int, data: Array) -> None:
         # wgpu puts a write ahead of all commands of the next submit, so earlier ones go first.
@@ -127,7 +130,7 @@ class Queue:
             elif kind is Clear:
                 native.encode_clears(encoder, commands)
             else:
-                blocks += [command.uniforms for command in commands]
+                blocks += map(_uniforms_of, commands)
                 if kind is TimedDispatch:
                     start = encode_timed(self._device, encoder, commands, start)
                 else:

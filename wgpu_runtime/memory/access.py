@@ -70,8 +70,9 @@ def dispose_allocator(allocator: TensorAllocator, reason: str) -> None:
 def allocation_of(tensor: Tensor) -> Allocation | None:
     """Its device memory, with pending writes uploaded. None for a tensor on the host."""
     data = tensor.data
-    data._flush_cache()
-    return data._allocation if isinstance(data, BufferTensorData) else None
+    if data._has_writes:
+        data._flush_cache()
+    return getattr(data, "_allocation", None)
 
 
 def host_values(tensor: Tensor) -> Array:

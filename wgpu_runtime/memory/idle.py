@@ -7,7 +7,7 @@ from typing import Generic, Protocol, TypeVar
 
 #: A block is reused only for a request of at least half its size, or if it is tiny anyway.
 _WASTE_FACTOR = 2
-_TINY_BYTES = 256
+_TINY_BYTES = 2048
 #: A block goes when it has sat through this many requests, or seconds.
 MAX_IDLE_REQUESTS = 1024
 MAX_IDLE_SECONDS = 60.0

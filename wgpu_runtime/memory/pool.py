@@ -102,7 +102,8 @@ class Pool:
             self.gpu.check()
             if self.heir:
                 raise TensorDisposedError("The allocator was disposed. Make a new one.")
-            self.reap()
+            if self._dropped or self._mapped:
+                self.reap()
             idle = self._idle[mappable]
             is_small_readback = mappable and 2 * needed < _ANY_STAGING_BYTES
             at_most = needed if exact else _ANY_STAGING_BYTES if is_small_readback else None

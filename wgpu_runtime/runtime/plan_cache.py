@@ -1,5 +1,6 @@
 """A storage's plans, bound to its arena. A warm run is `PlanCache.replay`."""
 
+import functools
 import itertools
 import operator
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
@@ -13,7 +14,7 @@ from wgpu_runtime.compiler import Program, Segment
 from wgpu_runtime.dtypes import as_bytes, stand_in
 from wgpu_runtime.gpu import LOCK, BoundDispatch, Buffer, Range
 from wgpu_runtime.memory import Allocation, Pool
-from wgpu_runtime.ops import FAULT_WORD, RUN_COUNTER, Value
+from wgpu_runtime.ops import FAULT_WORD, RUN_COUNTER, TensorSpec, Value
 from wgpu_runtime.pytrees import key_of
 from wgpu_runtime.runtime.arena import Arena
 from wgpu_runtime.runtime.plan import Plan
@@ -24,6 +25,7 @@ from wgpu_runtime.runtime.state import State
 from wgpu_runtime.runtime.weights import Weights
 
 _MAX_PLANS = 64
+_MAX_BINDINGS = 4
 #: The arena shrinks after this many changes of shape in a row that needed under a quarter of it.
 _SHRINK_AFTER = 32
 
@@ -44,6 +46,8 @@ class BoundPlan:
     ranges: list[Any] = field(default_factory=list)
     layers: list[list[BoundDispatch]] = field(default_factory=list)
     commands: list[BoundDispatch] = field(default_factory=list)
+    #: The ranges, layers and commands of its last few bindings, since outputs swap their buffers.
+    earlier: list[tuple[list[Any], Any, Any]] = field(default_factory=list)
 
     def label(self) -> str:
         plan, spots = self.plan, range(len(self.plan.slots))
@@ -127,6 +131,7 @@ class PlanCache:
         """Queue all of a plan's layers, and return its exports. `targets` fill some outputs."""
         plan, buffers = bound.plan, self.reserve(bound, replayer)
         memories = {slot: imports[name].data for slot, name in plan.imports.items()}
+        replayer.title = "a run's results"
         for slot in plan.outputs:
             memories[slot] = targets.get(slot) or replayer.allocate(plan.sizes[slot])
         is_same = (
@@ -141,14 +146,15 @@ class PlanCache:
             ranges[FAULT_WORD] = replayer.fault_word().allocation.range
         if bound.bound_for is not plan or ranges != bound.ranges:
             self._bind(bound, ranges, buffers)
-        for slot, source in plan.uploads.items():
-            array = imports[source].host if isinstance(source, str) else source
-            self._gpu.write(ranges[slot], as_bytes(array))
-        state.is_overwritten |= plan.overwrites_state
-        if self._gpu.poison:
-            self._push_with_poison(bound, replayer)
-        else:
-            replayer.push(bound.commands)
+        with LOCK:
+            for slot, source in plan.uploads.items():
+                array = imports[source].host if isinstance(source, str) else source
+                self._gpu.write(ranges[slot], as_bytes(array))
+            state.is_overwritten |= plan.overwrites_state
+            if self._gpu.poison:
+                self._push_with_poison(bound, replayer)
+            else:
+                replayer.push(bound.commands)
         exports = {}
         for name, value in plan.exports.items():
             if value.spec is not None:
@@ -168,7 +174,13 @@ class PlanCache:
     def _bind(self, bound: BoundPlan, ranges: list[Any], buffers: Sequence[Buffer]) -> None:
         """Only the layers that were recorded anew, or whose memory has moved."""
         plan, before, steps = bound.plan, bound.bound_for, bound.segment.steps
-        layers, stale = [[]] * len(steps), set(range(len(steps)))  # type: ignore[var-annotated]
+        for known, layers, commands in bound.earlier:
+            if known == ranges:
+                with LOCK:
+                    bound.buffers, bound.ranges = buffers, ranges
+                    bound.layers, bound.commands = layers, commands
+                return
+        layers, stale = [[]] * len(steps), set(range(len(steps)))
         if before is not None and before.users is plan.users:
             layers = bound.layers.copy()
             stale = set(_where(map(operator.is_not, plan.layers, before.layers)))
@@ -186,6 +198,7 @@ class PlanCache:
         with LOCK:  # So that Ctrl-C cannot come between these.
             bound.bound_for, bound.buffers, bound.ranges = plan, buffers, ranges
             bound.layers, bound.commands = layers, commands
+            bound.earlier = [(ranges, layers, commands), *bound.earlier[: _MAX_BINDINGS - 1]]
 
     def _push_with_poison(self, bound: BoundPlan, replayer: Replayer) -> None:
         plan, start = bound.plan, bound.segment.steps[0].index
@@ -206,4 +219,10 @@ def _abstract(segment: Segment, name: str, value: Value) -> Value:
     """What a plan may know and keep of an import."""
     if name in segment.by_value:
         return Value(np.array(value.host), value.spec)
-    return Value(None, value.spec) if value.spec else Value(stand_in(value.shape, value.dtype))
+    return _on_device(value.spec) if value.spec else Value(stand_in(value.shape, value.dtype))
+
+
+@functools.lru_cache(maxsize=64)
+def _on_device(spec: TensorSpec) -> Value:
+    """One object for alike imports, by which the planner knows that their layers are alike."""
+    return Value(None, spec)

@@ -6,7 +6,7 @@ only the layers whose inputs changed are recorded again.
 
 import dataclasses
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -87,6 +87,7 @@ class Planner:
                 elif argument:
                     self._variable[-1].append((at, *argument[:2]))
         self._reads = [[name for _, name, _ in each] for each in self._variable]
+        self._forms = [tuple(at for at, *_ in each) for each in self._variable]
         #: The latest of each structure, the newest first.
         self._drafts: list[_Draft] = []
         self._recordings: dict[tuple[Call, Signature], Recording] = {}
@@ -225,32 +226,36 @@ class Planner:
     def _revise(self, base: _Draft, imports: Mapping[str, Value]) -> _Draft | None:
         """Follow the changes through the layers. None if they would change any lifetime."""
         values, layers = {**base.values, **imports}, list(base.plan.layers)
-        changed = {name for name, x in imports.items() if self._differs(name, x, base.values[name])}
+        by_shape = self._segment.by_shape
+        changed = {
+            name for name, x in imports.items() if _differs(x, base.values[name], name in by_shape)
+        }
         redone, steps, is_untouched = [], self._segment.steps, changed.isdisjoint
+        # Alike layers get the very same values from alike layers, so one answer serves them all.
+        answers: dict[Hashable, tuple[Signature, Recording, list[bool]]] = {}
         for position, reads in enumerate(self._reads):
             if is_untouched(reads):
                 continue
-            (former, *sharing), before, slots = layers[position]
-            inputs = self._inputs(position, values)
-            if inputs == former:
-                continue
-            recording = self._record(steps[position], signature := Signature(inputs, *sharing))
-            if not recording.has_structure_of(before):
-                return None
-            layers[position] = PlannedLayer(signature, recording, slots)
-            redone.append(position)
-            for name, result in zip(steps[position].layer.outputs, recording.results, strict=True):
-                if name and self._differs(name, result, values[name]):
-                    changed.add(name)
-                    values[name] = result
+            (former, before, slots), step = layers[position], steps[position]
+            key = id(before), self._forms[position], *[id(values[name]) for name in reads]
+            if (answer := answers.get(key)) is None:
+                signature = Signature(self._inputs(position, values), *former[1:])
+                recording = before if signature == former else self._record(step, signature)
+                if not recording.has_structure_of(before):
+                    return None
+                differ = list(map(_differs, recording.results, before.results))
+                answer = answers[key] = signature, recording, differ
+            signature, recording, differ = answer
+            if recording is not before:
+                layers[position] = PlannedLayer(signature, recording, slots)
+                redone.append(position)
+                for name, result, differs in zip(
+                    step.layer.outputs, recording.results, differ, strict=True
+                ):
+                    if differs and name:
+                        changed.add(name)
+                        values[name] = result
         return self._finish(base._replace(values=values), layers, redone, list(base.plan.sizes))
-
-    def _differs(self, name: str, new: Value, old: Value) -> bool:
-        if new.spec != old.spec or new.host is old.host:
-            return new.spec != old.spec
-        if name in self._segment.by_shape:
-            return (new.shape, new.dtype) != (old.shape, old.dtype)
-        return key_of(new.host) != key_of(old.host)
 
     def _finish(
         self, draft: _Draft, layers: list[PlannedLayer], new: Sequence[int], sizes: list[int]
@@ -307,6 +312,14 @@ class Planner:
         for (at, request), placement in zip(requests.items(), layout.placements, strict=True):
             placed[at] = Slot(*slots[at][:2], *placement, request.nbytes)
         return tuple(placed), layout.buffer_sizes
+
+
+def _differs(new: Value, old: Value, by_shape: bool = False) -> bool:
+    if (has_other_spec := new.spec != old.spec) or new.host is old.host:
+        return has_other_spec
+    if by_shape:
+        return (new.shape, new.dtype) != (old.shape, old.dtype)
+    return key_of(new.host) != key_of(old.host)
 
 
 def _outgrows(size: int, slot: Slot) -> bool:

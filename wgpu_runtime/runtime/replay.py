@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from cachetools import LRUCache
+from cachetools import FIFOCache
 
 from wgpu_runtime.dtypes import UINT32, Array, as_bytes
 from wgpu_runtime.gpu import LOCK, VECTOR_BYTES, BoundDispatch, Clear, Gpu, Range, notify, observers
@@ -47,7 +47,8 @@ from wgpu_runtime.runtime.record import (
 )
 
 #: The recordings of single layers. Each counts as a few KiB, and the tables that it uploads.
-_recordings = LRUCache[Hashable, Recording](
+#: Reading a FIFO cache changes nothing, so that needs no lock.
+_recordings = FIFOCache[Hashable, Recording](
     16 << 20, lambda x: min(8192 + sum(array.nbytes for _, array in x.uploads), 16 << 20)
 )
 
@@ -127,8 +128,10 @@ class Replayer:
 
             whole = record(call, signature, target, read)
             return self.replay(_without(whole, done[0], len(memories)), memories)
-        with LOCK:
-            recording = _recordings.get(key := (call, signature, target))
+        try:
+            recording = _recordings[key := (call, signature, target)]
+        except KeyError:
+            recording = None
         if recording is None:
             recording = record(call, signature, target)
             with LOCK:
@@ -137,17 +140,16 @@ class Replayer:
 
     def replay(self, recording: Recording, memories: list[Any], counter: Any = None) -> list[Value]:
         """`memories` has the allocations of its inputs. Its own are added, if they lack."""
-        for nbytes in recording.sizes[len(memories) - recording.inputs :]:
-            memories.append(self.allocate(nbytes))
-        if observers:
-            for memory, layout in zip(
-                memories[recording.inputs :], recording.allocations, strict=True
-            ):
-                notify("named", memory, *layout, "")
-        for number, array in recording.uploads:
-            memories[number].write(as_bytes(array))
-        if recording.dispatches:
-            with LOCK:
+        with LOCK:
+            for nbytes in recording.sizes[len(memories) - recording.inputs :]:
+                memories.append(self.allocate(nbytes))
+            if observers:
+                made = memories[recording.inputs :]
+                for memory, layout in zip(made, recording.allocations, strict=True):
+                    notify("named", memory, *layout, "")
+            for number, array in recording.uploads:
+                memories[number].write(as_bytes(array))
+            if recording.dispatches:
                 needs = recording.run_memories
                 ranges = [memory and memory.range for memory in memories]
                 ranges.append(counter or (RUN_COUNTER in needs and self.next_count()))
