@@ -9,6 +9,7 @@ from wgpu_runtime.dtypes import Array
 from wgpu_runtime.errors import DeviceError
 from wgpu_runtime.gpu import native
 from wgpu_runtime.gpu.buffer import Buffer, Range
+from wgpu_runtime.gpu.kernel import Dispatch
 from wgpu_runtime.gpu.target import ALIGNMENT, MAX_PARAM_BYTES
 from wgpu_runtime.gpu.timing import Lap, encode_timed
 
@@ -29,6 +30,11 @@ class BoundDispatch(NamedTuple):
     uniform_count: int
     grid: tuple[int, int, int]
     buffers: frozenset[Buffer]
+
+    def resized(self, new: Dispatch) -> "BoundDispatch":
+        """For a dispatch that differs only in its uniforms and grid. The fault's code stays."""
+        uniforms = self.uniforms[:4] + new.uniforms[4:] if new.fault else new.uniforms
+        return BoundDispatch(*self[:2], uniforms, self.uniform_count, new.grid, self.buffers)
 
 
 class TimedDispatch(BoundDispatch):

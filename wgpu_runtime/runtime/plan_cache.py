@@ -26,6 +26,8 @@ from wgpu_runtime.runtime.weights import Weights
 
 _MAX_PLANS = 64
 _MAX_BINDINGS = 4
+#: All of a dispatch that its pipeline, bind group and fault code depend on.
+_binding = operator.attrgetter("kernel", "spans", "fault", "title")
 #: The arena shrinks after this many changes of shape in a row that needed under a quarter of it.
 _SHRINK_AFTER = 32
 
@@ -182,18 +184,21 @@ class PlanCache:
                 return
         layers, stale = [[]] * len(steps), set(range(len(steps)))
         if before is not None and before.users is plan.users:
-            layers = bound.layers.copy()
-            stale = set(_where(map(operator.is_not, plan.layers, before.layers)))
+            layers, stale = bound.layers.copy(), set()
             for at in _where(map(operator.ne, ranges, bound.ranges)):
                 stale.update(plan.users.get(at if at < len(plan.slots) else at - len(ranges), ()))
+            for at in set(_where(map(operator.is_not, plan.layers, before.layers))) - stale:
+                new, old = plan.layers[at].recording, before.layers[at].recording
+                if list(map(_binding, new.dispatches)) == list(map(_binding, old.dispatches)):
+                    layers[at] = list(map(BoundDispatch.resized, layers[at], new.dispatches))
+                else:
+                    stale.add(at)
         for position in with_progress(sorted(stale), "Compiling shaders"):
-            _, recording, slots = plan.layers[position]
+            (_, recording, slots), layers[position] = plan.layers[position], []
             if recording.dispatches:
                 memories = [None if slot is None else ranges[slot] for slot in slots] + ranges[-2:]
                 with LOCK:
                     layers[position] = bind(self._gpu, recording, memories, steps[position].title)
-            else:
-                layers[position] = []
         commands = list(itertools.chain.from_iterable(layers))
         with LOCK:  # So that Ctrl-C cannot come between these.
             bound.bound_for, bound.buffers, bound.ranges = plan, buffers, ranges

@@ -1,0 +1,33 @@
+"""The operators that compute shapes. They run at each new length, where the reference is slow."""
+
+import numpy as np
+
+from wgpu_runtime.dtypes import INT64, Array
+from wgpu_runtime.graph import Layer
+from wgpu_runtime.ops.host.evaluator import replaces_reference
+
+
+def _axes(layer: Layer, given: Array | None) -> tuple[int, ...]:
+    """Before opset 13 they are an attribute."""
+    return tuple(layer.attributes.get("axes", ()) if given is None else given.ravel().tolist())
+
+
+@replaces_reference("Shape")
+def shape(layer: Layer, x: Array) -> list[Array]:
+    start, end = layer.attributes.get("start"), layer.attributes.get("end")
+    return [np.array(x.shape[start:end], INT64)]
+
+
+@replaces_reference("Squeeze")
+def squeeze(layer: Layer, x: Array, axes: Array | None = None) -> list[Array]:
+    return [x.squeeze(_axes(layer, axes) or None)]
+
+
+@replaces_reference("Unsqueeze")
+def unsqueeze(layer: Layer, x: Array, axes: Array | None = None) -> list[Array]:
+    return [np.expand_dims(x, _axes(layer, axes))]
+
+
+@replaces_reference("Gather")
+def gather(layer: Layer, x: Array, indices: Array) -> list[Array]:
+    return [np.asarray(x.take(indices, layer.attributes.get("axis", 0)), x.dtype)]
