@@ -15,7 +15,7 @@ from onnx import helper, numpy_helper
 from wgpu_runtime.dtypes import INT64, Array, DType, Shape, as_bytes
 from wgpu_runtime.errors import InputError, UnsupportedError
 from wgpu_runtime.graph import TensorInfo, Weight, info_from_onnx
-from wgpu_runtime.memory import Device, Tensor, Watch, reshaped
+from wgpu_runtime.memory import Device, Tensor, Watch, note_use, reshaped
 
 #: Array functions are written in this version of ONNX's operators.
 OPSET = 21
@@ -161,6 +161,7 @@ class Builder:
         self.captures = [capture for capture in self.captures if capture.tensor() is not None]
 
     def check(self, tensor: Traced) -> None:
+        note_use(tensor)
         if tensor._builder is not self or not self._is_open:
             raise InputError(
                 "This tensor was made while a function was compiled, and exists only there. "

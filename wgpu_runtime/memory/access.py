@@ -101,6 +101,7 @@ def mark_written(tensor: Tensor, faults: FaultWord | None) -> None:
     assert isinstance(data, BufferTensorData)
     data._cache = data._scheduled = None
     data._memory.faults, data._memory.written = faults, True
+    tensor._note_write()
 
 
 def is_valid(tensor: Tensor) -> bool:

@@ -45,9 +45,11 @@ def _binary(name: str, reflected: bool = False) -> Callable[[Any, Any], "Tensor"
 
 def _arithmetic(name: str) -> tuple[Callable[[Any, Any], "Tensor"], ...]:
     def in_place(self: Any, other: Any) -> Any:
-        return (
-            _array_function("update")(name, self, other) if _is_operand(other) else NotImplemented
-        )
+        if not _is_operand(other):
+            return NotImplemented
+        result = _array_function("update")(name, self, other)
+        self._note_write()
+        return result
 
     return _binary(name), _binary(name, reflected=True), in_place
 

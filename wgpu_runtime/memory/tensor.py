@@ -18,6 +18,7 @@ from wgpu_runtime.memory.arrays import as_array, as_shape, convert, with_default
 from wgpu_runtime.memory.buffer_data import BufferTensorData
 from wgpu_runtime.memory.data import TensorData
 from wgpu_runtime.memory.device import Device, all_tensors, device_or_default
+from wgpu_runtime.memory.lost_writes import UnreadWrite
 from wgpu_runtime.memory.operators import ArrayOperators
 from wgpu_runtime.memory.stats import LiveTensor
 from wgpu_runtime.seam import above
@@ -40,6 +41,9 @@ class Tensor(ArrayOperators):
     _released_by = ""
     #: The allocator whose `reset` releases it. None if it is the user's.
     _owner: "TensorAllocator | None" = None
+    #: Indexing made it, and no other tensor shares its data.
+    _is_part = False
+    _unread_write: UnreadWrite | None = None
 
     def __init__(self, data: TensorData, shape: int | Iterable[int]) -> None:
         if not isinstance(data, TensorData):
@@ -104,6 +108,8 @@ class Tensor(ArrayOperators):
 
     @property
     def data(self) -> TensorData:
+        if self._unread_write is not None:
+            note_use(self)
         data = self._data
         if data is None or data._released_by is not None:
             cause = self._released_by if data is None else data._released_by
@@ -231,24 +237,32 @@ class Tensor(ArrayOperators):
 
     def __getitem__(self, index: Any) -> Any:
         if self._needs_operators(index):
-            return above("arrays", "getitem")(self, index)
-        offset = self._offset_of(index)
-        if offset is not None:
+            part = above("arrays", "getitem")(self, index)
+        elif (offset := self._offset_of(index)) is None:
+            part = above("arrays", "read_part")(self, index)
+        else:
             return self.data._cached(self._size)[offset]
-        return above("arrays", "read_part")(self, index)
+        part._is_part = True
+        return part
 
     def __setitem__(self, index: Any, value: Any) -> None:
         is_on_device = isinstance(value, Tensor) and value.device and self.device
         if self._needs_operators(index):
+            is_part = self._is_part  # The write's own reshapes do not outlast it.
             above("arrays", "setitem")(self, index, value)
-            return
-        if is_on_device:
-            value = value.astype(self._dtype, copy=False)
-        offset = None if is_on_device else self._offset_of(index)
-        if offset is not None:
+            self._is_part = is_part
+        elif is_on_device:
+            above("arrays", "write_part")(self, index, value.astype(self._dtype, copy=False))
+        elif (offset := self._offset_of(index)) is None:
+            above("arrays", "write_part")(self, index, value)
+        else:
             self._write_element(offset, value)
-            return
-        above("arrays", "write_part")(self, index, value)
+        self._note_write()
+
+    def _note_write(self) -> None:
+        if self._is_part:
+            note_use(self)
+            self._unread_write = UnreadWrite()
 
     def __len__(self) -> int:
         if not self._shape:
@@ -397,6 +411,7 @@ class _FlatIndexer:
 
     def __setitem__(self, offset: int, value: Any) -> None:
         self._tensor._write_element(self._checked(offset), value)
+        self._tensor._note_write()
 
     def _checked(self, offset: int) -> int:
         return _position(offset, len(self), f"the flat view of {self._tensor._title()}")
@@ -424,8 +439,16 @@ def tensor(array: Any, device: Device | None = None, *, dtype: Any = None) -> Te
     return Tensor(uploaded(values, device), values.shape)
 
 
+def note_use(tensor: Tensor) -> None:
+    """Its last write is not lost."""
+    if write := tensor._unread_write:
+        write.line = tensor._unread_write = None
+
+
 def reshaped(tensor: Tensor, shape: int | Iterable[int]) -> Shape:
-    """The shape with its -1 filled in, if the tensor can take it."""
+    """The shape for a second tensor over its data, with its -1 filled in."""
+    note_use(tensor)
+    tensor._is_part = False
     dims = as_shape(shape, tensor._size)
     if math.prod(dims) != tensor._size:
         raise InputError(
