@@ -1,12 +1,15 @@
 """Work grows linearly with the graph, and nothing recurses over its depth."""
 
 import contextlib
+import functools
 import importlib
 import inspect
 import sys
 
 import pytest
 from processes import ROOT
+
+import wgpu_runtime as wr
 
 FORMS = ["chain", "unfusable", "unsorted", "fan", "folded", "ends", "branches"]
 
@@ -45,6 +48,14 @@ def lines_run(work):
         finally:
             sys.settrace(before)
     return count
+
+
+@pytest.mark.parametrize("join", [wr.stack, wr.concat])
+def test_twice_the_tensors_are_about_twice_the_work(software_device, join):
+    parts = [wr.ones(4, device=software_device)] * 600
+    join(parts[:20])
+    few, many = (lines_run(functools.partial(join, parts[:n])) for n in (300, 600))
+    assert many / few < 2.3
 
 
 @pytest.mark.parametrize("form", FORMS)

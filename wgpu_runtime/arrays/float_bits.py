@@ -29,7 +29,8 @@ def _bits(x: Tensor) -> Tensor:
 def _floats(name: str, *values: Any) -> list[Tensor]:
     operands = operands_and_numbers(*values)
     dtype = loop_types(name, operands)[0]
-    return [in_type(x, dtype, device_of(operands)) for x in operands]
+    device = device_of(operands)
+    return [in_type(x, dtype, device) for x in operands]
 
 
 def _magnitude(bits: Element) -> Element:

@@ -41,7 +41,8 @@ Axes = int | Sequence[int]
 def together(values: Any) -> list[Tensor]:
     """Tensors on one device."""
     operands = as_operands(values)
-    return [place(x, device_of(operands)) for x in operands]
+    device = device_of(operands)
+    return [place(x, device) for x in operands]
 
 
 @array_function
