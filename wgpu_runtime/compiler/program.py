@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from wgpu_runtime.graph import (
     is_optional_type,
     model_data,
     node_of,
+    overriding,
     reads_of,
 )
 from wgpu_runtime.ops import Call, HostOperator, find_operator, revision
@@ -132,14 +133,16 @@ class Program:
                 yield from body.all_steps()
 
 
-def compile_program(model: Model, outputs: Sequence[str], options: Options) -> Program:
+def compile_program(
+    model: Model, outputs: Sequence[str], options: Options, overridden: Collection[str] = ()
+) -> Program:
     """The model's workers share their programs, which hold nothing of a device."""
-    key = tuple(outputs), options, revision()
+    key = tuple(outputs), options, frozenset(overridden), revision()
     with LOCK:
         program: Program | None = model_data(model).programs.get(key)
     if program is None:
         _check_outputs(model, outputs)
-        graph = Graph(model, outputs, options.float64)
+        graph = Graph(overriding(model, overridden), outputs, options.float64)
         run_passes(
             graph,
             on_gpu=options.on_gpu,

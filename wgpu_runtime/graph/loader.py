@@ -1,8 +1,9 @@
 """`load`: from a file to a checked `Model`."""
 
+import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import onnx
 from onnx import numpy_helper
@@ -14,7 +15,7 @@ from wgpu_runtime.graph.inference import infer_types
 from wgpu_runtime.graph.inlining import inline_functions
 from wgpu_runtime.graph.layer import TensorInfo, info_from_onnx, onnx_type
 from wgpu_runtime.graph.literals import is_constant, open_constant
-from wgpu_runtime.graph.model import Model, ModelData
+from wgpu_runtime.graph.model import Model, ModelData, model_data
 from wgpu_runtime.graph.nodes import nested_nodes, sort_layers, subgraphs, to_layers
 from wgpu_runtime.graph.source import ModelSource, Origin, read_model, reread_model
 from wgpu_runtime.graph.weights import HostWeights, Weight, open_tensor, read_sparse, values_of
@@ -53,6 +54,17 @@ def assemble(name: str, skeleton: onnx.ModelProto, host: HostWeights) -> Model:
         if output not in types and output.dtype is not None:
             types[output.name] = info_from_onnx(output.name, without_shape(onnx_type(output)))
     return Model(ModelData(name, skeleton, inputs, outputs, tuple(layers), host, types))
+
+
+def overriding(model: Model, names: Collection[str]) -> Model:
+    """The model in which these weights are inputs. It shares the uploads of its other weights."""
+    data = model_data(model)
+    if data.overridable.keys().isdisjoint(names):
+        return model
+    rest = {name: x for name, x in data.weights.unread().items() if name not in names}
+    keys = {name: constant.key for name, constant in data.constants().items()}
+    made = model_data(assemble(data.name, data.skeleton, HostWeights(rest)))
+    return Model(dataclasses.replace(made, weight_keys=keys))
 
 
 def _check_opsets(proto: onnx.ModelProto, origin: Origin) -> None:

@@ -12,7 +12,14 @@ from cachetools import LRUCache
 
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.graph.constant import Constant
-from wgpu_runtime.graph.layer import Layer, TensorInfo, format_shape, node_of, operator_name
+from wgpu_runtime.graph.layer import (
+    Layer,
+    TensorInfo,
+    format_shape,
+    info_from_onnx,
+    node_of,
+    operator_name,
+)
 from wgpu_runtime.graph.weights import HostWeights
 from wgpu_runtime.graph.writing import write_model
 from wgpu_runtime.seam import above
@@ -48,6 +55,18 @@ class ModelData:
         return {info.name: info for info in self.inputs}
 
     @functools.cached_property
+    def overridable(self) -> Mapping[str, TensorInfo]:
+        """The weights that the file also lists as inputs, for which a run may give other values."""
+        listed = (x for x in self.skeleton.graph.input if x.name in self.weights)
+        return {x.name: info_from_onnx(x.name, x.type) for x in listed}
+
+    @functools.cached_property
+    def direct_inputs(self) -> tuple[TensorInfo, ...]:
+        """Those that the main graph reads. Others may be dummies for a branch that is not taken."""
+        read = {name for layer in self.layers for name in layer.inputs}
+        return tuple(x for x in self.inputs if x in read or x in self.outputs)
+
+    @functools.cached_property
     def opsets(self) -> Mapping[str, int]:
         return {entry.domain: entry.version for entry in self.skeleton.opset_import}
 
@@ -75,7 +94,8 @@ class ModelData:
         del graph.node[:], graph.input[:]
         nodes = (node_of(layer) for layer in self.layers if operator_name(layer) != "Constant")
         graph.node.extend(filter(None, nodes))
-        graph.input.extend(x for x in self.skeleton.graph.input if x.name in self.input_by_name)
+        kept = {*self.inputs, *(self.overridable if self.skeleton.ir_version >= 4 else ())}
+        graph.input.extend(x for x in self.skeleton.graph.input if x.name in kept)
         return proto
 
 

@@ -8,7 +8,7 @@ from wgpu_runtime.arrays import astype, current_builder, device_of, place
 from wgpu_runtime.dtypes import FLOAT32, FLOAT64, stand_in
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.gpu import LOCK
-from wgpu_runtime.graph import Model
+from wgpu_runtime.graph import Model, overriding
 from wgpu_runtime.jit.graphs import inline_model
 from wgpu_runtime.memory import Device, Tensor, device_or_default, run_lock_of
 from wgpu_runtime.ops import revision
@@ -30,7 +30,7 @@ def call_model(model: Model, positional: Sequence[Any], named: Mapping[str, Any]
     if builder := current_builder():
         traced = {name: builder.traced(_checked(model, name, x)) for name, x in inputs.items()}
         check_together(model, model.inputs, traced)
-        results: Sequence[Tensor] = inline_model(builder, model, traced)
+        results: Sequence[Tensor] = inline_model(builder, overriding(model, traced), traced)
     else:
         results = run_model(model, inputs, device_or_default(device_of(inputs.values())))
     return results[0] if len(results) == 1 else tuple(results)

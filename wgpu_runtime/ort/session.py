@@ -110,8 +110,7 @@ class InferenceSession:
         """The named outputs as a list of arrays, or all of them if no name is given."""
         model = self._model
         if run_options is not None:
-            declared = model_data(model).skeleton.graph.input
-            check_run_options(run_options, len(declared) > len(model.inputs))
+            check_run_options(run_options, bool(model_data(model).overridable))
         if not isinstance(input_feed, Mapping):
             raise InputError(
                 f"input_feed must be a dict by input name, not {type(input_feed).__name__}. Call "
@@ -131,8 +130,10 @@ class InferenceSession:
         return [describe_output(self._model, info) for info in self._model.outputs]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        """An empty list, since a run cannot be fed a weight."""
-        return []
+        """As in ONNX Runtime, none for a file so old that it had to list all its weights."""
+        data = model_data(self._model)
+        listed = data.overridable.values() if data.skeleton.ir_version >= 4 else ()
+        return list(map(describe_input, listed))
 
     def get_modelmeta(self) -> ModelMetadata:
         return model_metadata(self._model)
@@ -213,7 +214,7 @@ def _provider_option_keys(providers: Any, options: Any) -> list[str]:
 
 def _names_agree(model: Model, feeds: Mapping[str, Any]) -> bool:
     lengths: dict[str, int] = {}
-    for info in model.inputs:
+    for info in model_data(model).direct_inputs:
         if info.shape and info in feeds:
             value = feeds[info]
             try:

@@ -34,9 +34,12 @@ def named_inputs(model: Model, inputs: Any) -> Mapping[str, Any]:
 
 
 def declared_input(model: Model, name: str) -> TensorInfo:
-    if isinstance(name, str) and name in model_data(model).input_by_name:
-        return model_data(model).input_by_name[name]
-    if isinstance(name, str) and name in model_data(model).weights:
+    data = model_data(model)
+    if isinstance(name, str) and (info := data.input_by_name.get(name)) is not None:
+        return info
+    if isinstance(name, str) and name in data.overridable:
+        return data.overridable[name]
+    if isinstance(name, str) and name in data.weights:
         raise InputError(f"{name!r} is a weight of the model, not an input. {_takes(model)}")
     raise InputError(
         f"The model has no input {name!r}.{suggest(name, model.inputs)} {_takes(model)}"
@@ -150,7 +153,7 @@ def check_together(model: Model, needed: Collection[str], values: Mapping[str, A
         )
         raise InputError(f"The {subject} missing. {_takes(model)}")
     seen: dict[str, tuple[int, str]] = {}
-    for info in model.inputs:
+    for info in model_data(model).direct_inputs:
         if info in values and info.shape is not None:
             for label, dim in zip(info.shape, values[info].shape, strict=True):
                 if isinstance(label, str) and seen.setdefault(label, (dim, info.name))[0] != dim:

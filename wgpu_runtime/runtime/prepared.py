@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -63,7 +63,7 @@ class Prepared:
         self._warned: set[str] = set()
         weakref.finalize(self, LOCK.defer, self.weights.release).atexit = False
         try:
-            self.program = self.compile([output.name for output in model.outputs])
+            self.program = self._compile(model.outputs)
             self.weights.upload_all(self.program)
             if shapes is not None:
                 self._plan_ahead(shapes)
@@ -71,10 +71,18 @@ class Prepared:
             self.dispose()
             raise
 
-    def compile(self, outputs: Sequence[str]) -> Program:
+    def program_for(self, inputs: Collection[str], outputs: Sequence[str] | None = None) -> Program:
+        """For a run that is given these inputs, of which some may override weights."""
+        overridden = model_data(self.model).overridable.keys() & inputs
+        if outputs is None and not overridden:
+            return self.program
+        return self._compile(self.model.outputs if outputs is None else outputs, overridden)
+
+    def _compile(self, outputs: Sequence[str], overridden: Collection[str] = ()) -> Program:
         """The program for these outputs and the state."""
         more = [name for name in self.state.outputs.values() if name not in outputs]
-        program = compile_program(self.model, [*outputs, *dict.fromkeys(more)], self.options)
+        names = [*map(str, outputs), *dict.fromkeys(more)]
+        program = compile_program(self.model, names, self.options, overridden)
         news = {x: why for x, why in program.host_reasons.items() if x.name not in self._warned}
         if news and self.pool:
             self._warned.update(layer.name for layer in news)

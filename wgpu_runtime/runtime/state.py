@@ -38,6 +38,8 @@ class State:
 
     def _checked(self, name: str, output: str) -> TensorInfo:
         info, model = declared_input(self._model, name), self._model
+        if name not in model.inputs:
+            raise InputError(f"{name!r} is a weight, which cannot be state. Feed it at each run.")
         if not isinstance(output, str) or output not in model.outputs:
             raise InputError(
                 f"The state {name!r} is to come from {output!r}, which is no output of the model."

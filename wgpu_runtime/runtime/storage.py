@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 import numpy.typing as npt
 
 from wgpu_runtime.callers import warn
-from wgpu_runtime.compiler import HostLayer, Segment, Step
+from wgpu_runtime.compiler import HostLayer, Program, Segment, Step
 from wgpu_runtime.errors import Error, InputError, OutOfMemoryError, TensorDisposedError, suggest
 from wgpu_runtime.gpu import Signal, notify, observers
 from wgpu_runtime.graph import Layer, Model
@@ -84,7 +84,7 @@ class ModelStorage:
     @property
     def layers(self) -> tuple[Layer, ...]:
         """The compiled layers. Their names and number may change between releases."""
-        return self._prepared.program.layers
+        return self._prepared.program_for(self._inputs).layers
 
     def prepare_storage(
         self,
@@ -115,15 +115,17 @@ class ModelStorage:
         """Queue a run on these inputs, and the readback of its results: see `Worker.run`."""
         prepared = self._prepared
         names = prepared.results if outputs is None else as_names(outputs, "outputs")
-        program = prepared.program if outputs is None else prepared.compile(names)
         given = self._accept(named_inputs(prepared.model, inputs), snapshot=False)
+        program = prepared.program_for(given, None if outputs is None else names)
         return self._run_all(Mode.READ_BACK, program, given, lambda run: Results(run.scope, names))
 
     def execute_all(self, inputs: Any = None) -> None:
         """Queue a run whose outputs stay on the device: see `Worker.execute`."""
         self._set_inputs(inputs)
         prepared = self._prepared
-        self._run_all(Mode.ON_DEVICE, prepared.program, self._inputs, lambda run: None)
+        self._run_all(
+            Mode.ON_DEVICE, prepared.program_for(self._inputs), self._inputs, lambda run: None
+        )
         if prepared.pool is not None:
             self._queued.append(prepared.pool.gpu.fence())
             if len(self._queued) > _MAX_QUEUED_RUNS:
@@ -132,7 +134,8 @@ class ModelStorage:
     def steps(self, inputs: Any = None) -> Iterator[Layer]:
         """Run one layer at each iteration and yield it: see `Worker.steps`."""
         self._set_inputs(inputs)
-        run = self._begin(Mode.STEPS, self._prepared.program, self._inputs, "dispose_on_execute()")
+        program = self._prepared.program_for(self._inputs)
+        run = self._begin(Mode.STEPS, program, self._inputs, "dispose_on_execute()")
         for layer in self._loop(run, run.scope):
             yield layer
             self._check()
@@ -141,7 +144,7 @@ class ModelStorage:
         run.finish()
 
     def _run_all(
-        self, mode: Mode, program: Any, inputs: dict[str, Any], then: Callable[[Run], Result]
+        self, mode: Mode, program: Program, inputs: dict[str, Any], then: Callable[[Run], Result]
     ) -> Result:
         prepared, is_tight = self._prepared, False
         while True:
@@ -169,7 +172,12 @@ class ModelStorage:
                 raise
 
     def _begin(
-        self, mode: Mode, program: Any, inputs: dict[str, Any], reason: str, is_tight: bool = False
+        self,
+        mode: Mode,
+        program: Program,
+        inputs: dict[str, Any],
+        reason: str,
+        is_tight: bool = False,
     ) -> Run:
         """Release what the last run left, and start a new one."""
         prepared = self._prepared
@@ -221,7 +229,8 @@ class ModelStorage:
 
     def dispose_on_execute(self) -> None:
         """Release what the previous execution left. Inputs stay set."""
-        self._begin(Mode.BY_HAND, self._prepared.program, self._inputs, "dispose_on_execute()")
+        program = self._prepared.program_for(self._inputs)
+        self._begin(Mode.BY_HAND, program, self._inputs, "dispose_on_execute()")
 
     def prepare_layer(self, layer: Layer) -> None:
         """Make it the current layer, and look for the plan that it is part of."""
