@@ -21,11 +21,11 @@ from wgpu_runtime.jit.compiling import CompiledFunction, compile
 from wgpu_runtime.memory.allocator import AllocScope, DeviceType, TensorAllocator
 from wgpu_runtime.memory.array_data import ArrayTensorData
 from wgpu_runtime.memory.buffer_data import BufferTensorData
+from wgpu_runtime.memory.creation import TensorFloat, TensorInt, tensor
 from wgpu_runtime.memory.data import TensorData
 from wgpu_runtime.memory.device import Device, default_device
 from wgpu_runtime.memory.interop import *
-from wgpu_runtime.memory.tensor import Tensor, tensor
-from wgpu_runtime.memory.typed import TensorFloat, TensorInt
+from wgpu_runtime.memory.tensor import Tensor
 from wgpu_runtime.ort.session import *
 from wgpu_runtime.profiling.comparison import compare
 from wgpu_runtime.profiling.planning import plan

@@ -25,7 +25,8 @@ from wgpu_runtime.errors import InputError
 from wgpu_runtime.graph import Model, settled
 from wgpu_runtime.jit.calls import free_activations, run_model
 from wgpu_runtime.jit.graphs import build_model
-from wgpu_runtime.jit.guards import Guard, GuardBuilder, hashes_by_value
+from wgpu_runtime.jit.guard_builder import GuardBuilder, hashes_by_value
+from wgpu_runtime.jit.guards import Guard
 from wgpu_runtime.jit.observing import Origin, origin_of
 from wgpu_runtime.memory import (
     Device,

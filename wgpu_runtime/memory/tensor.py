@@ -14,7 +14,7 @@ from wgpu_runtime.errors import BadIndexError, InputError, NotPicklableError, Te
 from wgpu_runtime.gpu import LOCK, notify, observers
 from wgpu_runtime.memory.allocation import Owner, allocate
 from wgpu_runtime.memory.array_data import ArrayTensorData
-from wgpu_runtime.memory.arrays import as_array, as_shape, convert, with_default_type
+from wgpu_runtime.memory.arrays import as_array, as_shape, convert
 from wgpu_runtime.memory.buffer_data import BufferTensorData
 from wgpu_runtime.memory.data import TensorData
 from wgpu_runtime.memory.device import Device, all_tensors, device_or_default
@@ -162,7 +162,7 @@ class Tensor(ArrayOperators):
     def to_device(self, device: Device, /) -> "Tensor":
         """Itself if it is there already, else a copy made through the host."""
         is_there = active_trace.get() or self.device is device_or_default(device)
-        return self if is_there else tensor(self.numpy(), device)
+        return self if is_there else Tensor(uploaded(self.numpy(), device), self._shape)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -237,7 +237,7 @@ class Tensor(ArrayOperators):
 
     def __getitem__(self, index: Any) -> Any:
         if self._needs_operators(index):
-            part = above("arrays", "getitem")(self, index)
+            part = self._through_operators("getitem", index)
         elif (offset := self._offset_of(index)) is None:
             part = above("arrays", "read_part")(self, index)
         else:
@@ -248,9 +248,7 @@ class Tensor(ArrayOperators):
     def __setitem__(self, index: Any, value: Any) -> None:
         is_on_device = isinstance(value, Tensor) and value.device and self.device
         if self._needs_operators(index):
-            is_part = self._is_part  # The write's own reshapes do not outlast it.
-            above("arrays", "setitem")(self, index, value)
-            self._is_part = is_part
+            self._through_operators("setitem", index, value)
         elif is_on_device:
             above("arrays", "write_part")(self, index, value.astype(self._dtype, copy=False))
         elif (offset := self._offset_of(index)) is None:
@@ -258,6 +256,12 @@ class Tensor(ArrayOperators):
         else:
             self._write_element(offset, value)
         self._note_write()
+
+    def _through_operators(self, function: str, *arguments: Any) -> Any:
+        is_part = self._is_part  # The function's own reshapes do not outlast it.
+        result = above("arrays", function)(self, *arguments)
+        self._is_part = is_part
+        return result
 
     def _note_write(self) -> None:
         if self._is_part:
@@ -423,20 +427,6 @@ def uploaded(array: Array, device: Device | None) -> BufferTensorData:
     data = BufferTensorData._over(allocate(device._pool, array.nbytes), dtype)
     data._write(array)
     return data
-
-
-def tensor(array: Any, device: Device | None = None, *, dtype: Any = None) -> Tensor:
-    """Upload a copy of a number, a nested list, or anything with `__array__` or `__dlpack__`.
-
-    Python floats become float32, unless `dtype` names another type.
-    """
-    is_there = isinstance(array, Tensor) and array.device and device in (None, array.device)
-    if active_trace.get() or is_there or dtype is not None:
-        return above("arrays", "asarray")(array, dtype, device=device, copy=True)
-    if isinstance(device, type | np.dtype):
-        raise InputError("tensor() takes a device second. Name the type: tensor(data, dtype=...).")
-    values = with_default_type(array)
-    return Tensor(uploaded(values, device), values.shape)
 
 
 def note_use(tensor: Tensor) -> None:

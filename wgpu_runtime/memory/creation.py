@@ -1,15 +1,32 @@
-"""Tensors of one element type, as Sentis constructs them."""
+"""Makes tensors from host values: `tensor`, and the classes of one element type that Sentis has."""
 
 import math
 from collections.abc import Iterable
 from typing import Any, ClassVar, Self
 
+import numpy as np
+
 from wgpu_runtime.dtypes import FLOAT32, INT32, DType
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.memory.arrays import as_array, as_shape, flat_range
+from wgpu_runtime.memory.arrays import as_array, as_shape, flat_range, with_default_type
 from wgpu_runtime.memory.buffer_data import BufferTensorData
 from wgpu_runtime.memory.device import Device
-from wgpu_runtime.memory.tensor import Tensor, uploaded
+from wgpu_runtime.memory.tensor import Tensor, active_trace, uploaded
+from wgpu_runtime.seam import above
+
+
+def tensor(array: Any, device: Device | None = None, *, dtype: Any = None) -> Tensor:
+    """Upload a copy of a number, a nested list, or anything with `__array__` or `__dlpack__`.
+
+    Python floats become float32, unless `dtype` names another type.
+    """
+    is_there = isinstance(array, Tensor) and array.device and device in (None, array.device)
+    if active_trace.get() or is_there or dtype is not None:
+        return above("arrays", "asarray")(array, dtype, device=device, copy=True)
+    if isinstance(device, type | np.dtype):
+        raise InputError("tensor() takes a device second. Name the type: tensor(data, dtype=...).")
+    values = with_default_type(array)
+    return Tensor(uploaded(values, device), values.shape)
 
 
 class _TypedTensor(Tensor):
