@@ -5,7 +5,7 @@ import numpy as np
 from fuzzing.mutations import is_real
 
 #: Of the largest finite value, or of 0.1 if that is more.
-_TOLERANCES = {"float64": 1e-5, "float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
+_TOLERANCES = {"float64": 1e-11, "float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
 
 
 def tolerance_of(values):

@@ -9,6 +9,7 @@ from onnx.reference import ReferenceEvaluator
 
 from fuzzing.agreement import difference, mismatches
 from fuzzing.mutations import is_real
+from wgpu_runtime.graph.nodes import nested_nodes
 
 
 class Dispute(NamedTuple):
@@ -65,9 +66,14 @@ def excuse_for(dispute):
     return None
 
 
-def excuse_for_fusion(case, floats, ours, theirs, tolerance):
-    """Where each node is right alone. `floats` are all the real values of the graph."""
-    is_random = any(op_type.encode() in case.model for op_type in _RANDOM.split())
+def excuse_for_fusion(case, values, floats, ours, theirs, tolerance):
+    """Where each node is right alone. `floats` are the real ones of the graph's `values`."""
+    nodes = onnx.ModelProto.FromString(case.model).graph.node
+    is_random = any(
+        _draws(node.op_type, [values.get(name, True) for name in node.input[2:] if name])
+        for outer in nodes
+        for node in (outer, *nested_nodes(outer))
+    )
     if is_random and _shapes(ours) == _shapes(theirs):
         return "Random numbers differ between runs."
     sizes = np.abs(np.concatenate([[0], *(x.astype(np.float64).ravel() for x in floats)]))
@@ -76,6 +82,11 @@ def excuse_for_fusion(case, floats, ours, theirs, tolerance):
     if np.isinf(sizes).any() and not difference(*map(_nan_for_inf, (ours, theirs)), tolerance):
         return "Regrouping a sum with an infinite term turns infinity into NaN, or back."
     return None
+
+
+def _draws(op_type, flags):
+    """Dropout draws only if its third input, which is among `flags`, says that it is training."""
+    return op_type in _RANDOM.split() and (op_type != "Dropout" or any(map(np.any, flags)))
 
 
 def _shapes(results):
@@ -94,7 +105,7 @@ def _nan_for_inf(results):
 @rule(_RANDOM)
 def _(it):
     """Random numbers differ between runtimes."""
-    return it.has_same_shapes and (it.node.op_type != "Dropout" or np.any(it.operand(2)))
+    return it.has_same_shapes and _draws(it.node.op_type, it.operands[2:])
 
 
 _QUANTIZERS = """
@@ -180,7 +191,7 @@ def _(it):
 @rule("Celu")
 def _(it):
     """An alpha of 0 divides by 0."""
-    return it.attribute("alpha") == 0
+    return it.has_same_shapes and it.attribute("alpha") == 0
 
 
 @rule("MaxPool GlobalMaxPool MaxRoiPool ReduceMax ReduceMin Max Min Relu Clip RoiAlign")

@@ -110,7 +110,7 @@ class Judge:
     def _of_fusion(self, case, values, ours, theirs, tolerance, detail):
         """Each node is right when its result is asked for, and the whole is not."""
         floats = [x for x in values.values() if tolerance_of([x])]
-        if rule := excuse_for_fusion(case, floats, ours, theirs, tolerance):
+        if rule := excuse_for_fusion(case, values, floats, ours, theirs, tolerance):
             return Verdict(Outcome.EXCUSED, rule, detail)
         step = max(tolerance, tolerance_of(floats)) / 8
         generator = np.random.default_rng(0)
