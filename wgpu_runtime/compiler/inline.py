@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from wgpu_runtime.compiler.step import Argument, Step, Use
+from wgpu_runtime.compiler.step import Step, StepInput, Use
 from wgpu_runtime.dtypes import Array, stand_in
 from wgpu_runtime.errors import InputError, UnsupportedError
 from wgpu_runtime.ops import Context, Packed, View
@@ -21,19 +21,19 @@ def run_inline(ctx: Context, program: "Program", inputs: Mapping[str, View]) -> 
             "A shape or branch in it depends on data. Give such a step a node of its own in the "
             "model."
         )
-    given = {Argument(name, Use.DEVICE): view for name, view in inputs.items()}
+    given = {StepInput(name, Use.DEVICE): view for name, view in inputs.items()}
     results = _Inlined(ctx, program, given, ctx.title).run()
     return [x if isinstance(x, View) else ctx.upload(np.asarray(x)) for x in results]
 
 
-def branch_arguments(branches: Sequence["Program"]) -> tuple[Argument, ...]:
+def branch_arguments(branches: Sequence["Program"]) -> tuple[StepInput, ...]:
     """What the branches of an If take from outside, weights included."""
-    found: dict[Argument, None] = {}
+    found: dict[StepInput, None] = {}
     for branch in branches:
         made = {name for layer in branch.layers for name in layer.outputs}
         reads = [x for step in branch.steps for x in step.arguments if x]
         reads += [
-            Argument(x, Use.DEVICE if x in branch.weights else Use.HOST) for x in branch.outputs
+            StepInput(x, Use.DEVICE if x in branch.weights else Use.HOST) for x in branch.outputs
         ]
         found.update((x, None) for x in reads if x.name not in made)
     return tuple(found)
@@ -45,7 +45,7 @@ def run_branch(
     *inputs: View | Array,
     then_branch: "Program",
     else_branch: "Program",
-    arguments: Sequence[Argument],
+    arguments: Sequence[StepInput],
 ) -> list[View | Array]:
     """An If whose condition the host knows when the plan is made."""
     if np.size(condition) != 1:
@@ -60,7 +60,7 @@ class _Inlined:
     """The program's intermediate values are the outer layer's scratch."""
 
     def __init__(
-        self, ctx: Context, program: "Program", given: Mapping[Argument, Any], title: str = ""
+        self, ctx: Context, program: "Program", given: Mapping[StepInput, Any], title: str = ""
     ) -> None:
         self._ctx = ctx
         self._program = program
@@ -80,7 +80,7 @@ class _Inlined:
 
     def _result(self, name: str) -> View | Array:
         """From the host if it is there: a value that derives from shapes may shape later work."""
-        on_host, on_device = Argument(name, Use.HOST), Argument(name, Use.DEVICE)
+        on_host, on_device = StepInput(name, Use.HOST), StepInput(name, Use.DEVICE)
         return self._get(
             on_device if on_device in self._known and on_host not in self._known else on_host
         )
@@ -101,19 +101,19 @@ class _Inlined:
         except Step.ERRORS as error:
             raise error if self._title else step.explain(error, inputs) from error.__cause__
         for name, result in zip(step.layer.outputs, results, strict=False):
-            known[Argument(name, Use.DEVICE if isinstance(result, View) else Use.HOST)] = result
+            known[StepInput(name, Use.DEVICE if isinstance(result, View) else Use.HOST)] = result
         for key in [key for key in known if key.name in step.dying]:
             del known[key]
 
-    def _get(self, argument: Argument) -> Any:
+    def _get(self, argument: StepInput) -> Any:
         name, use, packing = argument
         known = self._known
         if argument in known:
             return known[argument]
-        if use is Use.SHAPE and (view := known.get(Argument(name, Use.DEVICE))):
+        if use is Use.SHAPE and (view := known.get(StepInput(name, Use.DEVICE))):
             return stand_in(view.shape, view.dtype)
         constant = self._program.constants.get(name)
-        array = constant.array() if constant else known[Argument(name, Use.HOST)]
+        array = constant.array() if constant else known[StepInput(name, Use.HOST)]
         if use is not Use.DEVICE:
             return array
         view = self._ctx.upload(packing(array) if packing else np.asarray(array))

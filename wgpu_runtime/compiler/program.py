@@ -11,7 +11,7 @@ from wgpu_runtime.compiler.graph import Graph, Placement
 from wgpu_runtime.compiler.inline import branch_arguments, run_branch
 from wgpu_runtime.compiler.passes import run_passes
 from wgpu_runtime.compiler.placement import host_reads, reads_only_shape
-from wgpu_runtime.compiler.step import Argument, Step, Use
+from wgpu_runtime.compiler.step import Step, StepInput, Use
 from wgpu_runtime.errors import InputError, suggest
 from wgpu_runtime.gpu import LOCK
 from wgpu_runtime.graph import (
@@ -115,12 +115,12 @@ class Program:
                 self.host_constants |= body.host_constants
                 self.host_reasons.update(body.host_reasons)
 
-    def _device_arguments(self) -> Iterator[Argument]:
+    def _device_arguments(self) -> Iterator[StepInput]:
         return (x for step in self.steps for x in step.arguments if x and x.use is Use.DEVICE)
 
-    def device_constants(self) -> Iterator[Argument]:
+    def device_constants(self) -> Iterator[StepInput]:
         yield from (x for x in self._device_arguments() if x.name in self.constants)
-        yield from (Argument(name, Use.DEVICE) for name in sorted(self.weights))
+        yield from (StepInput(name, Use.DEVICE) for name in sorted(self.weights))
         for step in self.steps:
             for body in step.bodies.values():
                 yield from body.device_constants()
@@ -187,7 +187,7 @@ def _make_step(
 ) -> Step:
     placement, control = graph.placement(layer), graph.control(layer)
     bodies = {name: Program(x, on_gpu) for name, x in graph.subgraphs.get(layer, {}).items()}
-    arguments: tuple[Argument | None, ...] = ()
+    arguments: tuple[StepInput | None, ...] = ()
     recordable = on_gpu and placement is not Placement.HOST
     if (
         control
@@ -197,7 +197,7 @@ def _make_step(
     ):
         needed, control = branch_arguments(list(bodies.values())), None
         call = Call(run_branch, {**bodies, "arguments": needed})
-        arguments = Argument(layer.inputs[0], Use.HOST), *needed
+        arguments = StepInput(layer.inputs[0], Use.HOST), *needed
     elif control:
         call, recordable = Call(control.run), False
     elif placement is Placement.GPU:
@@ -208,7 +208,9 @@ def _make_step(
             operator.pack(layer, {i: c.shape for i, c in constants if c}) if operator.pack else {}
         )
         arguments = tuple(
-            Argument(name, Use.HOST if at in operator.host_inputs else Use.DEVICE, packings.get(at))
+            StepInput(
+                name, Use.HOST if at in operator.host_inputs else Use.DEVICE, packings.get(at)
+            )
             if name
             else None
             for at, name in enumerate(layer.inputs)
@@ -217,7 +219,7 @@ def _make_step(
         recordable = not operator.reads_back
     else:
         use = Use.SHAPE if reads_only_shape(layer) else Use.HOST
-        arguments = tuple(Argument(name, use) for name in reads_of(layer))
+        arguments = tuple(StepInput(name, use) for name in reads_of(layer))
         call = Call(_on_host, {"operator": graph.host_operator(layer)})
     details = control, bodies, dying, host_reads(graph, layer), recordable
     return Step(index, layer, placement, call, arguments, *details)

@@ -22,7 +22,7 @@ class Use(enum.IntEnum):
     SHAPE = enum.auto()
 
 
-class Argument(NamedTuple):
+class StepInput(NamedTuple):
     name: str
     use: Use
     #: For a weight that the operator wants rearranged.
@@ -40,7 +40,7 @@ class Step:
     #: Its operator. Layers that differ only in their inputs share one call.
     call: Call
     #: What the call is given, with None for an input that is left out.
-    arguments: tuple[Argument | None, ...]
+    arguments: tuple[StepInput | None, ...]
     #: Set in place of those two if the host drives it: a loop, a long If, a sequence operator.
     control: Control | None
     #: Its subgraphs, by attribute name.

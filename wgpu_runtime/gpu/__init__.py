@@ -11,7 +11,14 @@ from wgpu_runtime.gpu.adapters import (
 )
 from wgpu_runtime.gpu.buffer import Buffer, Range, storage_ids
 from wgpu_runtime.gpu.gpu import Gpu
-from wgpu_runtime.gpu.kernel import Dispatch, Operand, Param, Span, make_dispatch, render_template
+from wgpu_runtime.gpu.kernel import (
+    Dispatch,
+    KernelOperand,
+    Param,
+    Span,
+    make_dispatch,
+    render_template,
+)
 from wgpu_runtime.gpu.lock import LOCK
 from wgpu_runtime.gpu.native import Signal
 from wgpu_runtime.gpu.observers import notify, observers

@@ -13,7 +13,7 @@ from wgpu_runtime.dtypes import UINT32, Array
 from wgpu_runtime.errors import DeviceError, Error, OutOfMemoryError
 from wgpu_runtime.gpu import adapters, native
 from wgpu_runtime.gpu.buffer import Buffer, Range
-from wgpu_runtime.gpu.kernel import Dispatch, Kernel, Operand, Span, make_dispatch
+from wgpu_runtime.gpu.kernel import Dispatch, KernelKey, KernelOperand, Span, make_dispatch
 from wgpu_runtime.gpu.lifetime import Lifetime, hold_lock_during
 from wgpu_runtime.gpu.lock import LOCK
 from wgpu_runtime.gpu.observers import notify, observers
@@ -138,7 +138,7 @@ class Gpu:
                 for at, start, size in spans
             ]
         )
-        is_ours = type(kernel) is Kernel
+        is_ours = type(kernel) is KernelKey
         try:
             self.check()
             pipeline = self.pipelines.pipeline(kernel) if is_ours else kernel.pipeline(self, ranges)
@@ -170,7 +170,7 @@ class Gpu:
     def fill(self, target: Range, word: int = 0xFFFFFFFF, mask: int = -1) -> list[BoundDispatch]:
         """Commands that set the bits in `mask` of each word. All ones are NaN as any float."""
         commands, piece = [], self.target.max_span
-        operands = (Operand("y", UINT32, lanes=1, written=True, binding=0, read_only=False),)
+        operands = (KernelOperand("y", UINT32, lanes=1, written=True, binding=0, read_only=False),)
         for start in range(0, target.nbytes, piece):
             count, skip = min(piece, target.nbytes - start) // 4, target.offset % ALIGNMENT
             spans = (Span(0, start - skip, skip + 4 * count),)

@@ -18,7 +18,7 @@ from wgpu_runtime.sizes import ceil_div
 Param: TypeAlias = int | float | tuple[int, ...]
 
 
-class Operand(NamedTuple):
+class KernelOperand(NamedTuple):
     """A tensor that a template reaches with `load_NAME(i)` and `store_NAME(i, v)`."""
 
     name: str
@@ -37,11 +37,11 @@ class Operand(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Kernel:
+class KernelKey:
     """A template with all that specialises it: the key of a pipeline. Equal ones are one object."""
 
     template: str
-    operands: tuple[Operand, ...]
+    operands: tuple[KernelOperand, ...]
     #: Each uniform's name and kind: "u32", "f32", or the length of a tuple.
     params: tuple[tuple[str, str | int], ...]
     constants: tuple[tuple[str, Hashable], ...]
@@ -49,7 +49,7 @@ class Kernel:
     reports_faults: bool
 
 
-_kernel = functools.cache(Kernel)
+_kernel = functools.cache(KernelKey)
 
 
 class Span(NamedTuple):
@@ -63,7 +63,7 @@ class Span(NamedTuple):
 class Dispatch(NamedTuple):
     """One run of a kernel, on memory that need not exist yet. `Gpu.bind` makes a command of it."""
 
-    #: A `Kernel`, or a user's, which has `pipeline(gpu, ranges)` and `refusal(error)`.
+    #: A `KernelKey`, or a user's, which has `pipeline(gpu, ranges)` and `refusal(error)`.
     kernel: Any
     spans: tuple[Span, ...]
     #: Padded to a multiple of ALIGNMENT.
@@ -79,7 +79,7 @@ class Dispatch(NamedTuple):
 def make_dispatch(
     template: str,
     groups: int,
-    operands: tuple[Operand, ...],
+    operands: tuple[KernelOperand, ...],
     firsts: Sequence[int],
     spans: tuple[Span, ...],
     params: Mapping[str, Param],
@@ -128,7 +128,7 @@ def _environment() -> jinja2.Environment:
     )
 
 
-def render(kernel: Kernel, target: Target) -> str:
+def render(kernel: KernelKey, target: Target) -> str:
     """The kernel's WGSL: its declarations, then its template."""
     names: dict[str, object] = {
         "operands": {operand.name: operand for operand in kernel.operands},

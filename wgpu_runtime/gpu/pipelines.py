@@ -10,7 +10,7 @@ from cachetools import FIFOCache, LRUCache
 from wgpu_runtime.errors import DeviceError
 from wgpu_runtime.gpu import native
 from wgpu_runtime.gpu.buffer import Buffer, Range
-from wgpu_runtime.gpu.kernel import Kernel, render
+from wgpu_runtime.gpu.kernel import KernelKey, render
 from wgpu_runtime.gpu.target import ALIGNMENT, MAX_PARAM_BYTES, Target
 from wgpu_runtime.sizes import round_up
 
@@ -53,7 +53,7 @@ class Pipelines:
         self._device = device
         self._uniforms = uniforms
         self._target = target
-        self._pipelines: dict[Kernel, Pipeline] = {}
+        self._pipelines: dict[KernelKey, Pipeline] = {}
         self._layouts: dict[BindGroupLayout, tuple[Any, Any]] = {}
         self._bind_groups = _BindGroups(_MAX_BIND_GROUPS)
         #: Users edit their kernels without end, so only the latest stay.
@@ -64,7 +64,7 @@ class Pipelines:
         self.pipelines_created = 0
         self.bind_groups_created = 0
 
-    def pipeline(self, kernel: Kernel) -> Pipeline:
+    def pipeline(self, kernel: KernelKey) -> Pipeline:
         found = self._pipelines.get(kernel)
         if found is None:
             found = self._pipelines[kernel] = self._compile(kernel)
@@ -76,7 +76,7 @@ class Pipelines:
             found = self._users_pipelines[key] = make()
         return found
 
-    def _compile(self, kernel: Kernel) -> Pipeline:
+    def _compile(self, kernel: KernelKey) -> Pipeline:
         access = dict(sorted((operand.binding, operand.read_only) for operand in kernel.operands))
         layout = BindGroupLayout((*access.values(), *[False] * kernel.reports_faults))
         source = render(kernel, self._target)

@@ -27,7 +27,7 @@ from wgpu_runtime.jit.calls import free_activations, run_model
 from wgpu_runtime.jit.graphs import build_model
 from wgpu_runtime.jit.guard_builder import GuardBuilder, hashes_by_value
 from wgpu_runtime.jit.guards import Guard
-from wgpu_runtime.jit.observing import Origin, origin_of
+from wgpu_runtime.jit.observing import CodeOrigin, origin_of
 from wgpu_runtime.memory import (
     Device,
     Tensor,
@@ -260,7 +260,7 @@ def _static_key(flat: Flat) -> Hashable:
                 "dicts."
             )
         # Equal objects share a trace, and neither `==` nor a dataclass's fields need cover all.
-        if (has_fields or hashes_by_value(kind)) and origin_of(kind.__module__) is Origin.USER:
+        if (has_fields or hashes_by_value(kind)) and origin_of(kind.__module__) is CodeOrigin.USER:
             states.append(getattr(value, "__dict__", None))
     return key_of((flat.treedef, states), _leaf_key)
 

@@ -40,7 +40,7 @@ from wgpu_runtime.jit.guards import (
     layout_guard,
     slot_of,
 )
-from wgpu_runtime.jit.observing import Origin, builtin_name, names_in, observe, origin_of
+from wgpu_runtime.jit.observing import CodeOrigin, builtin_name, names_in, observe, origin_of
 
 #: An object with attributes counts as so many items.
 _OBJECT_ITEMS = 4
@@ -95,7 +95,7 @@ class _Holder:
 
     value: Any
     place: _Place
-    origin: Origin
+    origin: CodeOrigin
     #: The attributes that it had when it was found, and those that are not yet watched.
     names: frozenset[str]
     unwatched: set[str]
@@ -105,7 +105,7 @@ class _Holder:
         owner, kind, is_private = self.place.owner, type(self.value), str(name).startswith("_")
         if is_private and issubclass(kind, enum.EnumType):
             owner = _Owner.LIBRARY_GLOBALS
-        elif self.origin is not Origin.USER and (is_private or kind is types.ModuleType):
+        elif self.origin is not CodeOrigin.USER and (is_private or kind is types.ModuleType):
             owner = max(owner, _Owner.LIBRARY_OBJECT)
         return _Place(f"{self.place.label[-_MAX_LABEL:]}.{name}", owner)
 
@@ -161,7 +161,7 @@ class GuardBuilder:
         if _IMPURE.fullmatch(name):
             self.effects.append(f"calls {name}")
 
-    def _enter(self, frame: types.FrameType, origin: Origin) -> None:
+    def _enter(self, frame: types.FrameType, origin: CodeOrigin) -> None:
         code, namespace = frame.f_code, frame.f_globals
         if (id(code), id(namespace)) in self._frames:
             return
@@ -174,9 +174,9 @@ class GuardBuilder:
             self._reflects |= names.reflects
         if "environ" in names.attributes | names.globals:
             self._pending.append((os.environ, _Place("os.environ")))
-        if origin is not Origin.STANDARD:
+        if origin is not CodeOrigin.STANDARD:
             self._namespaces.add(id(namespace))
-            owner = _Owner.USER if origin is Origin.USER else _Owner.LIBRARY_GLOBALS
+            owner = _Owner.USER if origin is CodeOrigin.USER else _Owner.LIBRARY_GLOBALS
             for name in sorted(names.globals):
                 if (id(namespace), name) not in self._globals:
                     self._globals.add((id(namespace), name))
@@ -225,26 +225,26 @@ class GuardBuilder:
         kind = type(value)  # `isinstance` would run a proxy's code.
         if issubclass(kind, types.ModuleType):
             origin = origin_of(vars(value).get("__name__"))
-            if origin in (Origin.USER, Origin.INSTALLED):
+            if origin in (CodeOrigin.USER, CodeOrigin.INSTALLED):
                 self._hold(value, place, origin)
             return
         if issubclass(kind, type):
             origin = origin_of(getattr(value, "__module__", None))
-            if origin is not Origin.IGNORED and not value.__flags__ & _IMMUTABLE_TYPE:
+            if origin is not CodeOrigin.IGNORED and not value.__flags__ & _IMMUTABLE_TYPE:
                 place = place._replace(label=value.__name__)
                 self._hold(value, place, origin)
                 self._pending += [(base, place) for base in (*value.__bases__, kind)]
             return
         is_function = kind is types.FunctionType
         origin = origin_of(value.__globals__.get("__name__") if is_function else kind.__module__)
-        if origin is Origin.IGNORED:  # Tensors have guards of their own, and models never change.
+        if origin is CodeOrigin.IGNORED:  # Tensors have their own guards; models never change.
             self._pending.append((_attributes_of(value).get("__wrapped__"), place))
             return
-        if not place.label and (origin is Origin.USER or not callable(value)):
+        if not place.label and (origin is CodeOrigin.USER or not callable(value)):
             place = _Place((value if is_function else kind).__name__)
-        if origin is Origin.USER:
+        if origin is CodeOrigin.USER:
             place = _Place(place.label)
-        if origin is not Origin.STANDARD or not hashes_by_value(kind):
+        if origin is not CodeOrigin.STANDARD or not hashes_by_value(kind):
             self._hold(value, place, origin)
             self._pending.append((kind, place))
         if is_function:
@@ -260,12 +260,12 @@ class GuardBuilder:
 
     def _visit_function(self, function: types.FunctionType) -> None:
         origin = origin_of(function.__globals__.get("__name__"))
-        if origin is not Origin.STANDARD:
+        if origin is not CodeOrigin.STANDARD:
             self._namespaces.add(id(function.__globals__))
         if id(function.__code__) not in self._ran:
             self._functions.setdefault(id(function.__code__), []).append(function)
             return
-        owner = _Owner.USER if origin is Origin.USER else _Owner.LIBRARY_GLOBALS
+        owner = _Owner.USER if origin is CodeOrigin.USER else _Owner.LIBRARY_GLOBALS
         for name in ("__code__", "__defaults__", "__kwdefaults__"):
             if getattr(function, name):
                 place = _Place(f"{function.__name__}.{name}", owner)
@@ -352,7 +352,7 @@ class GuardBuilder:
             )
             self._watches.append((place, guard))
 
-    def _hold(self, value: Any, place: _Place, origin: Origin) -> None:
+    def _hold(self, value: Any, place: _Place, origin: CodeOrigin) -> None:
         slots = {
             name: slot
             for base in type(value).__mro__
@@ -385,7 +385,7 @@ class GuardBuilder:
     def _is_reflected(self, holder: _Holder) -> bool:
         """Whether any of its attributes may be read, named or not."""
         if issubclass(type(holder.value), types.ModuleType | type):
-            return self._reflects and holder.origin is Origin.USER
+            return self._reflects and holder.origin is CodeOrigin.USER
         return self._reflects and holder.place.owner is not _Owner.LIBRARY_GLOBALS
 
     def _watch_attribute(self, holder: _Holder, name: str) -> None:

@@ -19,7 +19,7 @@ _REFLECTION = {"vars", "dir", "__dict__", "__getattribute__", "attrgetter", "met
 _LITERAL_NAME = re.compile(r"LOAD_\w+ (LOAD_ATTR )*LOAD_CONST (?=(LOAD_\w+ )?(PRE)?CALL )")
 
 
-class Origin(enum.Enum):
+class CodeOrigin(enum.Enum):
     USER = enum.auto()
     INSTALLED = enum.auto()
     #: Python's own library, and NumPy.
@@ -28,18 +28,18 @@ class Origin(enum.Enum):
 
 
 @functools.lru_cache(maxsize=4096)
-def origin_of(module: str | None) -> Origin:
+def origin_of(module: str | None) -> CodeOrigin:
     package = str(module).partition(".")[0]
     file = getattr(sys.modules.get(str(module)), "__file__", None) or ""
     if package in _IGNORED:
-        return Origin.IGNORED
+        return CodeOrigin.IGNORED
     if package in ("numpy", "ml_dtypes"):
-        return Origin.STANDARD
+        return CodeOrigin.STANDARD
     if package != "__main__" and ("site-packages" in file or "dist-packages" in file):
-        return Origin.INSTALLED
+        return CodeOrigin.INSTALLED
     is_shadowed = file.endswith(".py") and not file.startswith(sysconfig.get_path("stdlib"))
     is_standard = package in sys.stdlib_module_names and not is_shadowed
-    return Origin.STANDARD if is_standard else Origin.USER
+    return CodeOrigin.STANDARD if is_standard else CodeOrigin.USER
 
 
 class Names(NamedTuple):
@@ -83,7 +83,7 @@ def builtin_name(function: Any) -> str:
 
 def observe(
     call: Callable[[], Any],
-    on_frame: Callable[[FrameType, Origin], None],
+    on_frame: Callable[[FrameType, CodeOrigin], None],
     on_call: Callable[[str], None],
     namespaces: Container[int],
 ) -> tuple[Any, bool]:
@@ -102,11 +102,11 @@ def observe(
             is_paused = len(switches) % 2 == 1
             if not is_paused or id(frame.f_globals) in namespaces:
                 origin = origin_of(frame.f_globals.get("__name__"))
-                if is_paused or origin is Origin.IGNORED:
+                if is_paused or origin is CodeOrigin.IGNORED:
                     switches.append(frame)
-                if origin is not Origin.IGNORED:
+                if origin is not CodeOrigin.IGNORED:
                     on_frame(frame, origin)
-                if origin is Origin.STANDARD:
+                if origin is CodeOrigin.STANDARD:
                     on_call(f"{frame.f_globals['__name__']}.{frame.f_code.co_qualname}")
         elif event == "return":
             if switches and switches[-1] is frame:

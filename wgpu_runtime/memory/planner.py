@@ -32,14 +32,14 @@ class Request(NamedTuple):
     last: int
 
 
-class Placement(NamedTuple):
+class Position(NamedTuple):
     buffer: int
     offset: int
 
 
 class Layout(NamedTuple):
     buffer_sizes: tuple[int, ...]
-    placements: tuple[Placement, ...]
+    placements: tuple[Position, ...]
 
 
 def live_bytes(requests: Sequence[Request]) -> list[int]:
@@ -106,7 +106,7 @@ def _orders(
 
 def _place(requests: Sequence[Request], order: Sequence[int], max_buffer: int) -> Layout:
     sizes: list[int] = []
-    placements: dict[int, Placement] = {}
+    placements: dict[int, Position] = {}
     by_stretch: defaultdict[int, list[int]] = defaultdict(list)
     for index in order:
         nbytes, first, last = requests[index]
@@ -132,7 +132,7 @@ def _place(requests: Sequence[Request], order: Sequence[int], max_buffer: int) -
         if buffer == len(sizes):
             sizes.append(0)
         sizes[buffer] = max(sizes[buffer], offset + nbytes)
-        placements[index] = Placement(buffer, offset)
+        placements[index] = Position(buffer, offset)
         for stretch in stretches:
             by_stretch[stretch].append(index)
     return Layout(tuple(sizes), tuple(placements[index] for index in range(len(requests))))
@@ -140,7 +140,7 @@ def _place(requests: Sequence[Request], order: Sequence[int], max_buffer: int) -
 
 def _sweep(requests: Sequence[Request], max_buffer: int) -> Layout:
     heap = _Heap(max_buffer)
-    placements = [Placement(0, 0)] * len(requests)
+    placements = [Position(0, 0)] * len(requests)
     # At each step, what lives longest goes first, and so lies below what is soon freed.
     events = [(x.first, 0, -x.last, -x.nbytes, index) for index, x in enumerate(requests)]
     events += [(x.last, 1, 0, 0, index) for index, x in enumerate(requests)]
@@ -163,14 +163,14 @@ class _Heap:
         self._starting: dict[tuple[int, int], int] = {}
         self._ending: dict[tuple[int, int], int] = {}
 
-    def take(self, nbytes: int) -> Placement:
+    def take(self, nbytes: int) -> Position:
         found = bisect.bisect_left(self._gaps, (nbytes,))
         if found < len(self._gaps):
             length, buffer, offset = self._gaps[found]
             self._remove(length, buffer, offset)
             if length > nbytes:
                 self._add(length - nbytes, buffer, offset + nbytes)
-            return Placement(buffer, offset)
+            return Position(buffer, offset)
         # The longest gap at an end needs the least growth.
         options = []
         for buffer, size in enumerate(self.sizes):
@@ -184,7 +184,7 @@ class _Heap:
         if buffer == len(self.sizes):
             self.sizes.append(0)
         self.sizes[buffer] = max(self.sizes[buffer], offset + nbytes)
-        return Placement(buffer, offset)
+        return Position(buffer, offset)
 
     def free(self, buffer: int, offset: int, nbytes: int) -> None:
         """What lies beyond `max_buffer` serves no other request, so it makes no gap."""

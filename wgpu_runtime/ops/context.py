@@ -9,7 +9,7 @@ from wgpu_runtime.gpu import (
     ALIGNMENT,
     VECTOR_BYTES,
     Dispatch,
-    Operand,
+    KernelOperand,
     Param,
     Span,
     Target,
@@ -141,7 +141,9 @@ class Context:
             if data.nbytes > self.target.max_span:
                 span, read_only = self._span_of_large(view, views.values(), writes.values())
             binding = bindings.setdefault(span, len(bindings))
-            operands.append(Operand(name, view.dtype, lanes, name in writes, binding, read_only))
+            operands.append(
+                KernelOperand(name, view.dtype, lanes, name in writes, binding, read_only)
+            )
             firsts.append((view.offset - span.start // size) // lanes)
         spans = (*bindings, Span(FAULT_WORD)) if fault else tuple(bindings)
         self.dispatches.append(

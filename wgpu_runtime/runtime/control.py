@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from wgpu_runtime.compiler import Argument, Program, Step, Use
+from wgpu_runtime.compiler import Program, Step, StepInput, Use
 from wgpu_runtime.dtypes import STORABLE, Array
 from wgpu_runtime.ops import Body, Call, Runner, Value
 from wgpu_runtime.runtime.scope import Scope
@@ -29,7 +29,7 @@ def run_control(
 def _handed_on(scope: Scope, weights: Weights, name: str) -> Value:
     """A large constant is handed on from the device, and a small one from the host."""
     if name in scope.program.weights:
-        return weights.value(Argument(name, Use.DEVICE), scope.program.constants[name])
+        return weights.value(StepInput(name, Use.DEVICE), scope.program.constants[name])
     value = scope.get(name)
     return Value(value.host.copy()) if name in scope.shown and not value.spec else value
 

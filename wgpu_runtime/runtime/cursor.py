@@ -10,7 +10,7 @@ from wgpu_runtime.ops import RUN_COUNTER, Value
 from wgpu_runtime.runtime.arena import Arena
 from wgpu_runtime.runtime.plan import Plan, PlannedLayer
 from wgpu_runtime.runtime.prepared import Prepared
-from wgpu_runtime.runtime.record import Input, Signature, aliases_of, host_inputs, input_of
+from wgpu_runtime.runtime.record import InputSpec, Signature, aliases_of, host_inputs, input_of
 from wgpu_runtime.runtime.scope import Scope
 
 
@@ -60,7 +60,7 @@ class Cursor:
 
     def _gather(self, step: Step, layer: PlannedLayer | None) -> tuple[Signature, list[Any]]:
         scope, constants = self._scope, self._scope.program.constants
-        inputs: list[Input] = [None] * len(step.arguments)
+        inputs: list[InputSpec] = [None] * len(step.arguments)
         memories: list[Any] = [None] * len(inputs)
         weights = {}
         for at, argument in enumerate(step.arguments):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from wgpu_runtime.compiler import Argument
+from wgpu_runtime.compiler import StepInput
 from wgpu_runtime.dtypes import Array
 from wgpu_runtime.ops import Value
 from wgpu_runtime.runtime.record import Recording, Signature
@@ -45,7 +45,7 @@ class Plan:
     slot_of: Mapping[str, int]
     #: The external slots: those of the imports, the weights, and the exports that outlive the plan.
     imports: Mapping[int, str]
-    weights: Mapping[int, Argument]
+    weights: Mapping[int, StepInput]
     outputs: tuple[int, ...]
     #: The slots that the host fills before the first dispatch: from an import, or with an array.
     uploads: Mapping[int, str | Array]

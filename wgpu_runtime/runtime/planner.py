@@ -10,7 +10,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from wgpu_runtime.compiler import Argument, Program, Segment, Step, Use
+from wgpu_runtime.compiler import Program, Segment, Step, StepInput, Use
 from wgpu_runtime.dtypes import Array
 from wgpu_runtime.gpu import ALIGNMENT, Target
 from wgpu_runtime.memory import Request, check_size, plan_layout
@@ -18,7 +18,7 @@ from wgpu_runtime.ops import Call, Value
 from wgpu_runtime.pytrees import key_of
 from wgpu_runtime.runtime.plan import Plan, PlannedLayer, Slot
 from wgpu_runtime.runtime.record import (
-    Input,
+    InputSpec,
     Recording,
     Signature,
     aliases_of,
@@ -72,9 +72,9 @@ class Planner:
     ) -> None:
         self._segment, self._bindings, self._target = segment, bindings, target
         #: For each step: its inputs, as far as they are constants, and the position of each other.
-        self._fixed: list[list[Input]] = []
+        self._fixed: list[list[InputSpec]] = []
         self._variable: list[list[tuple[int, str, Use]]] = []
-        self._weights: list[list[tuple[int, Argument, int]]] = []
+        self._weights: list[list[tuple[int, StepInput, int]]] = []
         for step in segment.steps:
             self._fixed.append([None] * len(step.arguments))
             self._variable.append([])
@@ -109,7 +109,7 @@ class Planner:
         self._drafts = [draft, *self._drafts[: _MAX_DRAFTS - 1]]
         return draft.plan
 
-    def _inputs(self, position: int, values: Mapping[str, Value]) -> tuple[Input, ...]:
+    def _inputs(self, position: int, values: Mapping[str, Value]) -> tuple[InputSpec, ...]:
         inputs = self._fixed[position].copy()
         for at, name, use in self._variable[position]:
             inputs[at] = input_of(values[name], use)
@@ -135,7 +135,7 @@ class Planner:
         sizes: list[int] = []
         holders: Counter[int | None] = Counter()
         slot_of: dict[str, int] = {}
-        weights: dict[Argument, int] = {}
+        weights: dict[StepInput, int] = {}
         uploaded: dict[str, int] = {}
         users: dict[Any, list[int]] = defaultdict(list)
 

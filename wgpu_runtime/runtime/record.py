@@ -63,13 +63,13 @@ class ByShape(NamedTuple):
         return stand_in(self.shape, self.dtype)
 
 
-Input = TensorSpec | ByValue | ByShape | None
+InputSpec = TensorSpec | ByValue | ByShape | None
 
 
 class Signature(NamedTuple):
     """A layer's inputs, as its operator sees them. The other fields count their positions."""
 
-    inputs: tuple[Input, ...]
+    inputs: tuple[InputSpec, ...]
     #: For each input, the first that is in the same memory.
     aliases: tuple[int, ...]
     #: See `Context.may_overwrite` and `Context.grow`.
@@ -104,7 +104,7 @@ class Recording(NamedTuple):
         )
 
 
-def input_of(value: Value, use: Use) -> Input:
+def input_of(value: Value, use: Use) -> InputSpec:
     """A host value that is read on the device counts as the tensor that it will be there."""
     if use is Use.DEVICE:
         return value.spec or spec_of_upload(value.host)

@@ -4,12 +4,12 @@ import math
 import weakref
 from collections.abc import Hashable
 
-from wgpu_runtime.compiler import Argument, Program, Use
+from wgpu_runtime.compiler import Program, StepInput, Use
 from wgpu_runtime.gpu import LOCK, VECTOR_BYTES
 from wgpu_runtime.graph import Constant, byte_pieces
 from wgpu_runtime.memory import Allocation, Pool, allocate, pool_of
 from wgpu_runtime.ops import Value, dense_spec
-from wgpu_runtime.runtime.record import ByShape, ByValue, Input
+from wgpu_runtime.runtime.record import ByShape, ByValue, InputSpec
 from wgpu_runtime.sizes import round_up
 
 #: By device, constant and packing.
@@ -36,7 +36,7 @@ class Weights:
         for name, array in needed.items():
             constants[name].keep(array)
 
-    def input(self, argument: Argument, constant: Constant) -> Input:
+    def input(self, argument: StepInput, constant: Constant) -> InputSpec:
         if argument.use is Use.DEVICE:
             return self.value(argument, constant).spec
         if argument.use is Use.SHAPE:
@@ -45,7 +45,7 @@ class Weights:
             self._by_value[constant] = ByValue(constant)
         return self._by_value[constant]
 
-    def value(self, argument: Argument, constant: Constant) -> Value:
+    def value(self, argument: StepInput, constant: Constant) -> Value:
         """The constant on the device, uploaded at its first use."""
         packing = argument.packing
         value = self._values.get(key := (constant.key, packing))
@@ -63,7 +63,7 @@ class Weights:
         return value
 
     def _upload(
-        self, pool: Pool, argument: Argument, constant: Constant, nbytes: int
+        self, pool: Pool, argument: StepInput, constant: Constant, nbytes: int
     ) -> Allocation:
         key, label = (pool.gpu, constant.key, argument.packing), f"The weight {argument.name!r}"
         data = _uploads.get(key)
