@@ -188,6 +188,12 @@ def _(it):
     )
 
 
+@rule("Erf Gelu")
+def _(it):
+    """Both oracles compute the error function of float64 in float32."""
+    return not difference(it.ours, it.theirs, 1e-6)
+
+
 @rule("Celu")
 def _(it):
     """An alpha of 0 divides by 0."""

@@ -24,6 +24,7 @@ _ORACLE_SECONDS = 2
 #: A Loop may be endless by its own terms, so it first gets only this long.
 _LOOP_SECONDS = 2
 _HALF_TOLERANCE = 1e-2
+_NARROWED = 1e-5
 
 
 class Judge:
@@ -152,7 +153,9 @@ class Judge:
                     x.astype(y.dtype) if isinstance(x, np.ndarray) else x
                     for x, y in zip(third, ours, strict=True)
                 ]
-            if not difference(ours, third, tolerance):
+            # It ran in float32, which may only settle a gross dispute with the reference.
+            is_gross = _why(first) and (_why(second) or difference(ours, second, _NARROWED))
+            if not difference(ours, third, max(tolerance, _NARROWED) if is_gross else tolerance):
                 return Verdict(Outcome.EXCUSED, "ONNX Runtime agrees in a type that it does better")
         if _why(first):
             theirs = second if _why(third) else third
