@@ -74,6 +74,8 @@ class Dispatch(NamedTuple):
     title: str = ""
     #: The very objects that the operator gave, by which the tuner knows its variants again.
     constants: tuple[tuple[str, Hashable], ...] = ()
+    #: Its share of the layer's arithmetic, by the textbook: 2·M·N·K for a product. 0 for a user's.
+    flops: int = 0
 
 
 def make_dispatch(
@@ -86,6 +88,7 @@ def make_dispatch(
     constants: Mapping[str, Hashable],
     fault: str | None = None,
     title: str = "",
+    flops: int = 0,
 ) -> Dispatch:
     """`firsts` has the index of each operand's first element within its binding."""
     y = ceil_div(groups, MAX_GROUPS_PER_AXIS)
@@ -111,7 +114,7 @@ def make_dispatch(
     uniforms = struct.pack(packing, *[word & 0xFFFFFFFF for word in words])
     given = tuple(constants.items())
     kernel = _kernel(template, operands, tuple(layout), given, fault is not None)
-    return Dispatch(kernel, spans, uniforms, (x, y, 1), fault, title, given)
+    return Dispatch(kernel, spans, uniforms, (x, y, 1), fault, title, given, flops)
 
 
 @functools.cache

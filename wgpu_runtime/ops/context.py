@@ -121,6 +121,7 @@ class Context:
         *,
         vectors: Collection[str] = (),
         fault: str | None = None,
+        flops: int | None = None,
         **constants: Hashable,
     ) -> None:
         """Run `groups` workgroups of shaders/TEMPLATE.wgsl.
@@ -128,9 +129,14 @@ class Context:
         Index 0 of an operand is its view's first element; strides are for `params` to pass.
         Operands named in `vectors` are indexed in fours. `constants` go to the template, and each
         new value compiles a pipeline. `fault` describes what `report_fault()` means.
+
+        `flops` is the textbook count of its arithmetic, by default one for each result. A kernel
+        that loops over much must give it, since long work is cut up by that count.
         """
         if not groups:
             return
+        if flops is None:
+            flops = max([view.size for view in writes.values()], default=0)
         views = {**reads, **writes}
         bindings: dict[Span, int] = {}
         operands, firsts = [], []
@@ -157,8 +163,17 @@ class Context:
                 constants,
                 fault,
                 self.title,
+                flops,
             )
         )
+
+    def recount(self, first: int, flops: int) -> None:
+        """Share out the textbook's `flops` among the dispatches from `first` on, by their own."""
+        counted = sum(x.flops for x in self.dispatches[first:])
+        for at, dispatch in enumerate(self.dispatches[first:], first):
+            share = flops * dispatch.flops // max(counted, 1)
+            self.dispatches[at] = dispatch._replace(flops=share)
+            flops, counted = flops - share, counted - dispatch.flops
 
     def _span_of_large(
         self, view: View, views: Collection[View], written: Collection[View]

@@ -94,6 +94,10 @@ class Recording(NamedTuple):
     #: Those of RUN_COUNTER and FAULT_WORD that it binds.
     run_memories: frozenset[int]
 
+    @property
+    def flops(self) -> int:
+        return sum(dispatch.flops for dispatch in self.dispatches)
+
     def has_structure_of(self, other: "Recording") -> bool:
         """Whether all tensors would have the same lifetimes with the one as with the other."""
         uploads = [[number for number, _ in each.uploads] for each in (self, other)]

@@ -114,6 +114,7 @@ def _dispatch(
         {"y": views["y"]},
         params,
         vectors=("q", "k", "v", "y"),
+        flops=2 * math.prod(batch) * queries * keys * (size + value_size),
         tile=tile,
         key_vectors=size // 4,
         value_vectors=value_size // 4,

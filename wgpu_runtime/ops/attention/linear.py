@@ -79,6 +79,10 @@ def linear_attention(
     for start in range(0, length, tokens):
         stretch = {"start": start, "stop": min(start + tokens, length)}
         groups = ceil_div(batch * heads * width, THREADS)
-        ctx.dispatch("attention/linear", groups, reads, writes, params | stretch, sharers=group)
+        # For each token, the state is updated, and read by each query and by the delta rule.
+        flops = 2 * state.size * (stretch["stop"] - start) * (1 + group + (beta is not None))
+        ctx.dispatch(
+            "attention/linear", groups, reads, writes, params | stretch, flops=flops, sharers=group
+        )
     history = [writes["states"]] if "states" in writes else []
     return [merge_heads(ctx, y), compute(ctx, cast(state, dtype)), *history]

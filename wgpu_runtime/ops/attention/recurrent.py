@@ -260,6 +260,7 @@ def _run_steps(
                 {**params, "step": step},
                 vectors=["r"] * (lanes == 4),
                 fault=fault if "integers" in reads else None,
+                flops=2 * batch * reads["r"].size // len(phases),
                 team=team,
                 phase=phase,
                 activations=tuple(function.code for function in functions),

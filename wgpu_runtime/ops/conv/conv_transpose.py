@@ -201,6 +201,7 @@ def _overlap_add(
         {"y": out},
         params,
         vectors=["x", "y", *vector_names(modes)] if lanes == 4 else (),
+        flops=x.size,
         formula=epilogue.code,
         modes=modes,
         order=order,

@@ -232,6 +232,7 @@ def _depthwise(
         {"y": out},
         params,
         vectors=["x", "w", "y", *vector_names(modes)] if lanes == 4 else (),
+        flops=2 * out.size * math.prod(window.kernel),
         formula=epilogue.code,
         modes=modes,
         block=block,

@@ -88,6 +88,7 @@ def _pool(
             dict(zip(("y", "indices"), targets, strict=False)),
             params,
             vectors=layout.vectors,
+            flops=targets[0].size * math.prod(window.kernel),
             mode=mode,
             order=order,
         )

@@ -54,6 +54,7 @@ def convolve(
 ) -> None:
     """`w` is [1, panels, 9 × channels, width]. `results` are the output, then the extras."""
     out, *extras = results
+    first = len(ctx.dispatches)
     channels, filters, (_, panels, _, width) = x.shape[1], out.shape[1], w.shape
     weights = ctx.empty((16, panels, channels, width), FLOAT32)
     count = weights.size // 16 // 4
@@ -98,3 +99,4 @@ def convolve(
             formula=epilogue.code,
             modes=modes,
         )
+    ctx.recount(first, 2 * out.size * 9 * channels)

@@ -169,6 +169,7 @@ def dispatch_formula(
             {"y": target},
             params,
             vectors=vector_names(modes) + ["y"] * (lanes == 4),
+            flops=target.size if compiled.code.lines else 0,  # A copy computes nothing.
             formula=compiled.code,
             modes=modes,
         )

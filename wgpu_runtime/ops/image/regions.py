@@ -128,6 +128,7 @@ def _pool_regions(
             params,
             vectors=layout.vectors,
             fault=f"{fault}. Check the regions.",
+            flops=None,
             order=order,
             **constants,
         )

@@ -249,6 +249,7 @@ def _dispatch(
         {"y": out},
         params,
         vectors=("x", "y") if lanes == 4 else (),
+        flops=2 * out.size * math.prod(widths) if max(widths) > 1 else 0,
         axes=tuple(order.index(axis) for axis in resized),
         taps=tuple(width if width <= _MOST_UNROLLED else 0 for width in widths),
         is_nearest=max(widths) == 1,

@@ -40,7 +40,9 @@ def for_each(
 ) -> None:
     """Dispatch a kernel that has one thread for each of `count` items."""
     groups, params = ceil_div(count, THREADS), {"count": count, **params}
-    ctx.dispatch(template, groups, reads, writes, params, vectors=(), fault=None, **constants)
+    ctx.dispatch(
+        template, groups, reads, writes, params, vectors=(), fault=None, flops=None, **constants
+    )
 
 
 def empty_up_to(ctx: Context, shape: Shape, dtype: DType, most: int) -> View:

@@ -29,5 +29,6 @@ def determinant(ctx: Context, x: View) -> View:
     views = [reshape(ctx, scratch, (out.size, n * n)), reshape(ctx, out, (out.size, 1))]
     for matrices, results in pieces(views, ctx.target.max_span, axes=1):
         writes, params = {"a": matrices, "y": results}, {"rows": results.size, "n": n}
-        ctx.dispatch("linalg/determinant", team.groups(results.size), {}, writes, params, team=team)
+        groups, flops = team.groups(results.size), results.size * 2 * n**3 // 3
+        ctx.dispatch("linalg/determinant", groups, {}, writes, params, flops=flops, team=team)
     return out

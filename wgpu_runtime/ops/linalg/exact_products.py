@@ -69,6 +69,7 @@ def multiply_exactly(
         {**params, **slicing, "count": slices * threads, "tiles": tiles},
         vectors=(),
         fault=None,
+        flops=2 * out.size * k,
         multiply_add=compile_formula(Formula.over(_multiply_add, 3), (a.dtype,) * 3).code,
         formula=formula.code,
         **constants,

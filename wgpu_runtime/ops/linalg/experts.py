@@ -54,6 +54,7 @@ def grouped_matmul(
             {"y": out},
             {**params, "first": first, "present": part.shape[0]},
             fault=beyond,
+            flops=2 * out.size * depth * part.shape[0] // groups,
             team=team,
         )
     return out

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wgpu_runtime.dtypes import FLOAT64, Array, Shape
+from wgpu_runtime.dtypes import FLOAT32, FLOAT64, Array, Shape
 from wgpu_runtime.gpu import Param
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.formula import IDENTITY, CompiledFormula, Formula, compile_formula
@@ -104,6 +104,13 @@ def multiply_matrices(
     params = {"a_row": row_stride, "a_step": k_stride}
     left = LeftOperand(a, "rows_of_matrix", has_vectors, tuple(batch_strides), params)
     multiply(ctx, left, a.shape[-1], b, b_format, out, epilogue, extras)
+
+
+def multiply_by_weights(ctx: Context, m: int, n: int, k: int) -> None:
+    """A layer's float32 product on operands of its own, for timing. The result is the last."""
+    a, b, out = (ctx.empty(shape, FLOAT32) for shape in ((m, k), panel_shape(k, n), (m, n)))
+    plain = compile_formula(IDENTITY, (FLOAT32,))
+    multiply_matrices(ctx, a, b, MatrixFormat(packed=True), out, plain, ())
 
 
 def _is_too_deep(ctx: Context, a: View, b: View) -> bool:
@@ -209,6 +216,7 @@ def multiply(
         params,
         vectors=vectors + ["y"] * (n % 4 == 0 and out.has_vectors()),
         fault=None,
+        flops=2 * out.size * k,
         formula=epilogue.code,
         tile=tile,
         encoding=b_format.encoding,

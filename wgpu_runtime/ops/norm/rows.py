@@ -64,6 +64,7 @@ def over_rows(
             {"rows": source.shape[0], "items": items, **params},
             vectors=("x", "y", *shared) if lanes == 4 else (),
             fault=None,
+            flops=5 * source.size,
             team=team,
             **constants,
         )

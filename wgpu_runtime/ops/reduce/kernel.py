@@ -187,6 +187,7 @@ def _dispatch(
         {"y": out},
         params,
         vectors=("x",) if lanes == 4 else (),
+        flops=x.size,
         team=team,
         chunk_axis=chunk_axis,
         formulas=tuple((name, formula.code) for name, formula in formulas.items()),
