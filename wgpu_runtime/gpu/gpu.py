@@ -1,6 +1,7 @@
 """An open wgpu device with its queue and caches."""
 
 import asyncio
+import contextlib
 import os
 import time
 import weakref
@@ -111,17 +112,32 @@ class Gpu:
                 f"that are no longer needed, or use smaller inputs. wgpu said: {error}"
             ) from error
 
+    @contextlib.contextmanager
+    def scratch(self, nbytes: int) -> Iterator[Range]:
+        """Storage for a measurement, which no statistic or trace counts."""
+        with LOCK:
+            self.check()
+            buffer = Buffer(self.allocate(nbytes, _STORAGE), nbytes, mappable=False)
+        try:
+            yield Range(buffer, 0, nbytes)
+        finally:
+            with LOCK:
+                self._destroy(buffer)
+
+    def _destroy(self, buffer: Buffer) -> None:
+        if self.lifetime.is_alive():
+            self._queue.let_go_of(buffer)
+        self.pipelines.forget(buffer)
+        buffer.destroy()
+
     def destroy_buffer(self, buffer: Buffer) -> None:
         if self.lifetime.process != os.getpid():
             return
         with LOCK:
             if self.lifetime.disposed:
                 return
-            if self.lifetime.is_alive():
-                self._queue.let_go_of(buffer)
-            self.pipelines.forget(buffer)
+            self._destroy(buffer)
             self.lifetime.buffers.remove(buffer)
-            buffer.destroy()
             self.allocated_bytes -= buffer.nbytes
             if observers:
                 notify("destroyed", buffer)

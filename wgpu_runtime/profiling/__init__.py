@@ -5,6 +5,7 @@ from wgpu_runtime.profiling.comparison import Comparison, Difference, verdict_of
 from wgpu_runtime.profiling.digests import digest, is_numeric, statistics
 from wgpu_runtime.profiling.lifetimes import title_of
 from wgpu_runtime.profiling.planning import known_layouts, plan
+from wgpu_runtime.profiling.rates import Rates, measure_rates
 from wgpu_runtime.profiling.trace import (
     Trace,
     TracedTensor,
