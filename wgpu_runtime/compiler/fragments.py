@@ -34,9 +34,12 @@ def add_nodes(
     nodes: Sequence[onnx.NodeProto],
     given: Sequence[str],
     origin: Origin,
-    sources: tuple[str, ...],
+    sources: tuple[str, ...] = (),
 ) -> list[Layer]:
-    """The nodes as sorted layers that read `given`. The graph gains their constants and types."""
+    """The nodes as sorted layers that read `given`. The graph gains their constants and types.
+
+    They stand for the ONNX nodes `sources`, or else each for itself.
+    """
     literals = dict(constant_value(node, origin) for node in nodes if is_constant(node))
     graph.constants.update((name, literal(array)) for name, array in literals.items())
     known = dict.fromkeys([*given, *literals])
@@ -48,7 +51,7 @@ def add_nodes(
         if not onnx_type(graph.type_of(name)).WhichOneof("value"):
             graph.types[name] = info
     graph.types.update((name, graph.type_of(name)) for name in literals)
-    return [dataclasses.replace(layer, sources=sources) for layer in layers]
+    return [dataclasses.replace(layer, sources=sources or layer.sources) for layer in layers]
 
 
 def _small_values(graph: Graph, names: Mapping[str, None]) -> dict[str, Array]:

@@ -13,6 +13,8 @@ from wgpu_runtime.graph import (
     Origin,
     TensorInfo,
     body_input_types,
+    body_node_name,
+    body_prefix,
     captures_of,
     info_from_onnx,
     onnx_type,
@@ -26,7 +28,7 @@ def open_subgraph(graph: Graph, layer: Layer, attribute: str, outputs: Sequence[
 
     `outputs` names its results, for a branch that is inlined in place of its If.
     """
-    prefix = f"{layer.name}/{attribute}/"
+    prefix = body_prefix(layer.name, attribute)
     origin = Origin(f"the subgraph {prefix[:-1]!r}")
     proto = _renamed(graph, layer.attributes[attribute], prefix)
     body = copy.copy(graph)
@@ -47,9 +49,9 @@ def open_subgraph(graph: Graph, layer: Layer, attribute: str, outputs: Sequence[
             proto.node.append(helper.make_node("Identity", [output.name], [name]))
         names.append(name or output.name)
     for index, node in enumerate(proto.node):
-        node.name = prefix + (node.name or f"{node.op_type}_{index}")
+        node.name = body_node_name(prefix, node, index)
     given_names = [*body.inputs, *weights, *captures_of(layer)]
-    body.layers = add_nodes(body, proto.node, given_names, origin, layer.sources)
+    body.layers = add_nodes(body, proto.node, given_names, origin)
     body.outputs = tuple(names)
     body.declared_outputs = tuple(
         _best_type(graph.type_of(name), output)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from wgpu_runtime.compiler.graph import Placement
 from wgpu_runtime.compiler.program import Options, compile_program
 from wgpu_runtime.errors import UnsupportedError, node_reasons
-from wgpu_runtime.graph import Model, operator_name
+from wgpu_runtime.graph import Model, named_nodes, node_of, operator_name
 
 
 class Support(NamedTuple):
@@ -19,7 +19,7 @@ class Support(NamedTuple):
 
 
 def operator_support(model: Model) -> list[Support]:
-    """One entry for each of `model.layers`."""
+    """One entry for each of `model.layers`, and then for each node of their subgraphs."""
     options = Options(on_gpu=True, host_fallback=True, optimize=True, precision="float32")
     found: dict[str, tuple[str, str]] = {}
     try:
@@ -36,4 +36,8 @@ def operator_support(model: Model) -> list[Support]:
         ):
             entry = places[step.placement], program.host_reasons.get(step.layer, "")
             found.update(dict.fromkeys(step.layer.sources, entry))
-    return [Support(operator_name(x), *found.get(x.name, default)) for x in model.layers]
+    operators = [(x.name, operator_name(x)) for x in model.layers]
+    for layer in model.layers:
+        inner = named_nodes(layer.name, node) if (node := node_of(layer)) else ()
+        operators += [(name, f"{x.domain}.{x.op_type}".lstrip(".")) for name, x, _ in inner]
+    return [Support(operator, *found.get(name, default)) for name, operator in operators]

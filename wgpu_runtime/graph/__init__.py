@@ -25,6 +25,9 @@ from wgpu_runtime.graph.literals import constant_value, is_constant
 from wgpu_runtime.graph.loader import assemble, load, overriding
 from wgpu_runtime.graph.model import Model, ModelData, check_model, model_data, settled
 from wgpu_runtime.graph.nodes import (
+    body_node_name,
+    body_prefix,
+    named_nodes,
     nested_nodes,
     rename_shadows,
     rename_values,

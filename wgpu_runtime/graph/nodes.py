@@ -36,6 +36,24 @@ def nested_nodes(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
         stack += [inner for graph in subgraphs(top) for inner in graph.node]
 
 
+def body_prefix(owner: str, attribute: str) -> str:
+    """What the names within a subgraph start with, such as "decode/body/"."""
+    return f"{owner}/{attribute}/"
+
+
+def body_node_name(prefix: str, node: onnx.NodeProto, index: int) -> str:
+    return prefix + (node.name or f"{node.op_type}_{index}")
+
+
+def named_nodes(name: str, node: onnx.NodeProto) -> Iterator[tuple[str, onnx.NodeProto, str]]:
+    """The nodes of its subgraphs, outer ones first, each with its qualified name and its prefix."""
+    for attribute in node.attribute:
+        prefix = body_prefix(name, attribute.name)
+        for index, inner in enumerate(attribute.g.node):
+            yield (qualified := body_node_name(prefix, inner, index)), inner, prefix
+            yield from named_nodes(qualified, inner)
+
+
 def defined_names(graph: onnx.GraphProto) -> Iterator[str]:
     """The values that the graph defines, not counting those of its subgraphs."""
     yield from (value.name for value in (*graph.input, *graph.initializer))

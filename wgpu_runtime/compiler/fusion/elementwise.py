@@ -113,9 +113,8 @@ def _with_epilogue(graph: Graph, producer: Layer, group: _Group) -> Layer:
     assert operator is not None
     result = producer.outputs[0]
     extras = [name for name in group.inputs if name != result]
-    # The parts of one node, such as a Gemm's product and bias, have no rounding between them. In a
-    # subgraph, all layers have the same source.
-    is_one_node = producer.sources == group.layers[0].sources and not graph.declared_outputs
+    # The parts of one node, such as a Gemm's product and bias, have no rounding between them.
+    is_one_node = producer.sources == group.layers[0].sources
     formula = _formula(graph, group.layers, [result, *extras], "" if is_one_node else result)
     return dataclasses.replace(
         producer,
