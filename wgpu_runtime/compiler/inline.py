@@ -8,7 +8,7 @@ import numpy as np
 from wgpu_runtime.compiler.step import Step, StepInput, Use
 from wgpu_runtime.dtypes import Array, stand_in
 from wgpu_runtime.errors import InputError, UnsupportedError
-from wgpu_runtime.ops import Context, Packed, View
+from wgpu_runtime.ops import Context, Packed, Part, TensorSpec, View
 
 if TYPE_CHECKING:
     from wgpu_runtime.compiler.program import Program
@@ -74,9 +74,21 @@ class _Inlined:
         ctx = self._ctx
         outer = ctx.opset, ctx.output_count, ctx.prefers_dense, ctx.title, ctx.overwritable
         for step in self._program.steps:
+            self._begin_part(step)
             self._run_step(step, prefers_dense=outer[2])
+        self._begin_part(self._program)
         ctx.opset, ctx.output_count, ctx.prefers_dense, ctx.title, ctx.overwritable = outer
         return list(map(self._result, self._program.outputs))
+
+    def _begin_part(self, marker: "Step | Program") -> None:
+        if not self._title:  # A user's operator stays one layer.
+            ctx = self._ctx
+            ctx.parts.append(Part(marker, len(ctx.dispatches), len(ctx.allocated)))
+
+    def _note(self, name: str, view: View) -> None:
+        if name and not self._title:
+            part, value = self._ctx.parts.pop(), (name, TensorSpec.of(view), view.data.number)
+            self._ctx.parts.append(part._replace(values=(*part.values, value)))
 
     def _result(self, name: str) -> View | Array:
         """From the host if it is there: a value that derives from shapes may shape later work."""
@@ -102,6 +114,8 @@ class _Inlined:
             raise error if self._title else step.explain(error, inputs) from error.__cause__
         for name, result in zip(step.layer.outputs, results, strict=False):
             known[StepInput(name, Use.DEVICE if isinstance(result, View) else Use.HOST)] = result
+            if isinstance(result, View):
+                self._note(name, result)
         for key in [key for key in known if key.name in step.dying]:
             del known[key]
 
@@ -120,4 +134,5 @@ class _Inlined:
         if packing:
             view = Packed(view.data, view.dtype, view.shape, view.strides, 0, array.shape)
         known[argument] = view
+        self._note(name, view)
         return view

@@ -25,6 +25,7 @@ from wgpu_runtime.gpu.observers import notify, observers
 from wgpu_runtime.gpu.pipelines import BindGroupLayout, Pipeline
 from wgpu_runtime.gpu.queue import BoundDispatch, Clear, Copy
 from wgpu_runtime.gpu.shared import RENDER_USAGE, SharedBuffer, owner_of_buffer
+from wgpu_runtime.gpu.stopwatch import stopwatch
 from wgpu_runtime.gpu.target import (
     ALIGNMENT,
     BASELINE_LIMITS,

@@ -21,6 +21,7 @@ from wgpu_runtime.gpu.observers import notify, observers
 from wgpu_runtime.gpu.pipelines import Pipelines
 from wgpu_runtime.gpu.queue import BoundDispatch, Command, Queue, TimedDispatch, uniform_bytes
 from wgpu_runtime.gpu.shared import SharedBuffer, SharedBuffers
+from wgpu_runtime.gpu.stopwatch import counts_as
 from wgpu_runtime.gpu.target import ALIGNMENT, MIB
 from wgpu_runtime.gpu.timing import Lap
 from wgpu_runtime.sizes import ceil_div, format_bytes
@@ -285,6 +286,7 @@ class Gpu:
             self._staged_bytes = 0
         return signal.done
 
+    @counts_as("waits")
     def wait(self, signal: native.Signal) -> None:
         for pause in self._pauses(lambda: self.poll(signal)):
             if pause:

@@ -76,6 +76,8 @@ class Dispatch(NamedTuple):
     constants: tuple[tuple[str, Hashable], ...] = ()
     #: Its share of the layer's arithmetic, by the textbook: 2·M·N·K for a product. 0 for a user's.
     flops: int = 0
+    #: The first element and the bytes of each of the kernel's operands. Empty for a user's.
+    extents: tuple[tuple[int, int], ...] = ()
 
 
 def make_dispatch(
@@ -89,6 +91,7 @@ def make_dispatch(
     fault: str | None = None,
     title: str = "",
     flops: int = 0,
+    extents: tuple[tuple[int, int], ...] = (),
 ) -> Dispatch:
     """`firsts` has the index of each operand's first element within its binding."""
     y = ceil_div(groups, MAX_GROUPS_PER_AXIS)
@@ -114,7 +117,7 @@ def make_dispatch(
     uniforms = struct.pack(packing, *[word & 0xFFFFFFFF for word in words])
     given = tuple(constants.items())
     kernel = _kernel(template, operands, tuple(layout), given, fault is not None)
-    return Dispatch(kernel, spans, uniforms, (x, y, 1), fault, title, given, flops)
+    return Dispatch(kernel, spans, uniforms, (x, y, 1), fault, title, given, flops, extents)
 
 
 @functools.cache

@@ -15,6 +15,7 @@ import wgpu
 from wgpu.backends.wgpu_native import _api, ffi, lib
 
 from wgpu_runtime.dtypes import Array
+from wgpu_runtime.gpu.stopwatch import counts_as
 
 WgpuError: type[Exception] = wgpu.GPUError
 
@@ -67,6 +68,7 @@ def map_for_reading(buffer: Any, size: int) -> Signal:
     return signal
 
 
+@counts_as("transfers")
 def copy_mapped(buffer: Any, size: int) -> Array:
     pointer = _api.libf.wgpuBufferGetMappedRange(buffer._internal, 0, size)
     return np.frombuffer(ffi.buffer(pointer, size), np.uint8).copy()
@@ -116,11 +118,15 @@ def _create_shader(device: Any, source: str, checks: int | None) -> Any:
     return _api.GPUShaderModule("", handle, device)
 
 
+@counts_as("transfers")
 def write(device: Any, buffer: Any, offset: int, data: Array | bytes) -> None:
     """`data` is contiguous bytes."""
     source = ffi.from_buffer(data)
     queue = device.queue._internal
     _api.libf.wgpuQueueWriteBuffer(queue, buffer._internal, offset, source, len(source))
+
+
+_queue_submit = counts_as("submits")(lib.wgpuQueueSubmit)
 
 
 def submit(device: Any, encode: Callable[[Any], object]) -> None:
@@ -132,7 +138,7 @@ def submit(device: Any, encode: Callable[[Any], object]) -> None:
         commands = _api.libf.wgpuCommandEncoderFinish(encoder, ffi.NULL)
     finally:
         lib.wgpuCommandEncoderRelease(encoder)
-    lib.wgpuQueueSubmit(device.queue._internal, 1, [commands])
+    _queue_submit(device.queue._internal, 1, [commands])
     lib.wgpuCommandBufferRelease(commands)
 
 

@@ -4,11 +4,12 @@ from typing import Any
 
 from wgpu_runtime.gpu.lock import LOCK
 
-#: Each has a method for every event. See profiling/journal.py.
+#: Each has a method for every event that it wants. profiling/journal.py has most.
 observers: list[Any] = []
 
 
 def notify(event: str, *details: object) -> None:
     with LOCK:
         for observer in observers:
-            getattr(observer, event)(*details)
+            if method := getattr(observer, event, None):
+                method(*details)

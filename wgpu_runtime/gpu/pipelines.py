@@ -11,6 +11,7 @@ from wgpu_runtime.errors import DeviceError
 from wgpu_runtime.gpu import native
 from wgpu_runtime.gpu.buffer import Buffer, Range
 from wgpu_runtime.gpu.kernel import KernelKey, render
+from wgpu_runtime.gpu.observers import notify, observers
 from wgpu_runtime.gpu.target import ALIGNMENT, MAX_PARAM_BYTES, Target
 from wgpu_runtime.sizes import round_up
 
@@ -93,6 +94,8 @@ class Pipelines:
         whole = self._layout(layout)[1]
         handle = self._device.create_compute_pipeline(label=label, layout=whole, compute=stage)
         self.pipelines_created += 1
+        if observers:
+            notify("compiled")
         return Pipeline(handle, layout)
 
     def _layout(self, layout: BindGroupLayout) -> tuple[Any, Any]:

@@ -4,7 +4,7 @@ import importlib
 import pkgutil
 
 from wgpu_runtime.ops import registry
-from wgpu_runtime.ops.context import FAULT_WORD, RUN_COUNTER, Context
+from wgpu_runtime.ops.context import FAULT_WORD, RUN_COUNTER, Context, Part
 from wgpu_runtime.ops.control.runner import CONTROLS, Body, Control, Runner
 from wgpu_runtime.ops.conv.convolution import is_depthwise
 from wgpu_runtime.ops.elementwise.casts import cast_formula

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from wgpu_runtime.dtypes import UINT32, Array, DType
 from wgpu_runtime.errors import UnsupportedError
@@ -16,7 +17,7 @@ from wgpu_runtime.gpu import (
     make_dispatch,
 )
 from wgpu_runtime.memory import check_size
-from wgpu_runtime.ops.view import Memory, View, dense_strides
+from wgpu_runtime.ops.view import Memory, TensorSpec, View, dense_strides
 from wgpu_runtime.sizes import format_bytes, round_up
 
 #: The numbers of the two memories that belong to the run, and not to a layer.
@@ -24,6 +25,18 @@ RUN_COUNTER, FAULT_WORD = -2, -1
 #: State that outgrows its memory moves to one this much larger, so that it seldom moves.
 _GROWTH = 1.5
 _LEAST_ROWS = 16
+
+
+class Part(NamedTuple):
+    """A stretch of an If that is recorded as one layer, which a trace shows as a layer itself."""
+
+    #: The `Step` of a branch that starts here, or the `Program` of a branch that has just ended.
+    marker: Any
+    #: How many dispatches and allocations came before it.
+    dispatches: int
+    allocations: int
+    #: The values that it makes on the device, each with the number of its memory.
+    values: tuple[tuple[str, TensorSpec, int], ...] = ()
 
 
 class Context:
@@ -46,6 +59,7 @@ class Context:
         self.target = target
         self.dispatches: list[Dispatch] = []
         self.allocated: list[View] = []
+        self.parts: list[Part] = []
         #: By the number of their memory.
         self.uploads: dict[int, Array] = {}
         #: The inputs' memories that may be written over or appended to, and those that were.
@@ -164,6 +178,7 @@ class Context:
                 fault,
                 self.title,
                 flops,
+                tuple([(view.offset, view.distinct_bytes) for view in views.values()]),
             )
         )
 

@@ -5,6 +5,7 @@ strides. So a convolution can leave its result channels-last without any layout 
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -102,6 +103,11 @@ class View:
     def span_bytes(self) -> int:
         low, high = self.extent()
         return (high - low) * self.dtype.itemsize
+
+    @property
+    def distinct_bytes(self) -> int:
+        """Of its elements, with those that a broadcast repeats counted once."""
+        return math.prod(itertools.compress(self.shape, self.strides)) * self.dtype.itemsize
 
     def has_vectors(self, axis: int = -1) -> bool:
         """Whether `axis` is contiguous, with every run along it starting on a multiple of 4."""

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from wgpu_runtime.compiler import Program, Step, StepInput, Use
 from wgpu_runtime.dtypes import STORABLE, Array
+from wgpu_runtime.gpu import notify, observers
 from wgpu_runtime.ops import Body, Call, Runner, Value
 from wgpu_runtime.runtime.scope import Scope
 from wgpu_runtime.runtime.weights import Weights
@@ -72,5 +73,9 @@ class _Body(Body):
             scope.values[name] = (
                 outer.on_device(name) if name in program.device_reads else outer.get(name)
             )
+        if observers:
+            notify("opened", dict(zip(self.inputs, arguments, strict=True)))
         self._run(scope)
+        if observers:
+            notify("left", program)
         return [_handed_on(scope, self._weights, name) for name in program.outputs]

@@ -3,7 +3,7 @@
 An operator sees only its `Call` and a `Signature`, so those two are also the key of its recording.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ from wgpu_runtime.ops import (
     Call,
     Context,
     Memory,
+    Part,
     TensorSpec,
     Value,
     View,
@@ -93,6 +94,19 @@ class Recording(NamedTuple):
     overwritten: tuple[int, ...]
     #: Those of RUN_COUNTER and FAULT_WORD that it binds.
     run_memories: frozenset[int]
+    #: Of an If: the layers of the branch that it takes.
+    parts: tuple[Part, ...] = ()
+
+    def stretches(self) -> Iterator[tuple[Part, slice, slice]]:
+        """Each part with its dispatches and allocations. The first, with no marker, is its own."""
+        starts = Part(None, 0, 0), *self.parts
+        ends = *self.parts, Part(None, len(self.dispatches), len(self.allocations))
+        for part, end in zip(starts, ends, strict=True):
+            yield (
+                part,
+                slice(part.dispatches, end.dispatches),
+                slice(part.allocations, end.allocations),
+            )
 
     @property
     def flops(self) -> int:
@@ -183,6 +197,7 @@ def _recording(ctx: Context, results: Sequence[Any], inputs: dict[int, Memory]) 
         tuple([x.data.number if isinstance(x, View) else None for x in results]),
         tuple([at for at, memory in inputs.items() if memory in ctx.overwritten]),
         frozenset(bound & {RUN_COUNTER, FAULT_WORD}),
+        tuple(ctx.parts),
     )
 
 

@@ -76,6 +76,12 @@ class RunCounter:
         self._words = np.array([count, secrets.randbits(32)], UINT32)
         self._memory: Allocation | None = None
 
+    def copy(self) -> "RunCounter":
+        """One that gives the same random numbers from here on."""
+        twin = RunCounter()
+        twin._words = self._words.copy()
+        return twin
+
     def advance(self, pool: Pool) -> Range:
         self._memory = self._memory or allocate(pool, 8, "A counter of runs", purpose="staging")
         self._words[:1] += 1
@@ -143,23 +149,36 @@ class Replayer:
         with LOCK:
             for nbytes in recording.sizes[len(memories) - recording.inputs :]:
                 memories.append(self.allocate(nbytes))
-            if observers:
-                made = memories[recording.inputs :]
-                for memory, layout in zip(made, recording.allocations, strict=True):
-                    notify("named", memory, *layout, "")
             for number, array in recording.uploads:
                 memories[number].write(as_bytes(array))
-            if recording.dispatches:
+            if recording.dispatches or observers:
                 needs = recording.run_memories
                 ranges = [memory and memory.range for memory in memories]
                 ranges.append(counter or (RUN_COUNTER in needs and self.next_count()))
                 ranges.append(FAULT_WORD in needs and self.fault_word().allocation.range)
-                commands = bind(self.gpu, recording, ranges, self.title)
-                self.push(list(map(self.gpu.timed, commands)) if observers else commands)
+                if observers:
+                    self._push_observed(recording, memories, ranges)
+                else:
+                    self.push(bind(self.gpu, recording, ranges, self.title))
         return [
             result if number is None else Value(None, result.spec, memories[number])
             for result, number in zip(recording.results, recording.memories, strict=True)
         ]
+
+    def _push_observed(self, recording: Recording, memories: list[Any], ranges: list[Any]) -> None:
+        """Timed, and part by part, so that observers see the layers within an If."""
+        made = list(zip(memories[recording.inputs :], recording.allocations, strict=True))
+        for part, dispatches, allocations in recording.stretches():
+            if part.marker is not None:
+                notify("inlined", part.marker)
+            for memory, layout in made[allocations]:
+                notify("named", memory, *layout, "")
+            if work := recording.dispatches[dispatches]:
+                commands = bind(self.gpu, recording._replace(dispatches=work), ranges, self.title)
+                notify("worked", work)
+                self.push(list(map(self.gpu.timed, commands)))
+            for name, spec, number in part.values:
+                self.named(name, Value(None, spec, memories[number]))
 
     def push(self, commands: Sequence[BoundDispatch]) -> None:
         self.gpu.push(commands, len(commands))
@@ -216,6 +235,7 @@ class Replayer:
     def named(self, name: str, value: Value) -> None:
         if observers and value.data is not None:
             notify("named", value.data, value.dtype, value.shape, name)
+            notify("gave", self, name, value)
 
     def releasing(self, value: Value, reason: str) -> None:
         if observers and value.data is not None:
