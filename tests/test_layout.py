@@ -6,6 +6,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 FILES = [*(ROOT / "wgpu_runtime").rglob("*.py"), *(ROOT / "widgets").glob("*.py")]
+#: They list public names by the file that has them.
+LISTS_OF_NAMES = [ROOT / "wgpu_runtime" / f"{name}.py" for name in ("_api", "linalg")]
 TREES = {path: ast.parse(path.read_text("utf-8")) for path in FILES}
 
 
@@ -18,7 +20,7 @@ def test_imports_go_through_a_packages_init():
     deep = [
         f"{path.name}: {node.module}"
         for path, tree in TREES.items()
-        if path.name != "_api.py"  # It lists the public names by the file that has them.
+        if path not in LISTS_OF_NAMES
         for node in ast.walk(tree)
         if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("wgpu_runtime.")
         if node.module.split(".")[1] != package_of(path).removesuffix(".py")

@@ -20,6 +20,7 @@ def load_ipython_extension(shell: object) -> None:
 
 
 if _TYPE_CHECKING:  # With __getattr__, a type checker would accept any misspelt name.
+    from wgpu_runtime import linalg as linalg
     from wgpu_runtime._api import *
 else:
 
@@ -30,7 +31,7 @@ else:
         globals().update(public, __all__=sorted(public))
 
     def __getattr__(name: str) -> object:
-        if name in ("backend", "ray", "widgets"):
+        if name in ("backend", "linalg", "ray", "widgets"):
             return _import_module(f"wgpu_runtime.{name}")
         if name == "__all__" or not name.startswith("_"):
             _load_api()

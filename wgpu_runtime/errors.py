@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+import numpy as np
+
 
 class Error(Exception):
     """Base of every error of the runtime."""
@@ -34,6 +36,15 @@ class DeviceError(Error):
 
 class BadIndexError(InputError, IndexError):
     """Also an IndexError, as NumPy's users expect of `t[i]`."""
+
+
+class LinAlgError(InputError, np.linalg.LinAlgError):
+    """A matrix is singular, or otherwise unfit. It is also NumPy's error of this name."""
+
+
+#: The faults that kernels report and that are raised as a LinAlgError.
+SINGULAR = "a matrix is singular. Use lstsq or pinv for a least-squares solution."
+NOT_DEFINITE = "a matrix is not positive definite. Add to its diagonal, or use solve or eigh."
 
 
 class NotPicklableError(UnsupportedError, TypeError):

@@ -14,8 +14,8 @@ from wgpu_runtime.arrays.traced import OPSET, Builder, Traced, make_node, opset_
 from wgpu_runtime.callers import warn
 from wgpu_runtime.dtypes import Array, storable
 from wgpu_runtime.errors import Error, InputError, OutOfMemoryError, UnsupportedError
-from wgpu_runtime.gpu import LOCK
-from wgpu_runtime.graph import Layer, infer_types, info_from_array, to_layers
+from wgpu_runtime.gpu import LOCK, notify
+from wgpu_runtime.graph import LINALG, Layer, infer_types, info_from_array, to_layers
 from wgpu_runtime.memory import (
     Device,
     Tensor,
@@ -206,12 +206,16 @@ def _on_host(
     given = {f"x{index}": np.asarray(x) for index, x in enumerate(inputs) if x is not None}
     types = infer_types([info_from_array(*pair) for pair in given.items()], [layer], {}, opsets)
     results = HostOperator(layer, opsets, types)(*given.values())
-    _warn_of_host(
-        "Array functions run on the host, which is slow, for float64 that the device lacks. "
-        "Convert with astype(float32) first."
-        if reason == NO_FLOAT64
-        else f"Array functions run on the host, which is slow, for {layer.op_type}: {reason}."
-    )
+    notify("ran_on_host", layer.op_type)
+    if reason == NO_FLOAT64:
+        _warn_of_host(
+            "Array functions run on the host, which is slow, for float64 that the device lacks. "
+            "Convert with astype(float32) first."
+        )
+    elif layer.domain != LINALG:  # Its host steps are by design, and have no remedy.
+        _warn_of_host(
+            f"Array functions run on the host, which is slow, for {layer.op_type}: {reason}."
+        )
     arrays = [as_operand(result) for result in results]
     return [replayer.tensor(replayer.upload(np.asarray(array))) for array in arrays]
 

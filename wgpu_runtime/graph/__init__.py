@@ -2,6 +2,7 @@
 
 from wgpu_runtime.graph.bodies import SUBGRAPH_ATTRIBUTES, body_input_types
 from wgpu_runtime.graph.constant import Constant
+from wgpu_runtime.graph.contrib_inference import LINALG
 from wgpu_runtime.graph.functions import function_body
 from wgpu_runtime.graph.inference import SMALL_ELEMENTS, infer_types
 from wgpu_runtime.graph.layer import (

@@ -24,6 +24,9 @@ _SAME, _TYPED = _Like(shape_of=0), _Like()
 _STATISTIC = _Like(cast=onnx.TensorProto.FLOAT)
 #: A user's kernel. Its outputs are its first inputs, updated in place.
 _USERS_KERNEL = "wgpu_runtime.custom", "Kernel"
+#: The domain of the operators behind `wgpu_runtime.linalg`. Saved models have them, in version 1.
+LINALG = "wgpu_runtime.linalg"
+_FACTORIZATIONS = "Cholesky", "Eig", "Eigh", "Qr", "ScaledDet", "Solve", "SolveTriangular", "Svd"
 _MICROSOFT = {
     **dict.fromkeys(("Gelu", "BiasGelu", "FastGelu", "QuickGelu", "RotaryEmbedding"), (_SAME,)),
     **dict.fromkeys(
@@ -54,6 +57,7 @@ _OUTPUTS: dict[tuple[str, str], tuple[_Like, ...]] = {
     # ONNX Runtime's optimiser writes it into files of any opset.
     ("", "LayerNormalization"): (_Like(1, shape_of=0), _STATISTIC, _STATISTIC),
     **dict.fromkeys((("", "Affine"), ("", "ImageScaler")), (_SAME,)),
+    **{(LINALG, op_type): (_TYPED,) * 3 for op_type in _FACTORIZATIONS},
     **{("com.microsoft", op_type): outputs for op_type, outputs in _MICROSOFT.items()},
 }
 

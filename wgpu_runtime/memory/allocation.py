@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from wgpu_runtime.dtypes import UINT32, Array
-from wgpu_runtime.errors import InputError
+from wgpu_runtime.errors import NOT_DEFINITE, SINGULAR, InputError, LinAlgError
 from wgpu_runtime.gpu import LOCK, Copy, Range, notify, observers
 from wgpu_runtime.memory.device import Device
 from wgpu_runtime.memory.pool import Lease, Pool, Purpose
@@ -135,7 +135,9 @@ class FaultWord:
 
     def check(self, read_back: Array) -> None:
         if code := int(read_back.view(UINT32)[0]):
-            raise InputError(list(_codes)[code - 1] + (self.on_fault() if self.on_fault else ""))
+            message = list(_codes)[code - 1]
+            kind = LinAlgError if message.endswith((SINGULAR, NOT_DEFINITE)) else InputError
+            raise kind(message + (self.on_fault() if self.on_fault else ""))
 
 
 _codes: dict[str, int] = {}

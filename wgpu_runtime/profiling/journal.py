@@ -91,6 +91,12 @@ class Journal:
         if self._is_ours:
             self._laps[self._now()].append((gpu, lap))
 
+    def ran_on_host(self, op_type: str) -> None:
+        """A step of an array function."""
+        if self._is_ours and (now := self._now(True)) < len(self._layers):
+            called = f"{self._layers[now].op_type}, {op_type} on the host"
+            self._layers[now] = dataclasses.replace(self._layers[now], op_type=called)
+
     def planned(self, allocation: Allocation, layers_ago: int) -> None:
         """An upload has its place from the start of its plan."""
         if life := self._life_of(allocation):

@@ -1,1 +1,1 @@
-"""Matrix products, determinants and Fourier transforms."""
+"""Matrix products, factorisations and Fourier transforms."""
