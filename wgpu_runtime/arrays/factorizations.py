@@ -19,8 +19,8 @@ __all__ = [
     "svd", "svdvals",
 ]  # fmt: skip
 
-#: A taller matrix is cut into bands of rows, which are factored side by side.
-_BAND_ROWS = 1024
+#: A taller matrix is cut into bands of rows, which are factored side by side in short sums.
+_BAND_ROWS = 256
 
 
 class EighResult(NamedTuple):
