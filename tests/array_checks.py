@@ -12,6 +12,7 @@ from wgpu_runtime.graph.writing import embed_weights
 REALS = ["f4", "f2", "f8"]
 INTEGERS = ["i4", "i8", "u1", "i1", "i2", "u2", "u4", "u8"]
 TYPES = [*REALS, *INTEGERS, "?"]
+COMPLEX = ["c8", "c16"]
 
 #: Of each result.
 TOLERANCES = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 1.2e-5, "float64": 1e-13}
@@ -29,6 +30,9 @@ def values(shape, dtype, seed=0, awkward=True):
     random, dtype = np.random.default_rng([seed, *shape]), np.dtype(dtype)
     if dtype.kind == "b":
         return np.asarray(random.random(shape) < 0.5)
+    if dtype.kind == "c":
+        pairs = values((*shape, 2), np.finfo(dtype).dtype, seed, awkward)
+        return pairs.view(dtype).reshape(shape)
     if dtype.kind in "iu":
         limits = np.iinfo(dtype)
         plain = random.integers(max(limits.min, -9), 10, shape, dtype)
@@ -59,6 +63,9 @@ def assert_equal(actual, expected, sums=False):
     if expected.dtype.kind in "biu":
         np.testing.assert_array_equal(actual, expected)
         return
+    if expected.dtype.kind == "c":
+        assert_close_complex(actual, expected, sums)
+        return
     tolerance = TOLERANCES[expected.dtype.name]
     # An adapter may take what is below float32's normal range for zero.
     floor = max(float(ml_dtypes.finfo(expected.dtype).smallest_subnormal), 1.2e-38)
@@ -66,6 +73,19 @@ def assert_equal(actual, expected, sums=False):
     largest = np.abs(expected[np.isfinite(expected)]).max(initial=1)
     floor = tolerance * (largest if sums is True else sums) if sums else floor
     np.testing.assert_allclose(actual, expected, tolerance, floor)
+
+
+def assert_close_complex(actual, expected, sums=False):
+    """Each part is held to a share of the larger one. Infinities and NaN must be the same."""
+    tolerance = TOLERANCES[expected.real.dtype.name]
+    actual, expected = (np.stack([x.real, x.imag]).astype(np.float64) for x in (actual, expected))
+    is_finite = np.isfinite(expected)
+    np.testing.assert_array_equal(actual[~is_finite], expected[~is_finite])
+    sizes = np.abs(np.where(is_finite, expected, 0)).max(0)
+    sizes = np.maximum(sizes, sizes.max(initial=1) if sums is True else sums)
+    errors = np.abs(np.where(is_finite, actual, 0) - np.where(is_finite, expected, 0))
+    is_close = errors <= tolerance * sizes + 1.2e-38
+    assert is_close.all(), (actual[~is_close], expected[~is_close])
 
 
 def as_onnx(model):

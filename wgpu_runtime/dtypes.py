@@ -28,6 +28,8 @@ FLOAT16: DType = np.dtype(np.float16)
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
+COMPLEX64: DType = np.dtype(np.complex64)
+COMPLEX128: DType = np.dtype(np.complex128)
 
 FLOATS = frozenset({FLOAT32, FLOAT16, BFLOAT16})
 SIGNED = frozenset(np.dtype(f"i{size}") for size in (1, 2, 4, 8))
@@ -55,7 +57,11 @@ SMALL_INTEGERS = frozenset(
 )
 #: The types that kernels load as plain bits. Formulas convert them.
 OPAQUE = SMALL_FLOATS | SMALL_INTEGERS | {FLOAT64}
+#: The types that operators take.
 STORABLE = COMPUTABLE | OPAQUE
+#: Tensors also hold complex numbers, which operators get as pairs of real ones.
+REAL_OF = {COMPLEX64: FLOAT32, COMPLEX128: FLOAT64}
+COMPLEX_OF = {FLOAT32: COMPLEX64, FLOAT64: COMPLEX128}
 
 
 def wgsl_type(dtype: DType) -> str:
@@ -76,10 +82,10 @@ def storable(dtype: npt.DTypeLike) -> DType:
     except TypeError as error:
         raise InputError(f"{dtype!r} is not a data type. Pass one such as np.float32.") from error
     found = found if found.isnative else found.newbyteorder("=")
-    if found not in STORABLE:
+    if found not in STORABLE and found not in REAL_OF:
         raise InputError(
-            f"A tensor cannot hold {found} elements. Convert them to a bool, integer or "
-            "floating-point type."
+            f"A tensor cannot hold {found} elements. Convert them to a bool, integer, "
+            "floating-point or complex type."
         )
     return found
 
@@ -87,6 +93,11 @@ def storable(dtype: npt.DTypeLike) -> DType:
 def as_bytes(array: Array) -> Array:
     """The bytes of an array in row-major order, with no copy where it is contiguous."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def as_pairs(array: Array) -> Array:
+    """Complex numbers as real ones, with a last axis of 2."""
+    return as_bytes(array).view(REAL_OF[array.dtype]).reshape(*array.shape, 2)
 
 
 def stand_in(shape: Shape, dtype: DType) -> Array:

@@ -77,7 +77,7 @@ def test_bad_sizes_and_values_are_refused_and_nothing_is_lost(make):
         (lambda: data.download(5), "5 elements"),
         (lambda: data.schedule_async_download(-1), "count"),
         (lambda: make((2, -3)), "negative"),
-        (lambda: make(2, np.complex64), "complex64"),
+        (lambda: make(2, "M8[s]"), "datetime64"),
     ]:
         with pytest.raises(wr.InputError, match=message):
             call()

@@ -10,11 +10,14 @@ from wgpu_runtime.arrays.primitives import Operand, as_operand
 from wgpu_runtime.dtypes import (
     BFLOAT16,
     BOOL,
+    COMPLEX64,
+    COMPLEX128,
     COMPUTABLE,
     FLOAT16,
     FLOAT32,
     FLOAT64,
     INT64,
+    REAL_OF,
     Array,
     DType,
     storable,
@@ -23,7 +26,8 @@ from wgpu_runtime.errors import InputError, OutOfMemoryError
 from wgpu_runtime.memory import Tensor, as_array, is_python_data
 from wgpu_runtime.ops import distinct_axes, normalize_axis
 
-Number = bool | int | float
+Number = bool | int | float | complex
+_NUMBERS = int, float, complex
 
 
 def as_integer(value: Any, name: str) -> int:
@@ -53,7 +57,9 @@ def as_operands(values: Any) -> list[Operand]:
     operands = [as_operand(value) for value in given]
     plain = [index for index, value in enumerate(given) if is_python_data(value)]
     typed = (x.dtype for index, x in enumerate(operands) if index not in plain)
-    if plain and any(x == FLOAT64 or (x.kind in "iu" and x.itemsize > 2) for x in typed):
+    if plain and any(
+        x in (FLOAT64, COMPLEX128) or (x.kind in "iu" and x.itemsize > 2) for x in typed
+    ):
         for index in plain:
             operands[index] = as_operand(as_array(given[index], "The data"))
     return operands
@@ -68,17 +74,22 @@ def ints(values: Iterable[int]) -> Array:
 
 def is_number(value: object) -> bool:
     """A Python number, which takes the type of the tensor that it meets."""
-    return isinstance(value, int | float) and not isinstance(value, np.generic)
+    return isinstance(value, _NUMBERS) and not isinstance(value, np.generic)
 
 
 def computable(dtype: DType) -> DType:
-    if dtype not in COMPUTABLE and dtype != FLOAT64:
+    if dtype not in COMPUTABLE and dtype != FLOAT64 and dtype not in REAL_OF:
         raise InputError(f"{dtype} is only stored, not computed with; convert it with astype")
     return dtype
 
 
 def is_real(dtype: DType) -> bool:
     return dtype.kind == "f" or dtype == BFLOAT16
+
+
+def is_complex(value: Any) -> bool:
+    """Of an operand or a Python number."""
+    return isinstance(value, complex) if is_number(value) else value.dtype.kind == "c"
 
 
 def as_numpy_would(dtypes: Iterable[DType]) -> tuple[dict[DType, DType], dict[DType, DType]]:
@@ -101,7 +112,8 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
     ]
     if not dtypes:
         kinds = {type(number) for number in numbers}
-        return BOOL if kinds == {bool} else INT64 if kinds <= {bool, int} else FLOAT32
+        inexact = COMPLEX64 if complex in kinds else FLOAT32
+        return BOOL if kinds == {bool} else INT64 if kinds <= {bool, int} else inexact
     if not numbers and len(set(dtypes)) == 1:
         return dtypes[0]
     there, back = as_numpy_would(map(computable, dtypes))
@@ -112,8 +124,8 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
 def as_element(number: Number, dtype: DType) -> Array:
     try:
         with np.errstate(over="ignore"):
-            return np.asarray(float(number) if is_real(dtype) else number, dtype)
-    except (OverflowError, ValueError):
+            return np.asarray(float(number) if is_real(dtype) else number, dtype)  # type: ignore[arg-type]
+    except (OverflowError, TypeError, ValueError):
         raise InputError(
             f"{dtype} cannot hold the number {number}; convert the tensor with astype first"
         ) from None

@@ -8,7 +8,9 @@ import numpy as np
 import numpy.typing as npt
 
 from wgpu_runtime.arrays.arguments import Number, as_element, as_integer, ints, is_number
+from wgpu_runtime.arrays.complex_expressions import compute_complex
 from wgpu_runtime.arrays.expressions import compute
+from wgpu_runtime.arrays.pairs import from_pairs
 from wgpu_runtime.arrays.primitives import (
     Operand,
     apply,
@@ -18,7 +20,7 @@ from wgpu_runtime.arrays.primitives import (
     is_tracing,
     place,
 )
-from wgpu_runtime.dtypes import FLOAT32, Array, DType, storable
+from wgpu_runtime.dtypes import COMPLEX64, FLOAT32, REAL_OF, Array, DType, as_pairs, storable
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.gpu import LARGEST_BINDING
 from wgpu_runtime.memory import (
@@ -58,7 +60,7 @@ def asarray(
         # Straight to the type that is asked for, not through float32.
         values, wanted = as_array(obj, "The data"), storable(dtype)
         truncates = values.dtype.kind == "f" and wanted.kind in "iu"
-        obj = values != 0 if wanted.kind == "b" and values.dtype.kind in "iuf" else values
+        obj = values != 0 if wanted.kind == "b" and values.dtype.kind in "iufc" else values
         obj = convert(np.trunc(obj) if truncates else obj, wanted, "The data")
     x = as_operand(obj)
     if isinstance(x, Tensor) and device is not None:
@@ -75,13 +77,24 @@ def from_dlpack(x: Any, /, *, device: Device | None = None) -> Tensor:
 
 
 @array_function
-def astype(x: Any, dtype: npt.DTypeLike, /, *, copy: bool = True) -> Tensor:
+def astype(
+    x: Any, dtype: npt.DTypeLike, /, *, copy: bool = True, device: Device | None = None
+) -> Tensor:
     """Floats become integers towards zero, and integers wrap, as in NumPy."""
     x, wanted = as_operand(x), storable(dtype)
+    if device is not None:
+        moved = asarray(x, device=device)
+        return astype(moved, wanted, copy=copy and moved is x)
     if x.dtype != wanted:
-        return compute(lambda term: term, [x], [wanted])
+        if wanted.kind == "c" or x.dtype.kind == "c":
+            return compute_complex(_same, [x], [wanted, wanted])
+        return compute(_same, [x], [wanted])
     placed = place(x)
     return placed.deep_copy() if copy and isinstance(x, Tensor) else placed
+
+
+def _same(term: Any) -> Any:
+    return term
 
 
 def in_type(value: Operand | Number, dtype: DType, device: Device | None) -> Tensor:
@@ -99,6 +112,8 @@ def full(
     if is_number(fill_value):
         element = _type_or(dtype, as_operand(fill_value if dtype is None else 0).dtype)
         value = as_element(fill_value, element).reshape(1)
+        if element.kind == "c":
+            return from_pairs(apply("Expand", as_pairs(value)[0], ints((*dims, 2)), device=device))
         return apply("ConstantOfShape", ints(dims), value=value, device=device)
     filler = asarray(fill_value, dtype, device=device)
     made = apply("Expand", filler, ints(dims))
@@ -188,7 +203,8 @@ def linspace(
     endpoint: bool = True,
 ) -> Tensor:
     """`num` evenly spaced numbers."""
-    count, element = as_integer(num, "num"), _type_or(dtype, FLOAT32)
+    is_complex = isinstance(start, complex) or isinstance(stop, complex)
+    count, element = as_integer(num, "num"), _type_or(dtype, COMPLEX64 if is_complex else FLOAT32)
     return made_by_numpy(
         count, element, device, lambda: np.linspace(start, stop, count, endpoint, dtype=element)
     )
@@ -205,8 +221,9 @@ def eye(
     device: Device | None = None,
 ) -> Tensor:
     """Ones on the diagonal that is `k` above the main one, and zeros elsewhere."""
-    blank = zeros((n_rows, n_rows if n_cols is None else n_cols), dtype, device=device)
-    return apply("EyeLike", blank, k=_diagonal(blank, k))
+    shape, element = (n_rows, n_rows if n_cols is None else n_cols), _type_or(dtype, FLOAT32)
+    blank = zeros(shape, REAL_OF.get(element, element), device=device)
+    return astype(apply("EyeLike", blank, k=_diagonal(blank, k)), element, copy=False)
 
 
 def _diagonal(x: Operand, k: int) -> int:

@@ -15,6 +15,8 @@ __all__ = [
     "bfloat16",
     "bool",
     "can_cast",
+    "complex64",
+    "complex128",
     "e",
     "finfo",
     "float16",
@@ -41,6 +43,7 @@ int8, int16, int32, int64 = (np.dtype(f"i{size}") for size in (1, 2, 4, 8))
 uint8, uint16, uint32, uint64 = (np.dtype(f"u{size}") for size in (1, 2, 4, 8))
 float16, float32, float64 = (np.dtype(f"f{size}") for size in (2, 4, 8))
 bfloat16 = BFLOAT16
+complex64, complex128 = (np.dtype(f"c{size}") for size in (8, 16))
 
 e, inf, nan, pi = math.e, math.inf, math.nan, math.pi
 newaxis = None

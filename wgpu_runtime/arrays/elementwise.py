@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from wgpu_runtime.arrays.arguments import computable, is_real, result_type
+from wgpu_runtime.arrays.arguments import computable, is_complex, is_real, result_type
+from wgpu_runtime.arrays.complex_expressions import choose, compute_complex
 from wgpu_runtime.arrays.expressions import Element, compute
 from wgpu_runtime.arrays.primitives import array_function, as_operand
 from wgpu_runtime.arrays.ufuncs import (
+    COMPLEX_RULES,
     ElementFunction,
     binary,
     comparison,
@@ -103,17 +105,17 @@ def _negative(x: Element) -> Element:
     return 0 - x if x.dtype in UNSIGNED else -x
 
 
-def _is_below_zero(x: Element) -> Element:
+def is_below_zero(x: Element) -> Element:
     """True for -0 too."""
     return (x < 0) | (1 / x < 0)
 
 
-def _expm1(x: Element) -> Element:
+def expm1_of(x: Element) -> Element:
     half = (x * 0.5).op("Tanh")
     return (x.op("Abs") < 0.5).choose(2 * half / (1 - half), x.op("Exp") - 1)
 
 
-def _log1p(x: Element) -> Element:
+def log1p_of(x: Element) -> Element:
     return (x.op("Abs") < 0.5).choose(2 * (x / (2 + x)).op("Atanh"), (1 + x).op("Log"))
 
 
@@ -128,11 +130,11 @@ def _logarithm(base: int) -> ElementFunction:
 
 
 def _logaddexp(a: Element, b: Element) -> Element:
-    rest = _log1p((-(a - b).op("Abs")).op("Exp"))
+    rest = log1p_of((-(a - b).op("Abs")).op("Exp"))
     return a.equals(b).choose(a + math.log(2), a.op("Max", b) + rest)
 
 
-def _hypot(a: Element, b: Element) -> Element:
+def hypot_of(a: Element, b: Element) -> Element:
     a, b = a.op("Abs"), b.op("Abs")
     large = a.op("Max", b)
     ratio = a.op("Min", b) / large
@@ -140,12 +142,12 @@ def _hypot(a: Element, b: Element) -> Element:
     return (a.op("IsInf") | b.op("IsInf")).choose(math.inf, length)
 
 
-def _atan2(y: Element, x: Element) -> Element:
+def atan2_of(y: Element, x: Element) -> Element:
     angle = (y / x).op("Abs").op("Atan")
     angle = (y.equals(0) & x.equals(0)).choose(0, angle)
     angle = (y.op("IsInf") & x.op("IsInf")).choose(math.pi / 4, angle)
-    angle = _is_below_zero(x).choose(math.pi - angle, angle)
-    return _is_below_zero(y).choose(-angle, angle)
+    angle = is_below_zero(x).choose(math.pi - angle, angle)
+    return is_below_zero(y).choose(-angle, angle)
 
 
 def _truncated_rest(a: Element, b: Element) -> tuple[Element, Element]:
@@ -212,9 +214,9 @@ ceil = unary("ceil", _of_reals(_op("Ceil")))
 floor = unary("floor", _of_reals(_op("Floor")))
 trunc = unary("trunc", _of_reals(lambda x: (x < 0).choose(x.op("Ceil"), x.op("Floor"))))
 exp = unary("exp", _op("Exp"))
-expm1 = unary("expm1", _expm1)
+expm1 = unary("expm1", expm1_of)
 log = unary("log", _op("Log"))
-log1p = unary("log1p", _log1p)
+log1p = unary("log1p", log1p_of)
 log2 = unary("log2", _logarithm(2))
 log10 = unary("log10", _logarithm(10))
 sin = unary("sin", _op("Sin"))
@@ -244,8 +246,8 @@ remainder = binary("remainder", _remainder)
 pow = binary("pow", _pow)
 maximum = binary("maximum", _op("Max", bools="Or"))
 minimum = binary("minimum", _op("Min", bools="And"))
-atan2 = binary("atan2", _atan2)
-hypot = binary("hypot", _hypot)
+atan2 = binary("atan2", atan2_of)
+hypot = binary("hypot", hypot_of)
 logaddexp = binary("logaddexp", _logaddexp)
 logical_and = binary("logical_and", _logical("And"))
 logical_or = binary("logical_or", _logical("Or"))
@@ -268,6 +270,8 @@ greater_equal = comparison("greater_equal", "GreaterOrEqual")
 def round(x: Any, /) -> Tensor:
     """To the nearest whole number, and halves to the even one."""
     x = as_operand(x)
+    if is_complex(x):
+        return compute_complex(COMPLEX_RULES["round"], [x], [x.dtype] * 2)
     wide = FLOAT32 if x.dtype in FLOATS else computable(x.dtype)
     return compute(lambda term: _of_reals(_op("Round"))(term).to(x.dtype), [x], [wide])
 
@@ -277,6 +281,10 @@ def where(condition: Any, x1: Any, x2: Any, /) -> Tensor:
     """`x1` where the condition holds, and `x2` elsewhere."""
     condition, *choices = operands_and_numbers(as_operand(condition), x1, x2)
     dtype = result_type(*choices)
+    if dtype.kind == "c":
+        return compute_complex(choose, [condition, *choices], [BOOL, dtype, dtype, dtype])
+    if is_complex(condition):
+        condition = not_equal(condition, 0)
     return compute(Element.choose, [condition, *choices], [BOOL, dtype, dtype])
 
 

@@ -10,6 +10,7 @@ import onnx
 
 from wgpu_runtime.arrays.arguments import Number, as_element, is_number
 from wgpu_runtime.arrays.primitives import (
+    NOT_FOR_COMPLEX,
     Operand,
     apply,
     assign,
@@ -21,7 +22,7 @@ from wgpu_runtime.arrays.primitives import (
     value_of,
 )
 from wgpu_runtime.dtypes import BOOL, FLOAT64, DType
-from wgpu_runtime.errors import UnsupportedError
+from wgpu_runtime.errors import InputError, UnsupportedError
 from wgpu_runtime.memory import Tensor, check_writable, shares_memory
 from wgpu_runtime.ops import (
     Call,
@@ -69,6 +70,11 @@ class Element:
         to = onnx.helper.np_dtype_to_tensor_dtype(dtype)
         return self._step("Cast", [self], dtype, {"to": to})
 
+    def copied(self) -> "Element":
+        """The same value, as the latest step."""
+        to = onnx.helper.np_dtype_to_tensor_dtype(self.dtype)
+        return self._step("Cast", [self], self.dtype, {"to": to})
+
     def choose(self, if_true: "Element | Number", if_false: "Element | Number") -> "Element":
         typed = if_true if isinstance(if_true, Element) else if_false
         assert isinstance(typed, Element)
@@ -105,13 +111,13 @@ class Element:
 
 
 class PreparedFormula(NamedTuple):
-    """A function's formula, and its calls: for a new tensor, and into one that is given first."""
+    """A formula's calls: for a new tensor, into one that is given first, and step by step."""
 
-    formula: Formula
     has_shader: bool
     needs_float64: bool
     new: Call
     into: Call
+    stepwise: Callable[[Sequence[Operand]], Tensor]
 
 
 def compute(
@@ -136,6 +142,8 @@ def formula_of(
     types: list[DType] = []
     elements = []
     for value, dtype in zip(values, dtypes, strict=True):
+        if dtype.kind == "c":
+            raise InputError(NOT_FOR_COMPLEX)
         if is_number(value):
             elements.append(Element(steps, Input(0), dtype).like(value))
         else:
@@ -143,8 +151,7 @@ def formula_of(
             elements.append(Element(steps, Input(len(types) - 1), value.dtype).to(dtype))
     result = function(*elements)
     if result.argument != Intermediate(len(steps) - 1):
-        to = onnx.helper.np_dtype_to_tensor_dtype(result.dtype)
-        result._step("Cast", [result], result.dtype, {"to": to})
+        result.copied()
     return Formula(len(types), tuple(steps)), tuple(types), FLOAT64 in (*dtypes, result.dtype)
 
 
@@ -158,7 +165,9 @@ def prepare_formula(described: tuple[Formula, tuple[DType, ...], bool]) -> Prepa
     needs_float64 = has_float64 and any(x.op_type not in _ON_BITS for x in formula.instructions)
     new = Call(lambda ctx, *views: evaluate(ctx, formula, *views), copies_views=True)
     into = Call(lambda ctx, out, *views: evaluate_into(ctx, formula, views, out), dense=())
-    return PreparedFormula(formula, has_shader, needs_float64, new, into)
+    return PreparedFormula(
+        has_shader, needs_float64, new, into, lambda operands: step_by_step(formula, operands)[-1]
+    )
 
 
 def evaluate_now(
@@ -173,7 +182,7 @@ def evaluate_now(
             replayer.call(kernel.into, target := replayer.value_of(out), *given)
             replayer.wrote(out, target)
             return out
-    return _into(out, _step_by_step(kernel.formula, operands))
+    return _into(out, kernel.stepwise(operands))
 
 
 def _may_write_at_once(out: Tensor, operands: Sequence[Operand]) -> bool:
@@ -189,7 +198,8 @@ def _into(out: Tensor | None, result: Tensor) -> Tensor:
     return result if out is None else out
 
 
-def _step_by_step(formula: Formula, operands: Sequence[Operand]) -> Tensor:
+def step_by_step(formula: Formula, operands: Sequence[Operand]) -> list[Tensor]:
+    """The result of each instruction."""
     device = None if current_builder() else device_of(operands)
     inputs = [place(operand, device) for operand in operands]
     if all(map(has_shape, inputs)):
@@ -204,4 +214,4 @@ def _step_by_step(formula: Formula, operands: Sequence[Operand]) -> Tensor:
     for step in formula.instructions:
         arguments = map(value, step.arguments)
         results.append(apply(str(step.op_type), *arguments, device=device, **dict(step.attributes)))
-    return results[-1]
+    return results

@@ -5,16 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from wgpu_runtime.dtypes import Shape
+from wgpu_runtime.dtypes import Shape, as_pairs
 from wgpu_runtime.errors import BadIndexError, InputError
 from wgpu_runtime.memory import (
     ArrayTensorData,
+    Pairs,
     Tensor,
     allocation_of,
     as_array,
     check_writable,
     convert,
     host_values,
+    retyped,
     shares_memory,
 )
 from wgpu_runtime.ops import COPY_INTO, View, dense_strides
@@ -27,6 +29,9 @@ def read_part(tensor: Tensor, index: Any) -> Tensor:
     if memory is None:
         part = np.array(host_values(tensor)[items], order="C")
         return Tensor(ArrayTensorData(part), part.shape)
+    if tensor.dtype.kind == "c":
+        pairs = read_part(Pairs(tensor), (*items, slice(None)))
+        return retyped(pairs, tensor.dtype, pairs.shape[:-1])
     replayer = Replayer(memory.pool, "indexing")
     whole = replayer.value_of(tensor)
     return replayer.tensor(replayer.copy(whole.viewed(_basic_view(whole.view, items))))
@@ -46,11 +51,15 @@ def write_part(tensor: Tensor, index: Any, value: Any) -> None:
         host_values(tensor)[items] = value.reshape(shape)
         return
     replayer, is_tensor = Replayer(memory.pool, "indexing"), isinstance(value, Tensor)
+    is_shared, target = is_tensor and shares_memory(tensor, value), tensor
+    if tensor.dtype.kind == "c":
+        target, items, shape = Pairs(tensor), (*items, slice(None)), (*shape, 2)
+        value = Pairs(value) if is_tensor else as_pairs(value)
     source = replayer.value_of(value) if is_tensor else replayer.upload(value)
     source = source.viewed(source.view.restrided(shape, dense_strides(shape)))
-    source = replayer.copy(source) if is_tensor and shares_memory(tensor, value) else source
+    source = replayer.copy(source) if is_shared else source
     # If all is replaced, nothing is left of the values that an earlier fault was about.
-    whole = replayer.value_of(tensor, is_read=math.prod(part) < tensor.data.capacity)
+    whole = replayer.value_of(target, is_read=math.prod(part) < tensor.data.capacity)
     replayer.call(COPY_INTO, source, whole.viewed(_basic_view(whole.view, items)))
     replayer.wrote(tensor, whole)
 
@@ -94,6 +103,5 @@ def _basic_view(view: View, items: tuple[Any, ...]) -> View:
             step = positions.step if len(positions) > 1 else 1
             view, axis = view.sliced(axis, positions.start, len(positions), step), axis + 1
         else:
-            view = view.sliced(axis, int(item) % view.shape[axis], 1)
-            view = view.permuted([other for other in range(view.ndim) if other != axis])
+            view = view.picked(axis, int(item) % view.shape[axis])
     return view

@@ -2,6 +2,7 @@
 # ruff: noqa: F401, F403
 
 from wgpu_runtime.arrays.arguments import result_type
+from wgpu_runtime.arrays.complex_math import *
 from wgpu_runtime.arrays.creation import *
 from wgpu_runtime.arrays.data_types import *
 from wgpu_runtime.arrays.elementwise import *

@@ -18,6 +18,7 @@ from wgpu_runtime.gpu import LOCK, notify
 from wgpu_runtime.graph import LINALG, Layer, infer_types, info_from_array, to_layers
 from wgpu_runtime.memory import (
     Device,
+    Part,
     Tensor,
     active_trace,
     allocation_of,
@@ -25,12 +26,24 @@ from wgpu_runtime.memory import (
     pool_of,
     with_default_type,
 )
-from wgpu_runtime.ops import NO_FLOAT64, Call, HostOperator, Value, find_operator, refusal, revision
+from wgpu_runtime.ops import (
+    NO_FLOAT64,
+    Call,
+    HostOperator,
+    Value,
+    dense_strides,
+    find_operator,
+    refusal,
+    revision,
+)
 from wgpu_runtime.pytrees import key_of
 from wgpu_runtime.runtime import Replayer
+from wgpu_runtime.seam import above
 
 #: A NumPy array is a constant, which goes to the device of the tensors beside it.
 Operand: TypeAlias = Tensor | Array
+
+NOT_FOR_COMPLEX = "it is not defined for complex numbers; take real(z), imag(z) or abs(z)"
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -106,6 +119,11 @@ def replayer_for(title: str, operands: Sequence[object], device: Device | None =
 
 
 def value_of(replayer: Replayer, operand: Operand) -> Value:
+    if type(operand) is Part:
+        value = replayer.value_of(operand)
+        view, strides = value.view, dense_strides((*operand.shape, 2))
+        pairs = view.restrided((*operand.shape, 2), strides)
+        return value.viewed(pairs.picked(view.ndim, operand.index))
     return replayer.value_of(operand) if isinstance(operand, Tensor) else Value(operand)
 
 
@@ -116,6 +134,8 @@ def place(operand: Operand, device: Device | None = None) -> Tensor:
         return builder.traced(operand)
     if isinstance(operand, Tensor) and operand.data.on_gpu:
         return operand
+    if operand.dtype.kind == "c":
+        return above("arrays", "place_complex")(operand, device)
     replayer = replayer_for("an upload", (), device)
     return replayer.tensor(replayer.upload(np.asarray(operand)))
 
@@ -137,6 +157,8 @@ def apply_many(
     """One ONNX operator. `device` serves where no input is on one."""
     if builder := current_builder():
         builder.device = builder.device or (device and device_or_default(device))
+        if _has_complex(inputs):
+            return _on_parts(op_type, inputs, device, outputs=outputs, domain=domain, **attributes)
         return _add_to_trace(builder, op_type, inputs, outputs, domain, attributes)
     replayer, types = (
         replayer_for(op_type, inputs, device),
@@ -156,6 +178,8 @@ def apply_many(
     except KeyError:
         found = None
     if found is None:
+        if _has_complex(inputs):
+            return _on_parts(op_type, inputs, device, outputs=outputs, domain=domain, **attributes)
         names = tuple("" if x is None else f"x{index}" for index, x in enumerate(inputs))
         results, opset = tuple(f"y{index}" for index in range(outputs)), opset_of(op_type, domain)
         layer = Layer(op_type, op_type, names, results, domain, copy.deepcopy(attributes), opset)
@@ -179,6 +203,14 @@ def apply_many(
         for index, x in enumerate(inputs)
     ]
     return list(map(replayer.tensor, replayer.call(call, *arguments)))
+
+
+def _has_complex(inputs: Sequence[Operand | None]) -> bool:
+    return any(x is not None and x.dtype.kind == "c" for x in inputs)
+
+
+def _on_parts(*arguments: Any, **options: Any) -> list[Tensor]:
+    return above("arrays", "apply_to_parts")(*arguments, **options)
 
 
 def _add_to_trace(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from wgpu_runtime.arrays.arguments import as_axes, as_integer, as_integers, result_type
+from wgpu_runtime.arrays.complex_math import conj
 from wgpu_runtime.arrays.creation import astype
 from wgpu_runtime.arrays.manipulation import expand_dims, permuted, reshape, squeeze, together
 from wgpu_runtime.arrays.primitives import apply, array_function
@@ -54,7 +55,8 @@ def tensordot(x1: Any, x2: Any, /, axes: int | Sequence[Any] = 2) -> Tensor:
 
 @array_function
 def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
-    """The dot products along an axis. The other axes broadcast."""
+    """The dot products along an axis, with `x1` conjugated. The other axes broadcast."""
     along = [as_integer(axis, "axis")]
     a, b = (_to_end(x, as_axes(along, x.ndim)) for x in together([x1, x2]))
+    a = conj(a) if a.dtype.kind == "c" else a
     return squeeze(matmul(expand_dims(a, -2), expand_dims(b, -1)), (-2, -1))

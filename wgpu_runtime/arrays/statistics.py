@@ -17,7 +17,7 @@ from wgpu_runtime.arrays.arguments import (
     is_real,
 )
 from wgpu_runtime.arrays.creation import DTypeLike, astype, full
-from wgpu_runtime.arrays.elementwise import not_equal, sqrt, square, subtract
+from wgpu_runtime.arrays.elementwise import abs, multiply, not_equal, sqrt, square, subtract
 from wgpu_runtime.arrays.manipulation import broadcast_to, concat, reshape, sliced, together
 from wgpu_runtime.arrays.primitives import (
     Operand,
@@ -34,6 +34,7 @@ from wgpu_runtime.dtypes import (
     FLOATS,
     INT32,
     INT64,
+    REAL_OF,
     UINT8,
     UINT64,
     UNSIGNED,
@@ -58,6 +59,8 @@ def summable(x: Operand) -> Tensor:
 
 
 def _reduce(op_type: str, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    if op_type == "ReduceProd" and x.dtype in REAL_OF:
+        return _complex_product(x, as_axes(axis, x.ndim), keepdims)
     options = {"keepdims": int(bool(keepdims))}
     if axis is None:
         return apply(op_type, x, **options)
@@ -65,10 +68,39 @@ def _reduce(op_type: str, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
     return apply(op_type, x, ints(axes), **options) if axes else x.deep_copy()
 
 
+def _complex_product(x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
+    """Multiplies the halves of each axis, until one element is left."""
+    for axis in axes:
+        while (length := x.shape[axis]) != 1:
+            if length % 2 or not length:
+                x = concat([x, _edge(x, axis, 1)], axis)
+            else:
+                x = multiply(*(sliced(x, {axis: range(at, length, 2)}) for at in (0, 1)))
+    return reshape(x, [n for at, n in enumerate(x.shape) if keepdims or at not in axes], copy=True)
+
+
+def _complex_running_product(x: Tensor, axis: int) -> Tensor:
+    """Each round doubles the reach of every partial product."""
+    positions = range(x.shape[axis])
+    for reach in (1 << bit for bit in range((len(positions) - 1).bit_length())):
+        cuts = positions[:reach], positions[:-reach], positions[reach:]
+        done, earlier, later = (sliced(x, {axis: cut}) for cut in cuts)
+        x = concat([done, earlier * later], axis)
+    return x.deep_copy()
+
+
+def _edge(x: Tensor, axis: int, value: int) -> Tensor:
+    return full((*x.shape[:axis], 1, *x.shape[axis + 1 :]), value, x.dtype, device=x.device)
+
+
+def _is_inexact(dtype: DType) -> bool:
+    return is_real(dtype) or dtype in REAL_OF
+
+
 def _total_type(x: Operand, dtype: DTypeLike) -> DType:
     if dtype is not None:
         return storable(dtype)
-    return x.dtype if is_real(x.dtype) else UINT64 if x.dtype in UNSIGNED else INT64
+    return x.dtype if _is_inexact(x.dtype) else UINT64 if x.dtype in UNSIGNED else INT64
 
 
 def _total(op_type: str, x: Any, axis: Axes, dtype: DTypeLike, keepdims: bool) -> Tensor:
@@ -100,14 +132,14 @@ def prod(
     return _total("ReduceProd", x, axis, dtype, keepdims)
 
 
-def _as_real(x: Any) -> Tensor:
+def _as_inexact(x: Any) -> Tensor:
     x = as_operand(x)
-    return astype(x, x.dtype if is_real(computable(x.dtype)) else FLOAT64, copy=False)
+    return astype(x, x.dtype if _is_inexact(computable(x.dtype)) else FLOAT64, copy=False)
 
 
 @array_function
 def mean(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    return _reduce("ReduceMean", _as_real(x), axis, keepdims)
+    return _reduce("ReduceMean", _as_inexact(x), axis, keepdims)
 
 
 def _variance(x: Tensor, axis: Axes, correction: float, keepdims: bool) -> Tensor:
@@ -115,21 +147,27 @@ def _variance(x: Tensor, axis: Axes, correction: float, keepdims: bool) -> Tenso
         raise InputError(f"correction is {correction!r}, but it must be a number")
     x = astype(x, FLOAT32 if x.dtype in FLOATS else x.dtype, copy=False)
     count = math.prod(x.shape[each] for each in as_axes(axis, x.ndim))
-    squares = sum(square(x - mean(x, axis, keepdims=True)), axis, keepdims=keepdims)
+    deviations = x - mean(x, axis, keepdims=True)
+    deviations = abs(deviations) if x.dtype in REAL_OF else deviations
+    squares = sum(square(deviations), axis, keepdims=keepdims)
     return squares / builtins.max(count - float(correction), 0.0)
 
 
 @array_function
 def var(x: Any, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
     """The squared deviations are divided by their count less `correction`."""
-    x = _as_real(x)
-    return astype(_variance(x, axis, correction, keepdims), x.dtype, copy=False)
+    x = _as_inexact(x)
+    return astype(
+        _variance(x, axis, correction, keepdims), REAL_OF.get(x.dtype, x.dtype), copy=False
+    )
 
 
 @array_function
 def std(x: Any, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
-    x = _as_real(x)
-    return astype(sqrt(_variance(x, axis, correction, keepdims)), x.dtype, copy=False)
+    x = _as_inexact(x)
+    return astype(
+        sqrt(_variance(x, axis, correction, keepdims)), REAL_OF.get(x.dtype, x.dtype), copy=False
+    )
 
 
 def _extreme(op_type: str, x: Any, axis: Axes, keepdims: bool) -> Tensor:
@@ -191,11 +229,11 @@ def _running(
         raise InputError("a tensor of several axes needs an axis")
     x = astype(x if x.ndim else reshape(x, 1), _total_type(x, dtype), copy=False)
     along = as_axis(0 if axis is None else axis, x.ndim)
-    totals = astype(apply(op_type, summable(x), np.array(along, INT64)), x.dtype, copy=False)
-    if initial is None:
-        return totals
-    edge = (*x.shape[:along], 1, *x.shape[along + 1 :])
-    return concat([full(edge, initial, x.dtype, device=x.device), totals], along)
+    if op_type == "CumProd" and x.dtype in REAL_OF:
+        totals = _complex_running_product(x, along)
+    else:
+        totals = astype(apply(op_type, summable(x), np.array(along, INT64)), x.dtype, copy=False)
+    return totals if initial is None else concat([_edge(x, along, initial), totals], along)
 
 
 @array_function

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from wgpu_runtime.dtypes import INT64, Array, DType, Shape, as_bytes
+from wgpu_runtime.dtypes import INT64, REAL_OF, Array, DType, Shape, as_bytes, as_pairs
 from wgpu_runtime.errors import InputError, UnsupportedError
 from wgpu_runtime.graph import TensorInfo, Weight, info_from_onnx
 from wgpu_runtime.memory import Device, Tensor, Watch, note_use, reshaped
@@ -108,6 +108,8 @@ class Builder:
         self.weight_names: dict[Hashable, str] = {}
         #: Of every value, since ONNX's inference knows nothing of users' operators.
         self.types: dict[str, TensorInfo] = {}
+        #: The real and imaginary parts that pairs were made from, so that formulas fuse past them.
+        self.parts: dict[str, tuple[str, str]] = {}
         self.opsets = {"": OPSET}
         self.captures: list[Watch] = []
         self._is_open = True
@@ -132,7 +134,8 @@ class Builder:
         key = array.dtype, array.shape, hashlib.sha256(as_bytes(array).data).digest()
         if key not in self.weight_names:
             name = self.weight_names[key] = self.fresh_name("constant")
-            frozen = self.weights[name] = _constants.setdefault(key, np.array(array, order="C"))
+            values = as_pairs(array) if array.dtype in REAL_OF else array
+            frozen = self.weights[name] = _constants.setdefault(key, np.array(values, order="C"))
             frozen.flags.writeable = False
         return self.value(self.weight_names[key], array.dtype, array.shape)
 
@@ -173,7 +176,7 @@ class Builder:
         cell, shape = tensor._cell, tensor._known_shape
         if cell.shape == shape:
             return cell.name
-        target = self.name_of(np.array(shape, INT64))
+        target = self.name_of(np.array(_in_graph(tensor.dtype, shape)[1], INT64))
         (name,) = self.add_node("Reshape", [cell.name, target], 1, "", {"allowzero": 1})
         return self.value(name, tensor.dtype, shape)._cell.name
 
@@ -194,7 +197,15 @@ class Builder:
         self.opsets[domain] = max(self.opsets.get(domain, 0), version)
 
 
+def _in_graph(dtype: DType, shape: Shape | None) -> tuple[DType, Shape | None]:
+    """A graph holds complex numbers as pairs. See pairs.py."""
+    if dtype not in REAL_OF:
+        return dtype, shape
+    return REAL_OF[dtype], None if shape is None else (*shape, 2)
+
+
 def _declaration(name: str, dtype: DType, shape: Shape | None) -> TensorInfo:
+    dtype, shape = _in_graph(dtype, shape)
     element = helper.np_dtype_to_tensor_dtype(dtype)
     return info_from_onnx(name, helper.make_tensor_type_proto(element, shape))
 

@@ -7,7 +7,15 @@ from typing import Any, Protocol
 import numpy as np
 from cachetools import FIFOCache
 
-from wgpu_runtime.arrays.arguments import as_numpy_would, as_operands, computable, is_number
+from wgpu_runtime.arrays.arguments import (
+    as_numpy_would,
+    as_operands,
+    computable,
+    is_complex,
+    is_number,
+)
+from wgpu_runtime.arrays.complex_expressions import compute_complex
+from wgpu_runtime.arrays.creation import astype
 from wgpu_runtime.arrays.expressions import (
     Element,
     PreparedFormula,
@@ -16,7 +24,7 @@ from wgpu_runtime.arrays.expressions import (
     formula_of,
     prepare_formula,
 )
-from wgpu_runtime.arrays.primitives import array_function, as_operand
+from wgpu_runtime.arrays.primitives import NOT_FOR_COMPLEX, array_function, as_operand, assign
 from wgpu_runtime.dtypes import BOOL, FLOAT32, FLOATS, UINT8, UINT64, DType
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.gpu import LOCK
@@ -37,12 +45,14 @@ class Binary(Protocol):
 
 #: By name, for the in-place operators.
 BINARY_RULES: dict[str, ElementFunction] = {}
-#: For a function, its types and its Python numbers: the formula, and the type of its result.
+#: By name, for complex numbers. complex_math.py fills it.
+COMPLEX_RULES: dict[str, Callable[..., Any]] = {}
 #: These round once in any case. Without casts around them, the compiler can keep a norm wide.
 _SINGLE_OPERATORS = frozenset(
     {"abs", "add", "divide", "maximum", "minimum", "multiply", "negative", "pow", "reciprocal"}
     | {"sqrt", "square", "subtract"}
 )
+#: For a function, its types and its Python numbers: the formula, and the type of its result.
 _formulas = FIFOCache[Hashable, tuple[PreparedFormula, DType]](1024)
 
 
@@ -58,7 +68,7 @@ def operands_and_numbers(*values: Any) -> list[Any]:
 
 @functools.cache
 def _loop(name: str, kinds: tuple[Any, ...]) -> tuple[DType, ...]:
-    """The types of the inputs and of the result. `int` and `float` stand for Python numbers."""
+    """The types of the inputs and of the result. `int` and its kin stand for Python numbers."""
     there, back = as_numpy_would(computable(x) for x in kinds if isinstance(x, np.dtype))
     try:
         found = getattr(np, name).resolve_dtypes((*(there.get(x, x) for x in kinds), None))
@@ -70,7 +80,9 @@ def _loop(name: str, kinds: tuple[Any, ...]) -> tuple[DType, ...]:
 def _kind(value: Any) -> Any:
     if not is_number(value):
         return value.dtype
-    return BOOL if isinstance(value, bool) else float if isinstance(value, float) else int
+    if isinstance(value, bool):
+        return BOOL
+    return next(kind for kind in (int, float, complex) if isinstance(value, kind))
 
 
 def loop_types(name: str, values: Sequence[Any]) -> tuple[DType, ...]:
@@ -91,6 +103,8 @@ def run(
     except KeyError:
         found = None
     if found is None:
+        if any(map(is_complex, values)):
+            return _run_complex(name, values, out)
         *dtypes, result = loop_types(name, values)
 
         def function(*terms: Element) -> Element:
@@ -105,6 +119,17 @@ def run(
     if out is not None:
         check_update(out, found[1], broadcast_shapes(*(x.shape for x in operands)))
     return evaluate_now(found[0], operands, out)
+
+
+def _run_complex(name: str, values: Sequence[Any], out: Tensor | None) -> Tensor:
+    if name not in COMPLEX_RULES:
+        raise InputError(NOT_FOR_COMPLEX)
+    result = compute_complex(COMPLEX_RULES[name], values, types := loop_types(name, values))
+    if out is None:
+        return result
+    check_update(out, types[-1], result.shape)
+    assign(out, astype(result, out.dtype, copy=False))
+    return out
 
 
 def check_update(target: Tensor, dtype: DType, shape: tuple[int, ...]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from wgpu_runtime.arrays import astype, current_builder, device_of, place
 from wgpu_runtime.dtypes import FLOAT32, FLOAT64, stand_in
-from wgpu_runtime.errors import InputError
+from wgpu_runtime.errors import InputError, UnsupportedError
 from wgpu_runtime.gpu import LOCK
 from wgpu_runtime.graph import Model, overriding
 from wgpu_runtime.jit.graphs import inline_model
@@ -58,6 +58,11 @@ def _by_name(model: Model, positional: Sequence[Any], named: Mapping[str, Any]) 
 
 def _checked(model: Model, name: str, value: Any) -> Any:
     info = declared_input(model, name)
+    if info.dtype is not None and info.dtype.kind == "c":
+        raise UnsupportedError(
+            f"The input {name!r} is complex, which a model holds only on the host. Run that model "
+            "with Worker.run, outside the compiled function."
+        )
     if not isinstance(value, Tensor):
         return check_input(info, value)
     if info.dtype is not None and value.dtype != info.dtype:

@@ -18,7 +18,9 @@ from wgpu_runtime.arrays import (
     assign,
     cell_of,
     device_of,
+    from_pairs,
     is_tracing,
+    pairs_of,
 )
 from wgpu_runtime.callers import warn
 from wgpu_runtime.errors import InputError
@@ -64,6 +66,9 @@ class _Trace:
     captures: list[Watch]
     guards: list[Guard]
     device: Device | None
+    #: The positions of the inputs and outputs that are complex, which the model has as pairs.
+    complex_inputs: list[int]
+    complex_outputs: list[int]
 
     def is_current(self) -> bool:
         for read, matches in self.guards:
@@ -97,7 +102,11 @@ class CompiledFunction(Model):
         _check_writes(trace, operands)
         device = device_or_default(device_of(operands) or trace.device)
         inputs = {info.name: x for info, x in zip(trace.model.inputs, operands, strict=True)}
+        for position in trace.complex_inputs:
+            inputs[trace.model.inputs[position].name] = pairs_of(operands[position])
         results = run_model(trace.model, inputs, device)
+        for position in trace.complex_outputs:
+            results[position] = from_pairs(results[position])
         for position, output in trace.written.items():
             if isinstance(target := operands[position], Tensor):
                 assign(target, results[output])
@@ -198,8 +207,12 @@ class CompiledFunction(Model):
             active_trace.reset(token)
         self._warn_of(guards.effects, guards.unwatched)
         device = None if given_device else builder.device
+        ends = (
+            [at for at, x in enumerate(each) if x.dtype.kind == "c"]
+            for each in (given, outputs.values())
+        )
         return _Trace(
-            model, result.treedef, written, returned, builder.captures, guards.guards, device
+            model, result.treedef, written, returned, builder.captures, guards.guards, device, *ends
         )
 
     def _warn_of(self, effects: list[str], unwatched: list[str]) -> None:

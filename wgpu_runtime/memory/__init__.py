@@ -25,6 +25,7 @@ from wgpu_runtime.memory.access import (
     tensor_over,
     title_of_tensor,
 )
+from wgpu_runtime.memory.aliases import Pairs, Part, retyped
 from wgpu_runtime.memory.allocation import Allocation, FaultWord, Owner, allocate, fault_code
 from wgpu_runtime.memory.allocator import DeviceType, TensorAllocator, check_tensor
 from wgpu_runtime.memory.array_data import ArrayTensorData

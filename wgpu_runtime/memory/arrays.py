@@ -7,10 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from wgpu_runtime.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INTEGERS, Array, DType, Shape
+from wgpu_runtime.dtypes import (
+    BOOL,
+    COMPLEX64,
+    COMPLEX128,
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    INTEGERS,
+    Array,
+    DType,
+    Shape,
+)
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.limits import check_rank
 from wgpu_runtime.memory.foreign import from_other_library
+
+_PYTHON_DATA = list, tuple, range, int, float, complex
+_DEFAULTS = {FLOAT64: FLOAT32, COMPLEX128: COMPLEX64}
 
 
 def as_shape(shape: int | Iterable[int], size: int | None = None) -> Shape:
@@ -36,9 +50,7 @@ def as_count(value: int, name: str) -> int:
 
 def is_python_data(value: object) -> bool:
     """Lists and Python numbers, which have no element type of their own."""
-    return isinstance(value, list | tuple | range | int | float) and not isinstance(
-        value, np.generic
-    )
+    return isinstance(value, _PYTHON_DATA) and not isinstance(value, np.generic)
 
 
 def as_array(value: Any, what: str) -> Array:
@@ -55,16 +67,17 @@ def as_array(value: Any, what: str) -> Array:
 
 
 def with_default_type(value: Any) -> Array:
-    """Python floats become float32. Arrays keep their type, also within lists."""
+    """Python's floats become float32 or complex64. Arrays keep their type, also within lists."""
     array = as_array(value, "The data")
-    return array.astype(FLOAT32) if array.dtype == FLOAT64 and _is_untyped(value) else array
+    narrow = _DEFAULTS.get(array.dtype)
+    return array.astype(narrow) if narrow is not None and _is_untyped(value) else array
 
 
 def _is_untyped(value: Any) -> bool:
     """Whether it holds Python's own numbers alone."""
     if not isinstance(value, list | tuple):
         return is_python_data(value)
-    return set(map(type, value)) <= {float, int, bool} or all(map(_is_untyped, value))
+    return set(map(type, value)) <= {float, int, bool, complex} or all(map(_is_untyped, value))
 
 
 def convert(array: Array, dtype: DType, what: str) -> Array:
@@ -73,7 +86,8 @@ def convert(array: Array, dtype: DType, what: str) -> Array:
         return array
     if array.size == 0:
         return np.empty(array.shape, dtype)
-    if array.dtype.kind in "OUSMmc" or issubclass(array.dtype.type, np.void):
+    drops_imaginary = array.dtype.kind == "c" and dtype.kind != "c"
+    if array.dtype.kind in "OUSMm" or drops_imaginary or issubclass(array.dtype.type, np.void):
         raise InputError(f"{what} holds {array.dtype} values. Pass numbers that fit {dtype}.")
     with np.errstate(invalid="ignore", over="ignore"):
         converted = array.astype(dtype)

@@ -133,6 +133,17 @@ class ArrayOperators:
         """With its last two axes swapped."""
         return _array_function("matrix_transpose")(self)
 
+    @property
+    def real(self) -> "Tensor":
+        return _array_function("real")(self)
+
+    @property
+    def imag(self) -> "Tensor":
+        return _array_function("imag")(self)
+
+    def conj(self) -> "Tensor":
+        return _array_function("conj")(self)
+
     def astype(self, dtype: Any, *, copy: bool = True) -> "Tensor":
         return _array_function("astype")(self, dtype, copy=copy)
 

@@ -137,6 +137,11 @@ class View:
         shape[axis], strides[axis] = count, strides[axis] * step
         return self.restrided(shape, strides, start * self.strides[axis] if count else 0)
 
+    def picked(self, axis: int, position: int) -> "View":
+        """At one position of an axis, without that axis."""
+        others = [other for other in range(self.ndim) if other != axis]
+        return self.sliced(axis, position, 1).permuted(others)
+
     def unsqueezed(self, axis: int) -> "View":
         shape, strides = self.shape, self.strides
         return self.restrided(

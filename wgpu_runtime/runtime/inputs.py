@@ -59,6 +59,8 @@ def check_input(info: TensorInfo, value: Any) -> Any:
             f"The input {info.name!r} is a {value.dtype} tensor, but the model takes "
             f"{info.dtype}. Upload it as that type."
         )
+    elif value.dtype.kind == "c":
+        value = value.numpy()  # A model holds complex numbers on the host.
     check_shape(info, value.shape)
     return value
 
