@@ -8,7 +8,17 @@ alias Complex = vec2<Real>;
 
 fn times(a: Complex, b: Complex) -> Complex { return Complex(a.x * b.x - a.y * b.y, a.x * b.y + a.y * b.x); }
 fn value_at(i: u32) -> Complex { return Complex(load_x{{ w }}(2u * i), load_x{{ w }}(2u * i + 1u)); }
-fn root_at(i: u32) -> Complex { return Complex(load_roots{{ w }}(2u * i), load_roots{{ w }}(2u * i + 1u)); }
+fn entry_at(i: u32) -> Complex { return Complex(load_roots{{ w }}(2u * i), load_roots{{ w }}(2u * i + 1u)); }
+
+{# See `_root_table` in fourier.py. #}
+fn root_at(i: u32) -> Complex {
+# if fine_roots
+    let coarse = entry_at({{ fine_roots }}u + i / {{ fine_roots }}u);
+    return coarse + times(coarse, entry_at(i % {{ fine_roots }}u));
+# else
+    return entry_at(i);
+# endif
+}
 
 # call for_each_item()
 {{ unravel("i", "shape") }}

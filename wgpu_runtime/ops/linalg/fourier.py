@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from wgpu_runtime.dtypes import FLOATS, Array, DType
+from wgpu_runtime.dtypes import FLOATS, Array, DType, as_pairs
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.expression import Expression, cast, compute, compute_into
@@ -22,6 +22,8 @@ from wgpu_runtime.sizes import ceil_div
 
 #: Odd radices come first, so that the sums and differences of the last passes cancel exactly.
 _RADICES = (7, 5, 3, 4, 2)
+#: A longer transform gets its roots of unity from two short tables, not from one as long as itself.
+_FINE_ROOTS = 4096
 
 
 @operator("DFT", types=FLOATS, float64=True, host=["dft_length", "axis"])
@@ -57,6 +59,8 @@ def dft(
     if onesided:
         out = out.sliced(out.ndim - 1, 0, 1) if inverse else _first(out, length // 2 + 1)
     out = out.permuted([order.index(other) for other in range(x.ndim)])
+    if not inverse and out.dtype == x.dtype:
+        return out
     count = Scalar.of(length, real_type(x.dtype))
     return compute(ctx, cast(("Div", out, count) if inverse else out, x.dtype))
 
@@ -136,7 +140,7 @@ def _stockham(ctx: Context, x: View, radices: list[int]) -> View:
     length, real = x.shape[-2], real_type(x.dtype)
     rows = reshape(ctx, dense(ctx, x), (x.size // (2 * length), 2 * length))
     buffers = [ctx.empty(rows.shape, real) for _ in radices[:2]]
-    roots, done = ctx.upload(_roots(length, real)), 1
+    roots, done = ctx.upload(_root_table(length, real)), 1
     for index, radix in enumerate(radices):
         for source, target in pieces([rows, buffers[index % 2]], ctx.target.max_span, axes=1):
             shape = source.shape[0], length // (done * radix), done
@@ -146,7 +150,8 @@ def _stockham(ctx: Context, x: View, radices: list[int]) -> View:
                 {"x": source, "roots": roots},
                 {"y": target},
                 {"count": math.prod(shape), "shape": shape, "length": length},
-                butterfly=tuple(map(tuple, _roots(radix, real).tolist())),
+                butterfly=tuple(map(tuple, _root_table(radix, real).tolist())),
+                fine_roots=_FINE_ROOTS if length > _FINE_ROOTS else 0,
             )
         rows, done = buffers[index % 2], done * radix
     return reshape(ctx, rows, x.shape)
@@ -171,10 +176,17 @@ def _times(ctx: Context, x: View, factors: Array) -> Expression:
 
 
 @functools.lru_cache(maxsize=16)
-def _roots(length: int, dtype: DType) -> Array:
-    """The roots of unity, from float64: a shader's own sine and cosine are far less exact."""
-    roots = np.exp(-2j * np.pi * np.arange(length) / length)
-    parts = np.stack([roots.real, roots.imag], axis=1)
+def _root_table(length: int, dtype: DType) -> Array:
+    """The roots of unity, from float64: a shader's own sine and cosine are far less exact.
+
+    For a long transform: the first roots less 1, which keeps their digits, then every so many.
+    """
+    turn = -2j * np.pi / length
+    if length > _FINE_ROOTS:
+        fine, coarse = np.arange(_FINE_ROOTS), np.arange(0, length, _FINE_ROOTS)
+        roots = np.concatenate([np.expm1(turn * fine), np.exp(turn * coarse)])
+        return as_pairs(roots).astype(dtype)
+    parts = as_pairs(np.exp(turn * np.arange(length)))
     return np.where(abs(parts) < 1e-14, 0, parts).astype(dtype)
 
 
