@@ -1,18 +1,19 @@
 """Seconds to load, plan and trace graphs of 5,000 and 50,000 nodes. A ratio near 10 is linear.
 
 `plan` includes compiling. `trace` is a new worker's first run, and `save` writes that as JSON and
-as HTML.
+as HTML. `arrays` times array functions on a hundred thousand values and on a million.
 """
 
 import argparse
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
-from timing import print_table, seconds
+from timing import check_output, figure, medians, print_table, seconds, turn_about
 
 import wgpu_runtime as wr
 
@@ -102,9 +103,31 @@ def measure(content: bytes, timer: Callable[[Callable[[], object]], float]) -> l
     return [timer(stage) for stage in stages]
 
 
+#: Functions of a namespace and a vector. 100,003 and 1,000,003 are primes.
+ARRAY_FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
+    "fft": lambda xp, x: xp.fft.fft(x),
+    "sort": lambda xp, x: xp.sort(x),
+    "unique_values": lambda xp, x: xp.unique_values(x) if xp is wr else np.unique(x),
+    "fft of a prime length": lambda xp, x: xp.fft.fft(x, x.size + 3),
+}
+
+
+def array_row(name: str) -> list[str]:
+    """The values are on the device already. Each call ends with reading its last result."""
+    function, random = ARRAY_FUNCTIONS[name], np.random.default_rng(0)
+    rivals = {}
+    for count in (100_000, 1_000_000):
+        x = wr.tensor(array := random.standard_normal(count, np.float32))
+        check_output(name, function(wr, x).numpy(), function(np, array))
+        rivals[str(count)] = lambda x=x: function(wr, x)[-1:].numpy()
+    few, many = medians(turn_about(rivals, rounds=9, turn_seconds=0.3)).values()
+    return [name, figure(few), figure(many), figure(many / few, "x")]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("forms", nargs="*", default=list(FORMS), help=", ".join(FORMS))
+    names = [*FORMS, "arrays"]
+    parser.add_argument("forms", nargs="*", default=names, help=", ".join(names))
     parser.add_argument("--nodes", type=int, nargs=2, default=[5_000, 50_000])
     options = parser.parse_args()
 
@@ -113,8 +136,11 @@ def main() -> None:
         _, few, many = (measure(model_bytes(form, n), seconds) for n in (100, *options.nodes))
         return [form, *(f"{a:.2f}, {b:.2f} ({b / a:.0f}x)" for a, b in zip(few, many, strict=True))]
 
-    print(f"Seconds for {options.nodes[0]:,} and {options.nodes[1]:,} nodes, and their ratio.")
-    print_table(["Graph", *STAGES], map(row, options.forms))
+    if forms := [form for form in options.forms if form != "arrays"]:
+        print(f"Seconds for {options.nodes[0]:,} and {options.nodes[1]:,} nodes, and their ratio.")
+        print_table(["Graph", *STAGES], map(row, forms))
+    if "arrays" in options.forms:
+        print_table(["ms", "100,000", "1,000,000", "Ratio"], map(array_row, ARRAY_FUNCTIONS))
 
 
 if __name__ == "__main__":
