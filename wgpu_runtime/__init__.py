@@ -6,10 +6,12 @@ other projects' tests nothing.
 
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import Any as _Any
 
 from wgpu_runtime import _finder
 
 __version__ = "0.1.0"
+__array_api_version__ = "2025.12"
 
 _finder.install()
 
@@ -19,7 +21,13 @@ def load_ipython_extension(shell: object) -> None:
     _import_module("wgpu_runtime.widgets.magic").register(shell)
 
 
+def __array_namespace_info__() -> _Any:
+    """The devices, types and capabilities, as the array API standard asks for them."""
+    return _import_module("wgpu_runtime.arrays.inspection").NamespaceInfo()
+
+
 if _TYPE_CHECKING:  # With __getattr__, a type checker would accept any misspelt name.
+    from wgpu_runtime import fft as fft
     from wgpu_runtime import linalg as linalg
     from wgpu_runtime._api import *
 else:
@@ -31,7 +39,7 @@ else:
         globals().update(public, __all__=sorted(public))
 
     def __getattr__(name: str) -> object:
-        if name in ("backend", "linalg", "ray", "widgets"):
+        if name in ("backend", "fft", "linalg", "ray", "widgets"):
             return _import_module(f"wgpu_runtime.{name}")
         if name == "__all__" or not name.startswith("_"):
             _load_api()

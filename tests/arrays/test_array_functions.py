@@ -253,4 +253,4 @@ def test_a_function_is_numpys(software_device, name, data):
 def test_every_function_has_a_case():
     modules = creation, manipulation, products, searching, statistics
     names = {name for module in modules for name in module.__all__}
-    assert names - CASES.keys() == {"empty", "empty_like"}
+    assert names - CASES.keys() == {"broadcast_shapes", "empty", "empty_like"}

@@ -71,9 +71,12 @@ def asarray(
     return made.deep_copy() if copy and (made is obj or is_tracing()) else made
 
 
-def from_dlpack(x: Any, /, *, device: Device | None = None) -> Tensor:
-    """A copy of another library's array, which must be in host memory."""
-    return asarray(x, device=device, copy=True)
+def from_dlpack(x: Any, /, *, device: Device | None = None, copy: bool | None = None) -> Tensor:
+    """A copy of another library's array, which must be in host memory.
+
+    With `copy=False` it takes only a tensor that is on the device already.
+    """
+    return asarray(x, device=device, copy=copy is not False)
 
 
 @array_function

@@ -2,6 +2,7 @@
 
 import builtins
 import math
+import types
 from typing import Any
 
 import ml_dtypes
@@ -59,11 +60,14 @@ def can_cast(from_: Any, to: Any, /) -> builtins.bool:
 
 
 def finfo(type: Any, /) -> Any:
-    """The limits of a floating-point type, or of a tensor's."""
+    """The limits of a floating-point type, or of a tensor's: NumPy's, as Python floats."""
     try:
-        return ml_dtypes.finfo(_type_of(type))
+        limits = ml_dtypes.finfo(_type_of(type))
     except ValueError as error:
         raise InputError(f"finfo takes a floating-point type, not {type!r}.") from error
+    fields = {name: getattr(limits, name) for name in dir(limits) if not name.startswith("_")}
+    floats = {name: float(fields[name]) for name in ("eps", "max", "min", "smallest_normal")}
+    return types.SimpleNamespace(**fields | floats)
 
 
 def iinfo(type: Any, /) -> Any:

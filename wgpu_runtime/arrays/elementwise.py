@@ -21,6 +21,7 @@ from wgpu_runtime.dtypes import BOOL, FLOAT32, FLOATS, INT32, INT64, SIGNED, UNS
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.memory import Tensor
 from wgpu_runtime.ops import Scalar
+from wgpu_runtime.seam import above
 
 __all__ = [
     "abs",
@@ -277,8 +278,10 @@ def round(x: Any, /) -> Tensor:
 
 
 @array_function
-def where(condition: Any, x1: Any, x2: Any, /) -> Tensor:
-    """`x1` where the condition holds, and `x2` elsewhere."""
+def where(condition: Any, x1: Any = None, x2: Any = None, /) -> Any:
+    """`x1` where the condition holds, and `x2` elsewhere. With neither, it is `nonzero`."""
+    if x1 is None and x2 is None:
+        return above("arrays", "nonzero")(condition)
     condition, *choices = operands_and_numbers(as_operand(condition), x1, x2)
     dtype = result_type(*choices)
     if dtype.kind == "c":

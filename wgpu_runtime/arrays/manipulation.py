@@ -27,12 +27,12 @@ from wgpu_runtime.arrays.primitives import (
 from wgpu_runtime.dtypes import INT32, INT64, INTEGERS, UINT64
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.memory import Tensor, as_shape
-from wgpu_runtime.ops import broadcast_shapes
+from wgpu_runtime.ops import broadcast_shapes as common_shape
 
 __all__ = [
-    "broadcast_arrays", "broadcast_to", "concat", "expand_dims", "flip", "matrix_transpose",
-    "meshgrid", "moveaxis", "permute_dims", "repeat", "reshape", "roll", "squeeze", "stack",
-    "take", "take_along_axis", "tile", "unstack",
+    "broadcast_arrays", "broadcast_shapes", "broadcast_to", "concat", "expand_dims", "flip",
+    "matrix_transpose", "meshgrid", "moveaxis", "permute_dims", "repeat", "reshape", "roll",
+    "squeeze", "stack", "take", "take_along_axis", "tile", "unstack",
 ]  # fmt: skip
 
 Axes = int | Sequence[int]
@@ -103,9 +103,14 @@ def matrix_transpose(x: Any, /) -> Tensor:
 
 
 @array_function
+def broadcast_shapes(*shapes: int | Iterable[int]) -> tuple[int, ...]:
+    return common_shape(*map(as_shape, shapes))
+
+
+@array_function
 def broadcast_to(x: Any, /, shape: int | Iterable[int]) -> Tensor:
     x, dims = as_operand(x), as_shape(shape)
-    if broadcast_shapes(x.shape, dims) != dims:
+    if common_shape(x.shape, dims) != dims:
         raise InputError(f"it does not broadcast to {dims}")
     return apply("Expand", x, ints(dims))
 
@@ -113,7 +118,7 @@ def broadcast_to(x: Any, /, shape: int | Iterable[int]) -> Tensor:
 @array_function
 def broadcast_arrays(*arrays: Any) -> tuple[Tensor, ...]:
     tensors = together(arrays) if arrays else []
-    shape = broadcast_shapes(*(x.shape for x in tensors))
+    shape = common_shape(*(x.shape for x in tensors))
     return tuple(broadcast_to(x, shape) for x in tensors)
 
 
@@ -191,7 +196,7 @@ def roll(x: Any, /, shift: Axes, axis: Axes | None = None) -> Tensor:
     if axis is None:
         return reshape(roll(reshape(source, source.size), sum(shifts), 0), source.shape)
     axes = [as_axis(each, source.ndim) for each in as_integers(axis, "axis")]
-    (count,) = broadcast_shapes((len(shifts),), (len(axes),))
+    (count,) = common_shape((len(shifts),), (len(axes),))
     for index in range(count):
         along = axes[index % len(axes)]
         positions = range(source.shape[along])
@@ -256,7 +261,7 @@ def take_along_axis(x: Any, indices: Any, /, axis: int = -1) -> Tensor:
     along = as_axis(axis, x.ndim)
     if indices.ndim != x.ndim:
         raise InputError("indices must have as many axes as the tensor")
-    shape = broadcast_shapes(*((*t.shape[:along], 1, *t.shape[along + 1 :]) for t in (x, indices)))
+    shape = common_shape(*((*t.shape[:along], 1, *t.shape[along + 1 :]) for t in (x, indices)))
     x, indices = (
         stretched(t, (*shape[:along], t.shape[along], *shape[along + 1 :])) for t in (x, indices)
     )

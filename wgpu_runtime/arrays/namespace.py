@@ -11,4 +11,5 @@ from wgpu_runtime.arrays.manipulation import *
 from wgpu_runtime.arrays.operations import op
 from wgpu_runtime.arrays.products import *
 from wgpu_runtime.arrays.searching import *
+from wgpu_runtime.arrays.sets import *
 from wgpu_runtime.arrays.statistics import *

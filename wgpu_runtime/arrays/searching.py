@@ -22,7 +22,7 @@ __all__ = [
 ]  # fmt: skip
 
 
-def _sorted(x: Any, axis: int, descending: bool) -> tuple[Tensor, Tensor]:
+def sorted_with_order(x: Any, axis: int, descending: bool) -> tuple[Tensor, Tensor]:
     x = as_operand(x)
     along = as_axis(axis, x.ndim)
     if not x.shape[along]:  # ONNX's TopK takes one at least.
@@ -37,13 +37,13 @@ def _sorted(x: Any, axis: int, descending: bool) -> tuple[Tensor, Tensor]:
 @array_function
 def sort(x: Any, /, axis: int = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
     """NaN counts as the largest value. The sort is always stable."""
-    return _sorted(x, axis, descending)[0]
+    return sorted_with_order(x, axis, descending)[0]
 
 
 @array_function
 def argsort(x: Any, /, axis: int = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
     """The positions that sort it. Equal values keep their order."""
-    return _sorted(x, axis, descending)[1]
+    return sorted_with_order(x, axis, descending)[1]
 
 
 @array_function

@@ -142,9 +142,9 @@ def check_update(target: Tensor, dtype: DType, shape: tuple[int, ...]) -> None:
         )
 
 
-def _named(function: Callable[..., Tensor], name: str) -> Any:
+def named(function: Callable[..., Tensor], name: str, module: str = "numpy") -> Any:
     function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"Like `numpy.{name}`, on the device."
+    function.__doc__ = f"Like `{module}.{name}`, on the device."
     return array_function(function)
 
 
@@ -152,7 +152,7 @@ def unary(name: str, rule: ElementFunction) -> Unary:
     def function(x: Any, /) -> Tensor:
         return run(name, rule, [x])
 
-    return _named(function, name)
+    return named(function, name)
 
 
 def binary(name: str, rule: ElementFunction) -> Binary:
@@ -160,7 +160,7 @@ def binary(name: str, rule: ElementFunction) -> Binary:
         return run(name, rule, [x1, x2])
 
     BINARY_RULES[name] = rule
-    return _named(function, name)
+    return named(function, name)
 
 
 def comparison(name: str, op_type: str, negated: bool = False) -> Binary:
@@ -186,7 +186,7 @@ def comparison(name: str, op_type: str, negated: bool = False) -> Binary:
                     return always(other, bool(getattr(np, name)(*pair)))
         return run(name, rule, values)
 
-    return _named(function, name)
+    return named(function, name)
 
 
 def always(like: Any, truth: bool) -> Tensor:

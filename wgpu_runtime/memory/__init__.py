@@ -43,6 +43,7 @@ from wgpu_runtime.memory.device import (
     default_device,
     device_or_default,
     device_over,
+    usable_devices,
 )
 from wgpu_runtime.memory.idle import size_class
 from wgpu_runtime.memory.leaks import LeakWatch

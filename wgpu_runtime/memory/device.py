@@ -160,6 +160,11 @@ def live_tensors() -> "list[Tensor]":
     return [tensor for tensor in found if tensor is not None]
 
 
+def usable_devices() -> list[Device]:
+    with LOCK:
+        return [device for device in open_devices if not device._gpu.is_gone]
+
+
 def default_device() -> Device:
     """The device used where none is named; see WGPU_RUNTIME_ADAPTER and WGPU_RUNTIME_LIMITS.
 

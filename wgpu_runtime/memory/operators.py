@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from wgpu_runtime.errors import InputError
 from wgpu_runtime.pytrees import tree_map
 from wgpu_runtime.seam import above
 
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
     from wgpu_runtime.memory.tensor import Tensor
 
 Axes = int | tuple[int, ...] | None
+
+_API_VERSIONS = "2021.12", "2022.12", "2023.12", "2024.12", "2025.12"
 
 #: The functions that NumPy calls for an operator, and which have the same name here.
 _OPERATOR_NAMES = (
@@ -108,6 +111,11 @@ class ArrayOperators:
         return _is_operand(value) and bool((self == value).any())
 
     def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        if api_version is not None and api_version not in _API_VERSIONS:
+            raise InputError(
+                f"The array API version {api_version!r} is not supported. Ask for one of "
+                f"{', '.join(_API_VERSIONS)}."
+            )
         return sys.modules["wgpu_runtime"]
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:

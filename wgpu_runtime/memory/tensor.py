@@ -159,8 +159,10 @@ class Tensor(ArrayOperators):
     def tolist(self) -> Any:
         return self.numpy().tolist()
 
-    def to_device(self, device: Device, /) -> "Tensor":
+    def to_device(self, device: Device, /, *, stream: None = None) -> "Tensor":
         """Itself if it is there already, else a copy made through the host."""
+        if stream is not None:
+            raise InputError("A device has one queue, and no streams. Drop stream=.")
         is_there = active_trace.get() or self.device is device_or_default(device)
         return self if is_there else Tensor(uploaded(self.numpy(), device), self._shape)
 
@@ -300,10 +302,18 @@ class Tensor(ArrayOperators):
         """The values, as NumPy prints them. Blocks, which `repr` never does."""
         return str(self.numpy()) if self._is_valid else repr(self)
 
-    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """A copy in host memory, since wgpu shares no buffer with another library."""
         if copy is False:
             raise BufferError("A tensor's values reach another library only as a copy.")
-        return self.numpy().__dlpack__(**options)
+        return self.numpy().__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return np.empty(0).__dlpack_device__()
