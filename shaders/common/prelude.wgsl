@@ -5,6 +5,7 @@ struct Params {
 # endif
     groups: u32,
     groups_x: u32,
+    first_group: u32,
 # for name in operands
     {{ name }}_base: u32,
 # endfor
@@ -21,8 +22,8 @@ struct Params {
 @group(0) @binding(0) var<uniform> p: Params;
 
 // Workgroups are numbered along two axes, since one holds only 65,535. The last few can be
-// surplus: a kernel must do nothing from `p.groups` on.
-fn group_index(group: vec3u) -> u32 { return group.x + group.y * p.groups_x; }
+// surplus: a kernel must do nothing from `p.groups` on. Long work comes in several dispatches.
+fn group_index(group: vec3u) -> u32 { return p.first_group + group.x + group.y * p.groups_x; }
 
 // WGSL has no literal for these, and refuses a constant expression that gives one.
 fn from_bits(bits: u32) -> f32 { return bitcast<f32>(bits); }

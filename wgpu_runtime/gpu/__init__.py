@@ -18,6 +18,7 @@ from wgpu_runtime.gpu.kernel import (
     Span,
     make_dispatch,
     render_template,
+    split_dispatch,
 )
 from wgpu_runtime.gpu.lock import LOCK
 from wgpu_runtime.gpu.native import Signal

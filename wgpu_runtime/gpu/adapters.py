@@ -12,7 +12,7 @@ from typing import Any
 
 from wgpu_runtime.errors import DeviceError, InputError
 from wgpu_runtime.gpu.lock import LOCK
-from wgpu_runtime.gpu.target import ALIGNMENT, BASELINE_LIMITS, Target
+from wgpu_runtime.gpu.target import ALIGNMENT, BASELINE_LIMITS, MAX_WORK, Target
 from wgpu_runtime.gpu.tuning import Tuning
 
 INSTALL_HINT = (
@@ -30,6 +30,8 @@ _OPTIONAL_FEATURES = ("shader-f16", "shader-f64", "shader-int64", "subgroup", "t
 # Kernels index with 32-bit integers, so a larger binding would not help.
 LARGEST_BINDING = (1 << 31) - ALIGNMENT
 _LLVMPIPE_LOOP_ROUNDS = 65535
+#: Small dispatches would leave part of a discrete GPU idle, and nothing resets a software adapter.
+_MAX_WORK = {"discrete": 5 * MAX_WORK, "software": sys.maxsize}
 _NEEDED_LIMITS = (
     "max-compute-invocations-per-workgroup",
     "max-compute-workgroup-size-x",
@@ -184,4 +186,5 @@ def describe_target(adapter: Adapter, device: Any, tuned: bool = True) -> Target
         wide_words=bool(llvmpipe) and software and "shader-int64" in device.features,
         float64={"shader-f64", "shader-int64"} <= set(device.features),
         max_loop_rounds=_LLVMPIPE_LOOP_ROUNDS if llvmpipe else None,
+        max_work=_MAX_WORK.get(adapter.kind, MAX_WORK),
     )

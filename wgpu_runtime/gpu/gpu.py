@@ -53,7 +53,7 @@ class Gpu:
                 ) from error
             self.uniforms = self._counted(block, mappable=False)
             self.pipelines = Pipelines(self.handle, self.uniforms, self.target)
-            self._queue = Queue(self.handle, self.uniforms, submits_wait)
+            self._queue = Queue(self.handle, self.uniforms, submits_wait, self.target.max_work)
             self.shared = SharedBuffers(self.handle)
             self.lifetime = Lifetime(self.handle, self._queue, self.uniforms)
             weakref.finalize(self, LOCK.defer, self.lifetime.dispose).atexit = False
@@ -172,8 +172,15 @@ class Gpu:
             raise kernel.refusal(error) from None
         if code:
             uniforms = code.to_bytes(4, "little") + uniforms[4:]
-        count = len(pipeline.layout.uniform_sizes)
-        return BoundDispatch(pipeline.handle, bind_group, uniforms, count, grid, buffers)
+        count, share = len(pipeline.layout.uniform_sizes), self._queue.share_of(dispatch)
+        return BoundDispatch(pipeline.handle, bind_group, uniforms, count, grid, buffers, share)
+
+    def resize(self, bound: BoundDispatch, new: Dispatch) -> BoundDispatch:
+        """For a dispatch that differs only in its uniforms and grid. The fault's code stays."""
+        pipeline, bind_group, before, count, _, buffers, _ = bound
+        uniforms = before[:4] + new.uniforms[4:] if new.fault else new.uniforms
+        share = self._queue.share_of(new)
+        return BoundDispatch(pipeline, bind_group, uniforms, count, new.grid, buffers, share)
 
     def timed(self, dispatch: BoundDispatch) -> BoundDispatch:
         """The same dispatch for a trace, which is told of its time if the device has timestamps."""

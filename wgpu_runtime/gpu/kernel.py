@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 import struct
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,11 @@ from wgpu_runtime.sizes import ceil_div
 
 #: An int becomes a u32 (negative ones wrap), a float an f32, and a tuple one u32 for each item.
 Param: TypeAlias = int | float | tuple[int, ...]
+
+#: Moving a byte takes as long as this many FLOPs of a product: 20 GB/s beside 200 GFLOP/s.
+_FLOPS_PER_BYTE = 10
+#: A kernel without a `tile` loads an operand for each operation. 64-bit results are slower again.
+_UNTILED_SLOWDOWN, _WIDE_SLOWDOWN = 16, 4
 
 
 class KernelOperand(NamedTuple):
@@ -78,6 +84,8 @@ class Dispatch(NamedTuple):
     flops: int = 0
     #: The first element and the bytes of each of the kernel's operands. Empty for a user's.
     extents: tuple[tuple[int, int], ...] = ()
+    #: How long it may keep a GPU busy, as the FLOPs of a product that takes as long.
+    work: int = 0
 
 
 def make_dispatch(
@@ -96,7 +104,7 @@ def make_dispatch(
     """`firsts` has the index of each operand's first element within its binding."""
     y = ceil_div(groups, MAX_GROUPS_PER_AXIS)
     x = ceil_div(groups, y)
-    words = [groups, x, *firsts] if fault is None else [0, groups, x, *firsts]
+    words = [groups, x, 0, *firsts] if fault is None else [0, groups, x, 0, *firsts]
     layout: list[tuple[str, str | int]] = []
     for name, value in params.items():
         if isinstance(value, tuple):
@@ -117,7 +125,32 @@ def make_dispatch(
     uniforms = struct.pack(packing, *[word & 0xFFFFFFFF for word in words])
     given = tuple(constants.items())
     kernel = _kernel(template, operands, tuple(layout), given, fault is not None)
-    return Dispatch(kernel, spans, uniforms, (x, y, 1), fault, title, given, flops, extents)
+    slowdown = 1 if "tile" in constants else _UNTILED_SLOWDOWN
+    if any(each.written and each.dtype.itemsize == 8 for each in operands):
+        slowdown *= _WIDE_SLOWDOWN
+    work = max(flops * slowdown, _FLOPS_PER_BYTE * sum([nbytes for _, nbytes in extents]))
+    return Dispatch(kernel, spans, uniforms, (x, y, 1), fault, title, given, flops, extents, work)
+
+
+def split_dispatch(whole: Dispatch, groups: int, max_work: int) -> list[Dispatch]:
+    """Its `groups` workgroups in even runs of at most `max_work`, as far as single ones allow."""
+    if whole.work <= max_work:
+        return [whole]
+    # A run keeps to one axis, or its surplus workgroups would repeat those of the next.
+    most = min(max(groups * max_work // whole.work, 1), MAX_GROUPS_PER_AXIS)
+    count, parts = ceil_div(groups, most), []
+    for first, end in itertools.pairwise(groups * at // count for at in range(count + 1)):
+        uniforms = bytearray(whole.uniforms)
+        struct.pack_into("<I", uniforms, 8 if whole.fault is None else 12, first)  # p.first_group
+        parts.append(
+            whole._replace(
+                uniforms=bytes(uniforms),
+                grid=(end - first, 1, 1),
+                flops=whole.flops * end // groups - whole.flops * first // groups,
+                work=whole.work * (end - first) // groups,
+            )
+        )
+    return parts
 
 
 @functools.cache

@@ -160,7 +160,7 @@ def encode_pass(
     set_bind_group = lib.wgpuComputePassEncoderSetBindGroup
     dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
     offset, current = ffi.new("uint32_t[1]"), None
-    for pipeline, bind_group, uniforms, count, (x, y, z), _ in dispatches:
+    for pipeline, bind_group, uniforms, count, (x, y, z), _, _ in dispatches:
         offset[0] = start
         if pipeline is not current:
             set_pipeline(handle, (current := pipeline)._internal)
@@ -175,7 +175,7 @@ def encode_pass(
 
 def encode_copies(encoder: Any, copies: Iterable[Any]) -> None:
     copy = lib.wgpuCommandEncoderCopyBufferToBuffer
-    for (source, start, nbytes), (target, at, _), _ in copies:
+    for (source, start, nbytes), (target, at, _) in copies:
         copy(encoder, source.handle._internal, start, target.handle._internal, at, nbytes)
 
 

@@ -14,7 +14,9 @@ from wgpu_runtime.gpu.target import ALIGNMENT, MAX_PARAM_BYTES
 from wgpu_runtime.gpu.timing import Lap, encode_timed
 
 _BATCH_COMMANDS = 512
-_uniforms_of, _buffers_of = operator.attrgetter("uniforms"), operator.attrgetter("buffers")
+#: A batch copies at most this much, which even a slow bus does in a fraction of a second.
+_BATCH_COPY_BYTES = 1 << 30
+_uniforms_of, _buffers_of, _share_of = map(operator.attrgetter, ("uniforms", "buffers", "share"))
 
 
 def uniform_bytes(submits_wait: bool) -> int:
@@ -30,11 +32,8 @@ class BoundDispatch(NamedTuple):
     uniform_count: int
     grid: tuple[int, int, int]
     buffers: frozenset[Buffer]
-
-    def resized(self, new: Dispatch) -> "BoundDispatch":
-        """For a dispatch that differs only in its uniforms and grid. The fault's code stays."""
-        uniforms = self.uniforms[:4] + new.uniforms[4:] if new.fault else new.uniforms
-        return BoundDispatch(*self[:2], uniforms, self.uniform_count, new.grid, self.buffers)
+    #: How much of a batch it fills; see `Queue.share_of`.
+    share: float
 
 
 class TimedDispatch(BoundDispatch):
@@ -48,7 +47,10 @@ class Copy(NamedTuple):
 
     source: Range
     target: Range
-    uniforms: bytes = b""
+
+    @property
+    def share(self) -> float:
+        return self.source.nbytes / _BATCH_COPY_BYTES
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
@@ -57,7 +59,7 @@ class Copy(NamedTuple):
 
 class Clear(NamedTuple):
     target: Range
-    uniforms: bytes = b""
+    share: float = 0
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
@@ -70,10 +72,11 @@ Command: TypeAlias = BoundDispatch | Copy | Clear
 class Queue:
     """Commands and writes take effect in the order of the calls. Call under the lock."""
 
-    def __init__(self, device: Any, uniforms: Buffer, submits_wait: bool) -> None:
+    def __init__(self, device: Any, uniforms: Buffer, submits_wait: bool, max_work: int) -> None:
         self._device = device
         self._uniforms = uniforms
         self._submits_wait = submits_wait
+        self._max_work, self._max_bytes = max_work, uniforms.nbytes - MAX_PARAM_BYTES
         #: Where a submit waits for the one before it: the end of that one.
         self.in_the_way: native.Signal | None = None
         #: What the uniform buffer holds.
@@ -82,19 +85,22 @@ class Queue:
 
     def _start_batch(self) -> None:
         self._pending: list[Command] = []
-        self._pending_bytes = 0
+        self._filled = 0.0
         self._used: set[Buffer] = set()
         self._has_writes = False
 
+    def share_of(self, dispatch: Dispatch) -> float:
+        """The larger of its shares of a batch's uniforms and work, so that one sum bounds both."""
+        return max(len(dispatch.uniforms) / self._max_bytes, dispatch.work / self._max_work)
+
     def push(self, commands: Sequence[Command]) -> None:
-        nbytes = sum(map(len, map(_uniforms_of, commands)))
-        is_full = len(self._pending) + len(commands) > _BATCH_COMMANDS
-        if is_full or self._pending_bytes + nbytes > self._uniforms.nbytes - MAX_PARAM_BYTES:
+        share = sum(map(_share_of, commands))
+        if self._filled + share > 1 or len(self._pending) + len(commands) > _BATCH_COMMANDS:
             if half := len(commands) // 2:
                 self.push(commands[:half])
                 return self.push(commands[half:])
             self.flush()
-        self._pending_bytes += nbytes
+        self._filled += share
         self._pending += commands
         self._used.update(*map(_buffers_of, commands))
 

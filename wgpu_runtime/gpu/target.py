@@ -38,6 +38,10 @@ WORKGROUP_BYTES = 16384
 #: Kernels load and store up to this many bytes at once, so storage is padded to it.
 VECTOR_BYTES = 16
 
+#: A GPU that drives a display is reset when a submit takes about 2 s. So a dispatch, and a submit,
+#: gets at most this much work, in FLOPs: a tenth of a second at 200 GFLOP/s.
+MAX_WORK = 20 * 10**9
+
 
 @dataclass(frozen=True, eq=False)
 class Target:
@@ -58,6 +62,8 @@ class Target:
     float64: bool = False
     #: The driver ends a thread's loops in silence after this many rounds in all.
     max_loop_rounds: int | None = None
+    #: The most work in one dispatch or submit.
+    max_work: int = MAX_WORK
     tuning: Tuning = field(default_factory=Tuning)
 
     @property

@@ -15,6 +15,7 @@ from wgpu_runtime.gpu import (
     Span,
     Target,
     make_dispatch,
+    split_dispatch,
 )
 from wgpu_runtime.memory import check_size
 from wgpu_runtime.ops.view import Memory, TensorSpec, View, dense_strides
@@ -166,21 +167,20 @@ class Context:
             )
             firsts.append((view.offset - span.start // size) // lanes)
         spans = (*bindings, Span(FAULT_WORD)) if fault else tuple(bindings)
-        self.dispatches.append(
-            make_dispatch(
-                template,
-                groups,
-                tuple(operands),
-                firsts,
-                spans,
-                params,
-                constants,
-                fault,
-                self.title,
-                flops,
-                tuple([(view.offset, view.distinct_bytes) for view in views.values()]),
-            )
+        whole = make_dispatch(
+            template,
+            groups,
+            tuple(operands),
+            firsts,
+            spans,
+            params,
+            constants,
+            fault,
+            self.title,
+            flops,
+            tuple([(view.offset, view.distinct_bytes) for view in views.values()]),
         )
+        self.dispatches += split_dispatch(whole, groups, self.target.max_work)
 
     def recount(self, first: int, flops: int) -> None:
         """Share out the textbook's `flops` among the dispatches from `first` on, by their own."""

@@ -190,7 +190,7 @@ class PlanCache:
             for at in set(_where(map(operator.is_not, plan.layers, before.layers))) - stale:
                 new, old = plan.layers[at].recording, before.layers[at].recording
                 if list(map(_binding, new.dispatches)) == list(map(_binding, old.dispatches)):
-                    layers[at] = list(map(BoundDispatch.resized, layers[at], new.dispatches))
+                    layers[at] = list(map(self._gpu.resize, layers[at], new.dispatches))
                 else:
                     stale.add(at)
         for position in with_progress(sorted(stale), "Compiling shaders"):
