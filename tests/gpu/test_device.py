@@ -1,11 +1,17 @@
+import dataclasses
+import os
+import re
 import sys
+import warnings
+from types import SimpleNamespace
 
 import pytest
 from conftest import open_device
 from processes import NO_ADAPTER, python, script
 
 import wgpu_runtime as wr
-from wgpu_runtime.gpu import adapters
+from wgpu_runtime.cli.devices import devices
+from wgpu_runtime.gpu import adapters, opening
 from wgpu_runtime.gpu.target import BASELINE_LIMITS
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="It hides drivers the Linux way.")
@@ -34,6 +40,38 @@ def test_the_best_kind_of_adapter_is_the_default(monkeypatch):
         monkeypatch.setattr(adapters, "list_adapters", lambda count=count: listed[:count])
         assert adapters.choose_adapter(None).index == count - 1
         assert adapters.choose_adapter("software").index == 0
+
+
+def test_an_adapter_that_does_not_open_is_passed_over_unless_it_was_named(monkeypatch, capsys):
+    def refuse(**request):
+        raise RuntimeError("Parent device\n  is lost")
+
+    def unusable(index, kind, **limits):
+        handle = SimpleNamespace(
+            limits=BASELINE_LIMITS | limits, features=set(), request_device_sync=refuse
+        )
+        return adapters.Adapter(index, f"card {index}", kind, "Vulkan", "", handle)
+
+    real = dataclasses.replace(open_device()._gpu.adapter, index=1, kind="software")
+    no_compute = {"max-compute-invocations-per-workgroup": 0}
+    listed = unusable(0, "integrated", **no_compute), real, unusable(2, "discrete")
+    monkeypatch.setattr(adapters, "_enumerate", lambda: (os.getpid(), listed))
+    monkeypatch.setattr(opening, "_warned_of", set())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert [wr.Device().summary, wr.Device().summary] == [real.summary] * 2
+    (message,) = (str(each.message) for each in caught)
+    assert re.match("card 2 .*device is lost. card 0 .*per-workgroup at 0.* Using ", message)
+    for name in (2, "card 2"):
+        with pytest.raises(wr.DeviceError, match="card 2 could not be opened: Parent device"):
+            wr.Device(name)
+    devices()
+    assert re.search(
+        r"(?s)1\*.*0 does not open: it has.*2 does not open: Par", capsys.readouterr().out
+    )
+    listed = listed[::2]
+    with pytest.raises(wr.DeviceError, match=r"card 2 .* card 0 "):
+        wr.Device()
 
 
 def test_baseline_has_the_default_limits_and_no_optional_feature():

@@ -1,6 +1,7 @@
 """Lists the adapters, chooses one, and opens a wgpu device on it."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import re
@@ -67,10 +68,20 @@ def _runtime_folder() -> Iterator[None]:
             del os.environ["XDG_RUNTIME_DIR"]
 
 
+def _load_dxc() -> None:
+    """wgpu takes DXC over FXC if it loads by name. This adds the folders that wgpu-py looks in."""
+    from wgpu._coreutils import get_library_filename
+
+    with contextlib.suppress(RuntimeError, OSError):
+        ctypes.CDLL(get_library_filename("dxcompiler.dll"))
+
+
 @functools.cache
 def _enumerate() -> tuple[int, tuple[Adapter, ...]]:
     import wgpu
 
+    if sys.platform == "win32":
+        _load_dxc()
     with _runtime_folder():
         handles = wgpu.gpu.enumerate_adapters_sync()
     return os.getpid(), tuple(_describe(index, handle) for index, handle in enumerate(handles))
@@ -91,14 +102,19 @@ def adapter_of(device: Any) -> Adapter:
             f"A wgpu.GPUDevice is needed, not {type(device).__name__}. Get one from "
             "adapter.request_device_sync(), or from your renderer."
         )
-    for name in _NEEDED_LIMITS:
-        has, needs = device.limits[name], BASELINE_LIMITS[name]
-        if has > needs if name.startswith("min-") else has < needs:
-            raise DeviceError(
-                f"The wgpu device has the limit {name} at {has}, and the kernels need {needs}. "
-                "Request it with WebGPU's default limits, or better ones."
-            )
+    if lack := _lacking_limit(device):
+        raise DeviceError(
+            f"The wgpu device has {lack}. Request it with WebGPU's default limits, or better ones."
+        )
     return _describe(-1, device.adapter)
+
+
+def _lacking_limit(owner: Any) -> str | None:
+    for name in _NEEDED_LIMITS:
+        has, needs = owner.limits[name], BASELINE_LIMITS[name]
+        if has > needs if name.startswith("min-") else has < needs:
+            return f"the limit {name} at {has}, and the kernels need {needs}"
+    return None
 
 
 def check_process(opened_in: int) -> None:
@@ -139,8 +155,12 @@ def choose_adapter(wanted: str | int | None) -> Adapter:
         raise DeviceError(
             f"No adapter matches {wanted!r}. Give an index or part of a summary:{listing}"
         )
-    kinds = list(_KINDS.values())
-    return min(matches, key=lambda found: (kinds.index(found.kind), found.backend == "OpenGL"))
+    return min(matches, key=rank)
+
+
+def rank(adapter: Adapter) -> tuple[int, bool]:
+    """Lower is better."""
+    return list(_KINDS.values()).index(adapter.kind), adapter.backend == "OpenGL"
 
 
 def is_baseline(limits: str | None) -> bool:
@@ -150,16 +170,16 @@ def is_baseline(limits: str | None) -> bool:
 
 
 def open_device(adapter: Adapter, baseline: bool) -> Any:
+    """Its error is a clause that says why not."""
+    if lack := _lacking_limit(adapter.handle):
+        raise DeviceError(f"it has {lack}")
     features = [] if baseline else [f for f in _OPTIONAL_FEATURES if f in adapter.handle.features]
     try:
         return adapter.handle.request_device_sync(
             required_features=features, required_limits=BASELINE_LIMITS if baseline else {}
         )
     except Exception as error:
-        raise DeviceError(
-            f"{adapter.summary} could not be opened: {error}. Update its driver, or choose "
-            "another from `wgpu-runtime devices`."
-        ) from error
+        raise DeviceError(" ".join(str(error).split())) from error
 
 
 def describe_target(adapter: Adapter, device: Any, tuned: bool = True) -> Target:

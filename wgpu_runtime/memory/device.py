@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from wgpu_runtime.errors import InputError, NotPicklableError
-from wgpu_runtime.gpu import LOCK, Gpu, adapters
+from wgpu_runtime.gpu import LOCK, Gpu, adapters, open_gpu
 from wgpu_runtime.memory.pool import Pool
 from wgpu_runtime.memory.stats import LiveTensor, MemoryStats
 from wgpu_runtime.seam import above
@@ -20,6 +20,7 @@ class Device:
     """A GPU, or a software adapter standing in for one.
 
     With no `adapter` it takes a discrete GPU, else an integrated one, else a software adapter.
+    One that does not open is passed over with a warning, unless you named it.
     `adapter` is "software", an index from `wgpu-runtime devices`, or part of an adapter's
     summary. `limits="baseline"` asks for WebGPU's default limits and no optional feature.
     A context manager, with `dispose()`; dropping it and all that lives on it frees it too.
@@ -44,9 +45,8 @@ class Device:
         return made
 
     def _request(self, wanted: str | int | None, limits: str | None, tuned: bool) -> None:
-        baseline, adapter = adapters.is_baseline(limits), adapters.choose_adapter(wanted)
-        with LOCK:
-            self._start(Gpu(adapter, adapters.open_device(adapter, baseline), tuned), baseline)
+        baseline = adapters.is_baseline(limits)
+        self._start(open_gpu(wanted, baseline, tuned), baseline)
 
     def _start(self, gpu: Gpu, baseline: bool) -> None:
         self._baseline = baseline
