@@ -11,6 +11,7 @@ from samples import WIDTH, mlp, mlp_output, slow
 
 import wgpu_runtime as wr
 from wgpu_runtime.gpu import native
+from wgpu_runtime.memory import Pool
 
 X = noise(9, WIDTH)
 
@@ -70,12 +71,8 @@ def test_a_readback_has_the_values_as_of_its_request(software_device):
 
 
 def test_only_the_bytes_asked_for_are_copied(fresh_device, monkeypatch):
-    data, mapped, real = (
-        wr.BufferTensorData(100_000, device=fresh_device),
-        [],
-        native.map_for_reading,
-    )
-    monkeypatch.setattr(native, "map_for_reading", lambda b, n: mapped.append(n) or real(b, n))
+    data, mapped, real = wr.BufferTensorData(100_000, device=fresh_device), [], Pool.map
+    monkeypatch.setattr(Pool, "map", lambda *given: mapped.append(given[2]) or real(*given))
     data.download(3)
     data.schedule_async_download(5)
     data.download(5)

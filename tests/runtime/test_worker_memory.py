@@ -164,7 +164,7 @@ def test_state_that_is_fed_back_never_leaves_the_device(fresh_device, monkeypatc
     worker, expected = wr.Worker(mlp(), device=fresh_device), mlp_output(X)
     worker.execute({"x": X})
     with monkeypatch.context() as patch:
-        patch.delattr("wgpu_runtime.gpu.native.map_for_reading")
+        patch.delattr("wgpu_runtime.memory.Pool.map")
         patch.delattr("wgpu_runtime.gpu.gpu.Gpu.write")
         for _ in range(20):
             worker.execute({"x": getattr(worker, fetch)()})

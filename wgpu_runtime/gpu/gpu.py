@@ -20,6 +20,7 @@ from wgpu_runtime.gpu.lock import LOCK
 from wgpu_runtime.gpu.observers import notify, observers
 from wgpu_runtime.gpu.pipelines import Pipelines
 from wgpu_runtime.gpu.queue import BoundDispatch, Command, Queue, TimedDispatch, uniform_bytes
+from wgpu_runtime.gpu.receipts import Receipts
 from wgpu_runtime.gpu.shared import SharedBuffer, SharedBuffers
 from wgpu_runtime.gpu.stopwatch import counts_as
 from wgpu_runtime.gpu.target import ALIGNMENT, MIB
@@ -47,13 +48,17 @@ class Gpu:
             submits_wait = (adapter.kind, adapter.backend) == ("software", "Vulkan")
             try:
                 block = handle.create_buffer(size=uniform_bytes(submits_wait), usage=_UNIFORM)
+                # Vulkan's fences tell of a failure, so only there is work done when wgpu says so.
+                receipts = None if adapter.backend == "Vulkan" else Receipts(handle)
             except native.WgpuError as error:
                 raise DeviceError(
                     f"The device is lost or has no memory left. Open another. wgpu said: {error}"
                 ) from error
             self.uniforms = self._counted(block, mappable=False)
             self.pipelines = Pipelines(self.handle, self.uniforms, self.target)
-            self._queue = Queue(self.handle, self.uniforms, submits_wait, self.target.max_work)
+            self._queue = Queue(
+                self.handle, self.uniforms, submits_wait, self.target.max_work, receipts
+            )
             self.shared = SharedBuffers(self.handle)
             self.lifetime = Lifetime(self.handle, self._queue, self.uniforms)
             weakref.finalize(self, LOCK.defer, self.lifetime.dispose).atexit = False
@@ -279,19 +284,23 @@ class Gpu:
     def poll(self, signal: native.Signal) -> bool:
         """Whether the signal is set. Never waits, not even for the lock."""
         self.check()
-        if not signal.done and LOCK.try_enter():
+        receipts = self._queue.receipts
+        if (receipts or not signal.done) and LOCK.try_enter():
             try:
                 self.check_alive()
                 native.poll(self.handle)
+                if receipts:
+                    self.check_alive()  # It reads them.
             finally:
                 LOCK.leave()
         if signal.failure is not None:
             with LOCK:
                 self.check_alive()
             raise DeviceError(f"The device failed ({signal.failure}). Make a new Device.")
-        if signal.done:
+        is_done = signal.done and (receipts is None or signal.ticket < receipts.proven_until)
+        if is_done:
             self._staged_bytes = 0
-        return signal.done
+        return is_done
 
     @counts_as("waits")
     def wait(self, signal: native.Signal) -> None:

@@ -39,6 +39,7 @@ class Lifetime:
         #: The user has the wgpu device too, so only dropping the last reference may release it.
         self.is_shared = False
         self.disposed = self.lost = False
+        self._cause = "it was destroyed, or its driver was reset"
         self._handle = handle
         self._queue = queue
         self._uniforms = uniforms
@@ -53,8 +54,8 @@ class Lifetime:
             )
         if self.lost:
             raise DeviceError(
-                "The device was lost: it was destroyed, or its driver was reset. Its tensors and "
-                "workers are gone. Open a new Device, and make them again there."
+                f"The device was lost: {self._cause}. Its tensors and workers are gone. Open a "
+                "new Device, and make them again there."
             )
 
     def is_alive(self) -> bool:
@@ -65,16 +66,28 @@ class Lifetime:
                 _api.libf.wgpuQueueWriteBuffer(queue, buffer, 0, b"", 0)
             except native.WgpuError:
                 self.lost = True
+            else:
+                if self._queue.receipts and not self._queue.receipts.read():
+                    self._give_up()
         return not (self.disposed or self.lost)
+
+    def _give_up(self) -> None:
+        """After a failed batch, any buffer may hold stale bytes. For wgpu, the device lives on."""
+        self._leave_nothing_pending()
+        self.lost = True
+        self._cause = "a batch of work failed on the GPU, as when it hangs or runs out of memory"
+
+    def _leave_nothing_pending(self) -> None:
+        """A pending write would meet a destroyed buffer at the user's next submit."""
+        with contextlib.suppress(DeviceError):
+            self._queue.flush()
 
     def dispose(self) -> None:
         """wgpu keeps what submitted work uses, and a thread sees that work out."""
         if self.disposed or self.process != os.getpid():
             return
         if self.is_shared and self.is_alive():
-            # A write left pending would meet a destroyed buffer at the user's next submit.
-            with contextlib.suppress(DeviceError):
-                self._queue.flush()
+            self._leave_nothing_pending()
         self.disposed = True
         while self.buffers:
             self.buffers.pop().destroy()
@@ -93,6 +106,7 @@ class Lifetime:
     def _release(self) -> None:
         if not self.is_shared:
             self._handle._release()
+        self._queue.close()
         del self._handle, self._queue
         _unreleased.discard(self)
 

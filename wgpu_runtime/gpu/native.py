@@ -24,6 +24,8 @@ class Signal:
     """Set from within `poll` when the device has finished something."""
 
     def __init__(self) -> None:
+        #: Later signals have higher ones.
+        self.ticket = next(_tickets)
         self.done = False
         self.failure: str | None = None
 
@@ -52,12 +54,11 @@ _WORK_DONE = ffi.callback("WGPUQueueWorkDoneCallback", _on_work_done)
 
 
 def _callback_info(signal: Signal, callback: Any) -> dict[str, Any]:
-    ticket = next(_tickets)
-    _waiting[ticket] = signal
+    _waiting[signal.ticket] = signal
     return {
         "mode": lib.WGPUCallbackMode_AllowProcessEvents,
         "callback": callback,
-        "userdata1": ffi.cast("void *", ticket),
+        "userdata1": ffi.cast("void *", signal.ticket),
     }
 
 
@@ -184,8 +185,11 @@ def encode_clears(encoder: Any, clears: Iterable[Any]) -> None:
         lib.wgpuCommandEncoderClearBuffer(encoder, buffer.handle._internal, offset, nbytes)
 
 
-def encode_resolve(encoder: Any, queries: Any, through: Any, staging: Any) -> None:
-    """Bring timestamps into a staging buffer, by way of a buffer that they can be resolved to."""
-    source, target = through._internal, staging._internal
-    lib.wgpuCommandEncoderResolveQuerySet(encoder, queries._internal, 0, queries.count, source, 0)
-    lib.wgpuCommandEncoderCopyBufferToBuffer(encoder, source, 0, target, 0, staging.size)
+def encode_copy(encoder: Any, source: Any, target: Any) -> None:
+    """Fill one bare wgpu buffer from the start of another."""
+    copy = lib.wgpuCommandEncoderCopyBufferToBuffer
+    copy(encoder, source._internal, 0, target._internal, 0, target.size)
+
+
+def encode_resolve(encoder: Any, queries: Any, count: int, target: Any) -> None:
+    lib.wgpuCommandEncoderResolveQuerySet(encoder, queries._internal, 0, count, target._internal, 0)

@@ -10,8 +10,9 @@ from wgpu_runtime.errors import DeviceError
 from wgpu_runtime.gpu import native
 from wgpu_runtime.gpu.buffer import Buffer, Range
 from wgpu_runtime.gpu.kernel import Dispatch
+from wgpu_runtime.gpu.receipts import Receipts
 from wgpu_runtime.gpu.target import ALIGNMENT, MAX_PARAM_BYTES
-from wgpu_runtime.gpu.timing import Lap, encode_timed
+from wgpu_runtime.gpu.timing import Lap, Timer
 
 _BATCH_COMMANDS = 512
 #: A batch copies at most this much, which even a slow bus does in a fraction of a second.
@@ -72,10 +73,19 @@ Command: TypeAlias = BoundDispatch | Copy | Clear
 class Queue:
     """Commands and writes take effect in the order of the calls. Call under the lock."""
 
-    def __init__(self, device: Any, uniforms: Buffer, submits_wait: bool, max_work: int) -> None:
+    def __init__(
+        self,
+        device: Any,
+        uniforms: Buffer,
+        submits_wait: bool,
+        max_work: int,
+        receipts: Receipts | None,
+    ) -> None:
         self._device = device
         self._uniforms = uniforms
         self._submits_wait = submits_wait
+        self.receipts = receipts
+        self._timer: Timer | None = None
         self._max_work, self._max_bytes = max_work, uniforms.nbytes - MAX_PARAM_BYTES
         #: Where a submit waits for the one before it: the end of that one.
         self.in_the_way: native.Signal | None = None
@@ -125,6 +135,8 @@ class Queue:
             raise DeviceError(f"The device refused a batch of work: {error}") from error
         finally:
             self._start_batch()
+        if self.receipts:
+            self.receipts.submitted()
         if self._submits_wait:
             self.in_the_way = native.when_work_is_done(self._device)
 
@@ -134,7 +146,10 @@ class Queue:
             if buffer.handle is None:
                 raise DeviceError("it uses a buffer that was destroyed")
         blocks: list[bytes] = []
-        start = 0
+        start, receipts = 0, self.receipts
+        if receipts:
+            receipts.begin_batch()
+        encode_pass = receipts.encode_pass if receipts else native.encode_pass
         for kind, run in itertools.groupby(self._pending, type):
             commands: list[Any] = list(run)
             if kind is Copy:
@@ -144,12 +159,19 @@ class Queue:
             else:
                 blocks += map(_uniforms_of, commands)
                 if kind is TimedDispatch:
-                    start = encode_timed(self._device, encoder, commands, start)
+                    self._timer = self._timer or Timer(self._device, _BATCH_COMMANDS)
+                    start = self._timer.encode(encoder, commands, start, encode_pass)
                 else:
-                    start = native.encode_pass(encoder, commands, start)
+                    start = encode_pass(encoder, commands, start)
         uniforms = b"".join(blocks)
         if not self._last_uniforms.startswith(uniforms):
             # Earlier submits are ordered before this write, so one buffer serves them all.
             self._last_uniforms = b""
             native.write(self._device, self._uniforms.handle, 0, uniforms)
             self._last_uniforms = uniforms
+        if receipts:
+            receipts.end_batch(encoder)
+
+    def close(self) -> None:
+        """Let go of the wgpu objects that would keep a released device alive."""
+        self.receipts = self._timer = None

@@ -12,7 +12,7 @@ _STAMP_BYTES = 8
 
 
 class Lap:
-    """The duration of one dispatch. It stays unknown where the device has no timestamps."""
+    """The duration of one dispatch. It stays unknown where the device gives no timestamps."""
 
     def __init__(self) -> None:
         self.stamps: _Stamps | None = None
@@ -31,29 +31,41 @@ class _Stamps:
         self._period = native.timestamp_period(device)
         self.staging = device.create_buffer(size=self._nbytes, usage="MAP_READ|COPY_DST")
         self._mapped: native.Signal | None = None
-        self._durations: list[float] | None = None
+        self._durations: list[float | None] | None = None
 
-    def durations(self, wait: Callable[[native.Signal], None]) -> list[float]:
+    def durations(self, wait: Callable[[native.Signal], None]) -> list[float | None]:
         if self._durations is None:
             with LOCK:
                 self._mapped = self._mapped or native.map_for_reading(self.staging, self._nbytes)
             wait(self._mapped)
             with LOCK:
                 ticks = native.copy_mapped(self.staging, self._nbytes).view(np.int64)
-            # A driver may reset its counter between two stamps.
-            self._durations = (np.maximum(ticks[1::2] - ticks[::2], 0) * self._period).tolist()
+            # Metal leaves a stamp that it did not take at zero, and a driver may reset its counter.
+            self._durations = [
+                (end - start) * self._period if 0 < start <= end else None
+                for start, end in ticks.reshape(-1, 2).tolist()
+            ]
         assert self._durations is not None
         return self._durations
 
 
-def encode_timed(device: Any, encoder: Any, dispatches: Sequence[Any], start: int) -> int:
-    """Like `native.encode_pass`, with each dispatch in a pass of its own between two timestamps."""
-    count = 2 * len(dispatches)
-    queries = device.create_query_set(type="timestamp", count=count)
-    stamps = _Stamps(device, count)
-    for position, dispatch in enumerate(dispatches):
-        start = native.encode_pass(encoder, [dispatch], start, queries, 2 * position)
-        dispatch.lap.stamps, dispatch.lap.position = stamps, position
-    resolved = device.create_buffer(size=count * _STAMP_BYTES, usage="QUERY_RESOLVE|COPY_SRC")
-    native.encode_resolve(encoder, queries, resolved, stamps.staging)
-    return start
+class Timer:
+    """One query set serves all batches, since Metal loses a device that has more than 32."""
+
+    def __init__(self, device: Any, most_dispatches: int) -> None:
+        self._device, count = device, 2 * most_dispatches
+        self._queries = device.create_query_set(type="timestamp", count=count)
+        usage = "QUERY_RESOLVE|COPY_SRC"
+        self._resolved = device.create_buffer(size=count * _STAMP_BYTES, usage=usage)
+
+    def encode(
+        self, encoder: Any, dispatches: Sequence[Any], start: int, encode_pass: Callable[..., int]
+    ) -> int:
+        """Like `encode_pass`, with each dispatch in a pass of its own between two timestamps."""
+        stamps = _Stamps(self._device, count := 2 * len(dispatches))
+        for position, dispatch in enumerate(dispatches):
+            start = encode_pass(encoder, [dispatch], start, self._queries, 2 * position)
+            dispatch.lap.stamps, dispatch.lap.position = stamps, position
+        native.encode_resolve(encoder, self._queries, count, self._resolved)
+        native.encode_copy(encoder, self._resolved, stamps.staging)
+        return start
