@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from graphs import assert_same, floats, ints, noise, oracle, single
-from host_checks import on_cpu
+from host_checks import check_host, on_cpu, strings
 
 import wgpu_runtime as wr
 
@@ -78,3 +78,20 @@ def test_a_cell_does_not_broadcast_its_weights():
     proto, inputs = single("RNN", noise(2, 1, 4), noise(1, 3, 4), noise(1, 3, 3), noise(1, 2))
     with pytest.raises(wr.InputError, match="B must have the shape"):
         wr.Worker(wr.load(proto), backend="cpu").run(inputs)
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "step"), [(-9, -99, -2), (2, -99, -1), (9, 0, -1), (-9, 9, 2)]
+)
+@pytest.mark.parametrize("length", [0, 3])
+def test_slice_clamps_its_bounds_as_onnx_does(length, start, end, step):
+    check_host(*single("Slice", noise(2, length), ints(start), ints(end), ints(-1), ints(step)))
+
+
+def test_slice_with_its_bounds_in_attributes():
+    check_host(*single("Slice", noise(4, 3), starts=[1], ends=[-1], opset=9))
+
+
+@pytest.mark.parametrize("options", [{}, {"maxsplit": 1}, {"maxsplit": 0}, {"delimiter": " "}])
+def test_string_split_drops_the_whitespace_at_both_ends(options):
+    check_host(*single("StringSplit", strings("", " a  b c ", "d", "  "), outputs=2, **options))

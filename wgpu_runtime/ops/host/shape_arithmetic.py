@@ -1,10 +1,13 @@
 """The operators that compute shapes. They run at each new length, where the reference is slow."""
 
+from typing import Any
+
 import numpy as np
 
 from wgpu_runtime.dtypes import INT64, Array
 from wgpu_runtime.graph import Layer
 from wgpu_runtime.ops.host.evaluator import replaces_reference
+from wgpu_runtime.ops.index.movement import slice_ranges
 
 
 def _axes(layer: Layer, given: Array | None) -> tuple[int, ...]:
@@ -31,3 +34,13 @@ def unsqueeze(layer: Layer, x: Array, axes: Array | None = None) -> list[Array]:
 @replaces_reference("Gather")
 def gather(layer: Layer, x: Array, indices: Array) -> list[Array]:
     return [np.asarray(x.take(indices, layer.attributes.get("axis", 0)), x.dtype)]
+
+
+@replaces_reference("Slice")
+def slice_of(layer: Layer, x: Array, *given: Array | None) -> list[Array]:
+    """Before opset 10 the bounds are attributes."""
+    bounds: Any = given or [layer.attributes.get(name) for name in ("starts", "ends", "axes")]
+    index = [slice(None)] * x.ndim
+    for axis, kept in slice_ranges(x.shape, *bounds):
+        index[axis] = slice(kept.start, None if kept.stop < 0 else kept.stop, kept.step)
+    return [x[(*index, ...)]]

@@ -1,4 +1,4 @@
-"""The string operators that scikit-learn's text vectorizers are exported with."""
+"""String operators, such as those that scikit-learn's text vectorizers are exported with."""
 
 import contextlib
 import re
@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from wgpu_runtime.dtypes import Array
+from wgpu_runtime.dtypes import INT64, Array, Shape
 from wgpu_runtime.errors import InputError, UnsupportedError
 from wgpu_runtime.graph import Layer
 from wgpu_runtime.ops.host.evaluator import replaces_reference
@@ -74,6 +74,21 @@ def tokenizer(layer: Layer, x: Array) -> list[Array]:
     rows = [[token for token in row if len(token) >= shortest] for row in rows]
     if get("mark") and any(rows):
         rows = [["\x02", *row, "\x03"] for row in rows]
+    return [_padded(rows, x.shape, get("pad_value", ""))]
+
+
+@replaces_reference("StringSplit")
+def string_split(layer: Layer, x: Array) -> list[Array]:
+    """The reference leaves trailing whitespace on the part that `maxsplit` leaves whole."""
+    delimiter, most = layer.attributes.get("delimiter"), layer.attributes.get("maxsplit", -1)
+    if delimiter:
+        rows = [text.split(delimiter, most) if text else [] for text in x.flat]
+    else:
+        rows = [text.strip().split(None, most) for text in x.flat]
+    return [_padded(rows, x.shape, ""), np.array(list(map(len, rows)), INT64).reshape(x.shape)]
+
+
+def _padded(rows: list[list[str]], shape: Shape, filler: str) -> Array:
     width = max(map(len, rows), default=0)
-    padded = [row + [get("pad_value", "")] * (width - len(row)) for row in rows]
-    return [np.array(padded, object).reshape(*x.shape, width)]
+    padded = [row + [filler] * (width - len(row)) for row in rows]
+    return np.array(padded, object).reshape(*shape, width)

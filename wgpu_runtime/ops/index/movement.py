@@ -1,12 +1,12 @@
 """Operators that only rearrange elements. Most return a view; the rest use the strided copy."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 import numpy as np
 
-from wgpu_runtime.dtypes import STORABLE, Array
+from wgpu_runtime.dtypes import STORABLE, Array, Shape
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.kernel import copy, copy_into, fill, reshape
@@ -87,6 +87,32 @@ def expand(ctx: Context, x: View, shape: Integers) -> View:
     return x.broadcast(broadcast_shapes(x.shape, dims))
 
 
+def slice_ranges(
+    shape: Shape,
+    starts: Integers,
+    ends: Integers,
+    axes: Integers | None = None,
+    steps: Integers | None = None,
+) -> Iterator[tuple[int, range]]:
+    """Each sliced axis and the indices that it keeps.
+
+    Unlike in NumPy, a backward slice that starts before the first element keeps that element.
+    """
+    count = np.size(starts)
+    chosen = distinct_axes(range(count) if axes is None else axes, len(shape))
+    strides = [1] * count if steps is None else integers(steps)
+    if not count == np.size(ends) == len(chosen) == len(strides) or 0 in strides:
+        raise InputError("starts, ends, axes and steps must have one length, and no step may be 0")
+    for axis, start, end, step in zip(
+        chosen, integers(starts), integers(ends), strides, strict=True
+    ):
+        dim = shape[axis]
+        start, end = (value + dim if value < 0 else value for value in (start, end))
+        last = dim if step > 0 else dim - 1
+        start, end = min(max(start, 0), last), min(max(end, 0 if step > 0 else -1), last)
+        yield axis, range(start, end, step)
+
+
 @operator("Slice", types=STORABLE, host=["starts", "ends", "axes", "steps"])
 def slice_of(
     ctx: Context,
@@ -96,20 +122,8 @@ def slice_of(
     axes: Integers | None = None,
     steps: Integers | None = None,
 ) -> View:
-    count = np.size(starts)
-    chosen = distinct_axes(range(count) if axes is None else axes, x.ndim)
-    strides = [1] * count if steps is None else integers(steps)
-    if not count == np.size(ends) == len(chosen) == len(strides) or 0 in strides:
-        raise InputError("starts, ends, axes and steps must have one length, and no step may be 0")
-    for axis, start, end, step in zip(
-        chosen, integers(starts), integers(ends), strides, strict=True
-    ):
-        dim = x.shape[axis]
-        start, end = (value + dim if value < 0 else value for value in (start, end))
-        last = dim if step > 0 else dim - 1
-        start, end = min(max(start, 0), last), min(max(end, 0 if step > 0 else -1), last)
-        length = len(range(start, end, step))
-        x = x.sliced(axis, start, length, step if length > 1 else 1)
+    for axis, kept in slice_ranges(x.shape, starts, ends, axes, steps):
+        x = x.sliced(axis, kept.start, len(kept), kept.step if len(kept) > 1 else 1)
     is_small = x.size < x.data.capacity * _SMALLEST_VIEW_SHARE and not x.data.readonly
     return copy(ctx, x) if is_small else x
 
