@@ -4,6 +4,7 @@ Where results differ, each node is judged alone, on the operands that the runtim
 names the operator, and tells a fault from a rounding error that a later Floor or ArgMax magnified.
 """
 
+import functools
 from collections import Counter
 
 import numpy as np
@@ -12,9 +13,10 @@ from google.protobuf.message import DecodeError
 from onnx import helper
 
 from fuzzing import oracles
-from fuzzing.agreement import difference, tolerance_of
+from fuzzing.agreement import difference, mismatches, tolerance_of
 from fuzzing.child import Child, Died, Hung, Interrupted, Raised
-from fuzzing.excuses import Dispute, excuse_for, excuse_for_fusion
+from fuzzing.disputes import Dispute, shapes_of
+from fuzzing.excuses import excuse_for, nan_for_inf
 from fuzzing.oracles import NoAnswer
 from fuzzing.outcomes import Outcome, Verdict, gist
 from fuzzing.subject import Refusal, run_model
@@ -25,6 +27,7 @@ _ORACLE_SECONDS = 2
 _LOOP_SECONDS = 2
 _HALF_TOLERANCE = 1e-2
 _NARROWED = 1e-5
+_RANDOM = ("Bernoulli", "Multinomial", "Random")
 
 
 class Judge:
@@ -106,14 +109,35 @@ class Judge:
             return max(found, key=lambda verdict: verdict.outcome.rank)
         if not difference(ours, [values[output.name] for output in graph.output], tolerance):
             return Verdict(Outcome.EXCUSED, "each node is right, and rounding errors grow", detail)
-        return self._of_fusion(case, values, ours, theirs, tolerance, detail)
+        return self._of_fusion(case, graph, values, ours, theirs, tolerance, detail)
 
-    def _of_fusion(self, case, values, ours, theirs, tolerance, detail):
+    def _of_fusion(self, case, graph, values, ours, theirs, tolerance, detail):
         """Each node is right when its result is asked for, and the whole is not."""
-        floats = [x for x in values.values() if tolerance_of([x])]
-        if rule := excuse_for_fusion(case, values, floats, ours, theirs, tolerance):
+        floats = {name: x for name, x in values.items() if tolerance_of([x])}
+        wrong = {
+            index
+            for index, pair in enumerate(zip(ours, theirs, strict=True))
+            if difference(*pair, tolerance)
+        }
+
+        def follow_from(names):
+            is_alike = shapes_of(ours) == shapes_of(theirs)
+            return is_alike and {graph.output[i].name for i in wrong} <= _downstream(graph, names)
+
+        def beyond(limit):
+            return {name for name, x in floats.items() if (np.abs(x.astype(float)) > limit).any()}
+
+        if follow_from(_drawn(graph, values)):
+            return Verdict(Outcome.EXCUSED, "Random numbers differ between runs.", detail)
+        if case.options["precision"] == "float16" and follow_from(beyond(65504)):
+            rule = 'With precision="float16", a value beyond 65,504 is infinite.'
             return Verdict(Outcome.EXCUSED, rule, detail)
-        step = max(tolerance, tolerance_of(floats)) / 8
+        if follow_from(beyond(np.finfo(float).max)) and not difference(
+            nan_for_inf(ours), nan_for_inf(theirs), tolerance
+        ):
+            rule = "Regrouping a sum with an infinite term turns infinity into NaN, or back."
+            return Verdict(Outcome.EXCUSED, rule, detail)
+        step = max(tolerance, tolerance_of(floats.values())) / 8
         generator = np.random.default_rng(0)
         for _ in range(6):
             nudged = {
@@ -125,7 +149,11 @@ class Judge:
             moved = self._ask(oracles.runtime, case.model, nudged)
             if _why(moved) == "gap":
                 moved = self._ask(oracles.reference, case.model, nudged)
-            if not _why(moved) and difference(moved, theirs, tolerance):
+            if not _why(moved):
+                wrong = {
+                    i for i in wrong if _gap(ours[i], theirs[i]) > 4 * _gap(moved[i], theirs[i])
+                }
+            if not wrong:
                 rule = "the oracle's result moves as much when its inputs are rounded"
                 return Verdict(Outcome.EXCUSED, rule, detail)
         return Verdict(Outcome.WRONG, "each node is right alone, and the whole is not", detail)
@@ -142,9 +170,9 @@ class Judge:
         if not _why(first) and not difference(ours, first, tolerance):
             return None
         second = self._ask(oracles.reference, model, feed)
-        if not _why(second) and not difference(ours, second, tolerance):
-            rule = f"{node.op_type}: onnx.reference agrees, against ONNX Runtime"
-            return None if _why(first) else Verdict(Outcome.EXCUSED, rule, f"{ours}\n{first}")
+        reference_agrees = not _why(second) and not difference(ours, second, tolerance)
+        if reference_agrees and _why(first):
+            return None
         wide = {name: _widened(x) for name, x in feed.items()}
         third = self._ask(oracles.runtime, _alone(proto, node, wide, newest=28), wide)
         if not _why(third):
@@ -156,15 +184,26 @@ class Judge:
             # It ran in float32, which may only settle a gross dispute with the reference.
             is_gross = _why(first) and (_why(second) or difference(ours, second, _NARROWED))
             if not difference(ours, third, max(tolerance, _NARROWED) if is_gross else tolerance):
-                return Verdict(Outcome.EXCUSED, "ONNX Runtime agrees in a type that it does better")
+                return Verdict(Outcome.EXCUSED, "ONNX Runtime agrees, given float32 or int32")
         if _why(first):
             theirs = second if _why(third) else third
         if _why(theirs) or _why(first) == "invalid":
             return Verdict(Outcome.UNCHECKED, f"{node.op_type} alone", f"{first}\n{second}")
         operands = [values.get(name) for name in node.input]
         opset = next((x.version for x in proto.opset_import if x.domain == node.domain), 0)
-        sources = {x.op_type for x in proto.graph.node if {*x.output} & {*node.input}}
-        dispute = Dispute(node, opset, operands, ours, theirs, theirs is second, sources)
+        oracle = oracles.reference if theirs is second else oracles.runtime
+        ask = functools.partial(self._ask_again, oracle, proto, node, theirs is third)
+        dispute = Dispute(
+            node,
+            opset,
+            operands,
+            ours,
+            theirs,
+            tolerance,
+            theirs is second,
+            reference_agrees,
+            ask,
+        )
         detail = (
             f"{helper.printable_node(node)} at opset {opset}\noperands: {operands}\n"
             f"ours: {ours}\nONNX Runtime: {first}\nreference: {second}"
@@ -173,6 +212,49 @@ class Judge:
             return Verdict(Outcome.EXCUSED, rule, detail)
         how = difference(ours, theirs, tolerance)
         return Verdict(Outcome.WRONG, f"{node.op_type}: {how}", detail)
+
+    def _ask_again(self, oracle, proto, node, widens, operands, **changes):
+        """`node` on other operands. An attribute that is changed to None is left out."""
+        names = ["" if x is None else f"operand {index}" for index, x in enumerate(operands)]
+        other = helper.make_node(node.op_type, names, node.output, domain=node.domain, **changes)
+        other.attribute.extend(x for x in node.attribute if x.name not in changes)
+        feed = {
+            name: _widened(x) if widens else x
+            for name, x in zip(names, operands, strict=True)
+            if name
+        }
+        model = _alone(proto, other, feed, newest=28 if widens else 1000)
+        answer = self._ask(oracle, model, feed)
+        return None if _why(answer) else answer
+
+
+def _drawn(graph, values):
+    """The results of nodes that draw. Dropout does only if its third input says that it trains."""
+
+    def draws(node):
+        is_training = any(np.any(values.get(name, True)) for name in node.input[2:] if name)
+        return node.op_type.startswith(_RANDOM) or (node.op_type == "Dropout" and is_training)
+
+    drawing = (node for node in graph.node if any(map(draws, nested_nodes(node))))
+    return {name for node in drawing for name in node.output}
+
+
+def _downstream(graph, names):
+    found = set(names)
+    for _ in graph.node:  # They need not be sorted.
+        for node in graph.node:
+            if any(found.intersection(inner.input) for inner in nested_nodes(node)):
+                found.update(node.output)
+    return found
+
+
+def _gap(ours, theirs):
+    """The largest distance between two results, infinite where they cannot be subtracted."""
+    if difference(ours, theirs) not in ("", "values") or not tolerance_of([theirs]):
+        return np.inf if difference(ours, theirs) else 0
+    with np.errstate(all="ignore"):
+        gaps = np.abs(ours.astype(float) - theirs.astype(float))[mismatches(ours, theirs)]
+    return np.nan_to_num(gaps, nan=np.inf, posinf=np.inf).max(initial=0)
 
 
 def _why(answer):
