@@ -20,6 +20,20 @@ def user_line() -> tuple[str, int]:
     return (frame.f_code.co_filename, frame.f_lineno) if frame else ("<unknown>", 0)
 
 
+def code_name(filename: str) -> str:
+    """As in a traceback: a notebook's cell is "Cell In[3]", since its file does not exist."""
+    ipython = sys.modules.get("IPython")
+    shell = ipython and ipython.get_ipython()
+    cell = shell and shell.compile.format_code_name(filename)
+    return " ".join(cell) if cell else filename
+
+
+def place(filename: str, line: int) -> str:
+    """Such as "script.py:2" or "Cell In[3], line 2"."""
+    name = code_name(filename)
+    return f"{name}, line {line}" if name.startswith("Cell In[") else f"{name}:{line}"
+
+
 def warn(message: str) -> None:
     """A warning that points at the user's line, however deep it arises."""
     if _warns.get():

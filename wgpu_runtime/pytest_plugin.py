@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from wgpu_runtime.memory import Device, LeakWatch
 
 _VARIABLES = {"wgpu_adapter": "WGPU_RUNTIME_ADAPTER", "wgpu_limits": "WGPU_RUNTIME_LIMITS"}
-_LISTED_LINES = 20
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -123,7 +122,7 @@ class _Run:
         # The traceback of a test that did not pass still holds its locals.
         if watch is not None and self._passed and watch.new_tensors():
             _drop_references(item)
-            if report := watch.report(_LISTED_LINES):
+            if report := watch.report():
                 pytest.fail(report, pytrace=False)
 
 

@@ -8,13 +8,11 @@ import ipywidgets
 
 from wgpu_runtime.gpu import LOCK
 from wgpu_runtime.memory import Device, device_or_default, pending_readbacks
-from wgpu_runtime.sizes import format_bytes
 
-from .markup import card, note, table
-from .reprs import memory_bar
+from .markup import card, note
+from .reprs import leak_report_html, memory_bar
 
 _REFRESH_SECONDS = 0.5
-_LISTED_TENSORS = 10
 
 
 class PoolMonitor(ipywidgets.VBox):  # type: ignore[misc]
@@ -69,12 +67,6 @@ class PoolMonitor(ipywidgets.VBox):  # type: ignore[misc]
             stats, tensors = device.stats, device.live_tensors()
             pending = pending_readbacks(device)
         requests = stats.pool_hits + stats.buffers_created
-        rows = [
-            (x.name, f"{x.dtype}{list(x.shape)}", format_bytes(x.nbytes), f"{x.filename}:{x.line}")
-            for x in tensors[:_LISTED_TENSORS]
-        ]
-        held = format_bytes(sum(x.nbytes for x in tensors))
-        largest = f". The {_LISTED_TENSORS} largest:" * (len(tensors) > _LISTED_TENSORS)
         self._report.value = card(
             device.summary,
             memory_bar(stats),
@@ -82,6 +74,5 @@ class PoolMonitor(ipywidgets.VBox):  # type: ignore[misc]
                 f"Hit rate: {stats.pool_hits / requests:.0%} of {requests:,} requests · "
                 f"pending readbacks: {pending} · dispatches: {stats.dispatches:,}"
             ),
-            note(f"Tensors that your code holds: {len(tensors):,}, of {held}{largest}"),
-            table(("Name", "Type", "Size", "Made at"), rows) if rows else "",
+            leak_report_html(tensors),
         )

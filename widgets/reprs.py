@@ -2,16 +2,22 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 
+from wgpu_runtime.callers import place
 from wgpu_runtime.errors import Error
 from wgpu_runtime.graph import Model, format_shape, model_data
 from wgpu_runtime.memory import (
+    LISTED_LINES,
     Device,
+    LiveTensor,
     MemoryStats,
     Tensor,
+    by_line,
     gpu_of,
+    held_bytes,
     host_values,
     is_baseline_device,
     is_polled,
@@ -129,4 +135,21 @@ def comparison_html(comparison: Comparison) -> str:
         note(caption),
         listing(shown),
         rest if len(rows) > len(shown) else "",
+    )
+
+
+def leak_report_html(tensors: Sequence[LiveTensor]) -> Markup:
+    groups, rows = by_line(tensors), []
+    for group in groups[:LISTED_LINES]:
+        x = group[0]
+        largest = f"{x.name} {x.dtype}{list(x.shape)}" + " (a view)" * x.is_view
+        held = format_bytes(held_bytes(group))
+        rows.append(
+            (place(x.filename, x.line), tag("code", x.source), f"{len(group):,}", held, largest)
+        )
+    rest = len(groups) - len(rows)
+    return card(
+        f"Tensors that your code holds: {len(tensors):,}, of {format_bytes(held_bytes(tensors))}",
+        table(("Made at", "Line", "Tensors", "Size", "Largest"), rows) if rows else "",
+        note(f"{rest:,} more lines hold less.") if rest else "",
     )

@@ -182,6 +182,20 @@ def test_the_leak_report_names_the_users_lines_largest_first(fresh_device, alloc
     assert fresh_device.live_tensors() == []
 
 
+def test_the_leak_report_adds_up_a_line_and_counts_a_view_once(fresh_device):
+    base = wr.tensor(np.zeros(512, np.float32), fresh_device)
+    view = base.reshape((2, 256))
+    many = [wr.tensor(np.zeros(16, np.float32), fresh_device) for _ in range(64)]
+    report = fresh_device.live_tensors()
+    assert [(x.shape, x.is_view) for x in report[:2]] == [((512,), False), (view.shape, True)]
+    lines = repr(report).splitlines()
+    assert f"and {len(many) - 1} tensors (3.94 KiB) more" in lines[0] and "many = [" in lines[1]
+    assert "2.00 KiB" in lines[2] and "a view" in lines[4]
+    assert "66, of 6.00 KiB" in report._repr_html_()
+    del base
+    assert "65, of 6.00 KiB" in fresh_device.live_tensors()._repr_html_()
+
+
 def test_poison_fills_fresh_and_released_memory(software_device):
     allocator = wr.TensorAllocator(software_device)
     assert np.isnan(allocator.alloc(500, np.float16).numpy()).all()

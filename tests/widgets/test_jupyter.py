@@ -174,6 +174,8 @@ def test_the_widgets_in_jupyterlab(lab, tmp_path):
         expect(monitor).to_contain_text("your code holds: 0")
         run(5)
         expect(monitor).to_contain_text("float32[262144]")
+        expect(monitor).to_contain_text("Cell In[6], line 1")
+        expect(monitor).to_contain_text("kept = wr.tensor(")
         expect(monitor).not_to_contain_text("cached 0 B")
         monitor.get_by_role("button", name="Trim").click()
         expect(monitor).to_contain_text("cached 0 B")

@@ -10,6 +10,7 @@ from typing import Any, TypeVar, overload
 import numpy as np
 from cachetools import LRUCache
 
+from wgpu_runtime.callers import place
 from wgpu_runtime.compiler import Options, compile_program, run_inline
 from wgpu_runtime.dtypes import STORABLE, stand_in
 from wgpu_runtime.errors import Error, InputError, ModelError
@@ -167,12 +168,12 @@ class _TracedOperator:
             code = getattr(inspect.unwrap(self._function), "__code__", None)
             frames = traceback.walk_tb(error.__traceback__)
             lines = [line for frame, line in frames if frame.f_code is code]
-            place = f" at {code.co_filename}:{lines[-1]}" if code and lines else ""
+            where = f" at {place(code.co_filename, lines[-1])}" if code and lines else ""
             given = ", ".join(f"{x.dtype}{list(x.shape)}" for x in inputs if x is not None)
             is_ours = isinstance(error, Error)
             cause = str(error) if is_ours else f"{type(error).__name__}: {error}"
             raise (type(error) if is_ours else Error)(
-                f"In {ctx.title}, with inputs {given}, the function {self._name} failed{place}.\n"
+                f"In {ctx.title}, with inputs {given}, the function {self._name} failed{where}.\n"
                 + cause
             ) from error
 

@@ -46,6 +46,7 @@ from wgpu_runtime.memory.device import (
     usable_devices,
 )
 from wgpu_runtime.memory.idle import size_class
+from wgpu_runtime.memory.leak_report import LISTED_LINES, LiveTensor, by_line, held_bytes
 from wgpu_runtime.memory.leaks import LeakWatch
 from wgpu_runtime.memory.planner import Request, live_bytes, plan_layout
 from wgpu_runtime.memory.pool import Lease, Pool, check_size

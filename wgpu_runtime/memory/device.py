@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from wgpu_runtime.errors import InputError, NotPicklableError
 from wgpu_runtime.gpu import LOCK, Gpu, adapters, open_gpu
+from wgpu_runtime.gpu import LOCK, Gpu, adapters
+from wgpu_runtime.memory.leak_report import LiveTensor, report_on
 from wgpu_runtime.memory.pool import Pool
-from wgpu_runtime.memory.stats import LiveTensor, MemoryStats
+from wgpu_runtime.memory.stats import MemoryStats
 from wgpu_runtime.seam import above
 
 if TYPE_CHECKING:
@@ -109,8 +111,7 @@ class Device:
     def live_tensors(self) -> list[LiveTensor]:
         """The leak report: tensors that user code was given and still holds, largest first."""
         with LOCK:
-            tensors = [tensor for tensor in live_tensors() if tensor._lives_on(self)]
-            return sorted((tensor._describe() for tensor in tensors), key=lambda t: -t.nbytes)
+            return report_on([tensor for tensor in live_tensors() if tensor._lives_on(self)])
 
     def dispose(self) -> None:
         """Free all its memory, and invalidate its tensors, workers, allocators and readbacks.

@@ -2,16 +2,14 @@
 
 import contextlib
 import gc
-import linecache
+import textwrap
 import weakref
-from collections import defaultdict
 from collections.abc import Iterator
 
 from wgpu_runtime.gpu import LOCK
 from wgpu_runtime.memory.device import live_tensors
-from wgpu_runtime.memory.stats import LiveTensor
+from wgpu_runtime.memory.leak_report import LeakReport, amount, report_on
 from wgpu_runtime.memory.tensor import Tensor
-from wgpu_runtime.sizes import format_bytes
 
 #: A finalizer that one collection runs may let go of more.
 _COLLECTIONS = 3
@@ -32,31 +30,22 @@ class LeakWatch:
         finally:
             self._excused.update({key: x for key, x in _held().items() if key not in before})
 
-    def new_tensors(self) -> list[LiveTensor]:
+    def new_tensors(self) -> LeakReport:
         """Some may only be waiting for the garbage collector."""
-        return [tensor._describe() for key, tensor in _held().items() if key not in self._excused]
+        with LOCK:
+            return report_on([x for key, x in _held().items() if key not in self._excused])
 
-    def report(self, max_lines: int) -> str:
-        """The leaks by the line that made them, largest first. Empty if there is none."""
+    def report(self) -> str:
+        """Empty if there is no leak."""
         for _ in range(_COLLECTIONS):
             if not (self.new_tensors() and gc.collect()):
                 break
-        leaks = self.new_tensors()
-        if not leaks:
+        if not (leaks := self.new_tensors()):
             return ""
-        by_line = defaultdict(list)
-        for leak in leaks:
-            by_line[leak.filename, leak.line].append(leak)
-        groups = sorted(by_line.values(), key=_bytes, reverse=True)
-        lines = [f"The test leaked {_amount(leaks)}:"]
-        for first, *others in groups[:max_lines]:
-            lines.append(f"  {first}" + (f", and {_amount(others)} more" if others else ""))
-            if source := linecache.getline(first.filename, first.line).strip():
-                lines.append(f"    {source}")
-        if len(groups) > max_lines:
-            lines.append(f"  and others from {len(groups) - max_lines} more lines")
-        lines.append("Something that outlives the test holds them. Drop them there, or dispose().")
-        return "\n".join(lines)
+        return (
+            f"The test leaked {amount(leaks)}:\n{textwrap.indent(repr(leaks), '  ')}\n"
+            "Something that outlives the test holds them. Drop them there, or dispose()."
+        )
 
 
 def _held() -> weakref.WeakValueDictionary[int, Tensor]:
@@ -68,11 +57,3 @@ def _held() -> weakref.WeakValueDictionary[int, Tensor]:
 def _is_borrowed(tensor: Tensor) -> bool:
     """A value of a run, such as a peeked output, which its worker's next run releases."""
     return tensor._owner is not None and bool(tensor._name)
-
-
-def _bytes(tensors: list[LiveTensor]) -> int:
-    return sum(tensor.nbytes for tensor in tensors)
-
-
-def _amount(tensors: list[LiveTensor]) -> str:
-    return f"{len(tensors):,} tensor{'s' * (len(tensors) > 1)} ({format_bytes(_bytes(tensors))})"

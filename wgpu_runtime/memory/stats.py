@@ -1,9 +1,6 @@
-"""Snapshots of memory use, and the rows of the leak report."""
+"""A snapshot of memory use."""
 
 from dataclasses import dataclass
-
-from wgpu_runtime.dtypes import DType, Shape
-from wgpu_runtime.sizes import format_bytes
 
 
 @dataclass(frozen=True)
@@ -19,20 +16,3 @@ class MemoryStats:
     buffers_created: int = 0
     pool_hits: int = 0
     dispatches: int = 0
-
-
-@dataclass(frozen=True)
-class LiveTensor:
-    """A tensor that holds device memory, and the line of user code that made it."""
-
-    name: str
-    shape: Shape
-    dtype: DType
-    nbytes: int
-    filename: str
-    line: int
-
-    def __str__(self) -> str:
-        name = f"{self.name!r} " if self.name else ""
-        size = format_bytes(self.nbytes)
-        return f"{name}{self.dtype}{list(self.shape)}, {size}, made at {self.filename}:{self.line}"

@@ -20,7 +20,6 @@ from wgpu_runtime.memory.data import TensorData
 from wgpu_runtime.memory.device import Device, all_tensors, device_or_default
 from wgpu_runtime.memory.lost_writes import UnreadWrite
 from wgpu_runtime.memory.operators import ArrayOperators
-from wgpu_runtime.memory.stats import LiveTensor
 from wgpu_runtime.seam import above
 
 if TYPE_CHECKING:
@@ -336,9 +335,6 @@ class Tensor(ArrayOperators):
     def _lives_on(self, device: Device) -> bool:
         data = self._data
         return isinstance(data, BufferTensorData) and data.in_use and data._device is device
-
-    def _describe(self) -> LiveTensor:
-        return LiveTensor(self._name, self._shape, self._dtype, self.nbytes, *self._made_at)
 
     def _release(self, reason: str) -> None:
         with LOCK:
