@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from wgpu_runtime.errors import Error, OutOfMemoryError, TensorDisposedError
 from wgpu_runtime.gpu import LOCK, VECTOR_BYTES, Buffer, Gpu, Range, native
 from wgpu_runtime.memory.idle import IdleBlocks, size_class
+from wgpu_runtime.memory.leak_report import report_on
 from wgpu_runtime.sizes import format_bytes, round_up
 
 Purpose: TypeAlias = Literal["weight", "activation", "staging"]
@@ -36,7 +37,8 @@ class Lease:
 
     def __str__(self) -> str:
         tensor = self.holder and self.holder()
-        return str(self.label if tensor is None else tensor._describe())
+        is_held = tensor is not None and tensor._is_valid
+        return str(report_on([tensor])[0] if is_held else self.label)
 
 
 class _Loan(NamedTuple):

@@ -40,7 +40,7 @@ def gather(layer: Layer, x: Array, indices: Array) -> list[Array]:
 def slice_of(layer: Layer, x: Array, *given: Array | None) -> list[Array]:
     """Before opset 10 the bounds are attributes."""
     bounds: Any = given or [layer.attributes.get(name) for name in ("starts", "ends", "axes")]
-    index = [slice(None)] * x.ndim
+    index: list[Any] = [slice(None)] * x.ndim
     for axis, kept in slice_ranges(x.shape, *bounds):
         index[axis] = slice(kept.start, None if kept.stop < 0 else kept.stop, kept.step)
-    return [x[(*index, ...)]]
+    return [np.asarray(x[tuple(index)], x.dtype)]

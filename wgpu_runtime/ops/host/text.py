@@ -81,10 +81,8 @@ def tokenizer(layer: Layer, x: Array) -> list[Array]:
 def string_split(layer: Layer, x: Array) -> list[Array]:
     """The reference leaves trailing whitespace on the part that `maxsplit` leaves whole."""
     delimiter, most = layer.attributes.get("delimiter"), layer.attributes.get("maxsplit", -1)
-    if delimiter:
-        rows = [text.split(delimiter, most) if text else [] for text in x.flat]
-    else:
-        rows = [text.strip().split(None, most) for text in x.flat]
+    texts: list[str] = [text if delimiter else text.strip() for text in x.flat]
+    rows = [text.split(delimiter or None, most) if text else [] for text in texts]
     return [_padded(rows, x.shape, ""), np.array(list(map(len, rows)), INT64).reshape(x.shape)]
 
 
