@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from wgpu_runtime.errors import InputError, NotPicklableError
 from wgpu_runtime.gpu import LOCK, Gpu, adapters, open_gpu
-from wgpu_runtime.gpu import LOCK, Gpu, adapters
 from wgpu_runtime.memory.leak_report import LiveTensor, report_on
 from wgpu_runtime.memory.pool import Pool
 from wgpu_runtime.memory.stats import MemoryStats
