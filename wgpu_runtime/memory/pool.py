@@ -36,9 +36,10 @@ class Lease:
         self.holder: Callable[[], Any] | None = None
 
     def __str__(self) -> str:
-        tensor = self.holder and self.holder()
-        is_held = tensor is not None and tensor._is_valid
-        return str(report_on([tensor])[0] if is_held else self.label)
+        tensor = self.holder() if self.holder else None
+        if tensor is None or not tensor._is_valid:
+            return str(self.label)
+        return str(report_on([tensor])[0])
 
 
 class _Loan(NamedTuple):
