@@ -7,7 +7,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 FILES = [*(ROOT / "wgpu_runtime").rglob("*.py"), *(ROOT / "widgets").glob("*.py")]
 #: They list public names by the file that has them.
-LISTS_OF_NAMES = [ROOT / "wgpu_runtime" / f"{name}.py" for name in ("_api", "fft", "linalg")]
+LISTS_OF_NAMES = [ROOT / "wgpu_runtime" / f"{x}.py" for x in ("_api", "fft", "linalg", "random")]
 TREES = {path: ast.parse(path.read_text("utf-8")) for path in FILES}
 
 

@@ -20,7 +20,7 @@ def signature(function):
 
 
 def describe():
-    for module in (wr, wr.backend, wr.fft, wr.linalg, wr.ray, wr.widgets):
+    for module in (wr, wr.backend, wr.fft, wr.linalg, wr.random, wr.ray, wr.widgets):
         for name in module.__all__:
             value, title = getattr(module, name), f"{module.__name__}.{name}"
             if not inspect.isclass(value):

@@ -29,6 +29,7 @@ def __array_namespace_info__() -> _Any:
 if _TYPE_CHECKING:  # With __getattr__, a type checker would accept any misspelt name.
     from wgpu_runtime import fft as fft
     from wgpu_runtime import linalg as linalg
+    from wgpu_runtime import random as random
     from wgpu_runtime._api import *
 else:
 
@@ -39,7 +40,7 @@ else:
         globals().update(public, __all__=sorted(public))
 
     def __getattr__(name: str) -> object:
-        if name in ("backend", "fft", "linalg", "ray", "widgets"):
+        if name in ("backend", "fft", "linalg", "random", "ray", "widgets"):
             return _import_module(f"wgpu_runtime.{name}")
         if name == "__all__" or not name.startswith("_"):
             _load_api()

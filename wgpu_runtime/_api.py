@@ -18,6 +18,7 @@ from wgpu_runtime.graph.layer import Layer
 from wgpu_runtime.graph.loader import load
 from wgpu_runtime.graph.model import Model
 from wgpu_runtime.jit.compiling import CompiledFunction, compile
+from wgpu_runtime.jit.control import *
 from wgpu_runtime.memory.allocator import AllocScope, DeviceType, TensorAllocator
 from wgpu_runtime.memory.array_data import ArrayTensorData
 from wgpu_runtime.memory.buffer_data import BufferTensorData

@@ -1,11 +1,12 @@
 """What a function gets in place of tensors while `compile` traces it, and the graph that grows."""
 
+import contextlib
 import functools
 import hashlib
 import math
 import weakref
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -14,7 +15,7 @@ from onnx import helper, numpy_helper
 
 from wgpu_runtime.dtypes import INT64, REAL_OF, Array, DType, Shape, as_bytes, as_pairs
 from wgpu_runtime.errors import InputError, UnsupportedError
-from wgpu_runtime.graph import TensorInfo, Weight, info_from_onnx
+from wgpu_runtime.graph import TensorInfo, Weight, info_from_onnx, onnx_type
 from wgpu_runtime.memory import Device, Tensor, Watch, note_use, reshaped
 
 #: Array functions are written in this version of ONNX's operators.
@@ -25,11 +26,23 @@ _constants: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDict
 
 
 @dataclass(eq=False)
+class Subgraph:
+    """The body of an If, Loop or Scan, while it is traced."""
+
+    outer: "Subgraph | None"
+    nodes: list[onnx.NodeProto] = field(default_factory=list)
+    #: The tensors from around it that it uses: each with its name there, and its first name here.
+    borrowed: list[tuple["Traced", str, str]] = field(default_factory=list)
+
+
+@dataclass(eq=False)
 class Cell:
     """Stands for a tensor's data: the value of the graph that it holds now. Reshapes share it."""
 
     name: str
     shape: Shape | None
+    #: Where the name is defined. None is the main graph.
+    graph: Subgraph | None
     #: It belongs to a tensor from outside the function.
     is_captured: bool = False
 
@@ -74,7 +87,7 @@ class Traced(Tensor):
         return type(self)(self._builder, self._cell, self._dtype, reshaped(self, shape))
 
     def deep_copy(self) -> Self:
-        cell = Cell(self._builder.name_of(self), self._known_shape)
+        cell = Cell(self._builder.name_of(self), self._known_shape, self._builder.graph)
         return type(self)(self._builder, cell, self._dtype, self._known_shape)
 
     def __repr__(self) -> str:
@@ -102,7 +115,11 @@ class Builder:
 
     def __init__(self, device: Device | None) -> None:
         self.device = device
+        #: Of the subgraph that is being traced, if any, or else of the main graph.
         self.nodes: list[onnx.NodeProto] = []
+        self.graph: Subgraph | None = None
+        #: Of each random stream: the name of its input, or "" if it has none, and its state.
+        self.states: dict[Any, tuple[str, Traced]] = {}
         self.weights: dict[str, Weight] = {}
         #: The weights' names, by keys under which all traces and models share their uploads.
         self.weight_names: dict[Hashable, str] = {}
@@ -128,7 +145,42 @@ class Builder:
     def value(self, name: str, dtype: DType, shape: Shape | None) -> Traced:
         if shape is not None or name not in self.types:  # Inference may know the rank.
             self.types[name] = _declaration(name, dtype, shape)
-        return Traced(self, Cell(name, shape), dtype, shape)
+        return Traced(self, Cell(name, shape, self.graph), dtype, shape)
+
+    def state(self, owner: Hashable, hint: str, dtype: DType) -> Traced:
+        """A scalar that `owner` keeps from call to call. Its first use adds an input."""
+        if owner not in self.states:
+            scalar = self.value(name := self.fresh_name(hint), dtype, ())
+            scalar._cell.graph, self.states[owner] = None, (name, scalar)
+        return self.states[owner][1]
+
+    @contextlib.contextmanager
+    def subgraph(self) -> Iterator[Subgraph]:
+        """Nodes go into a new subgraph. Afterwards, all tensors are as they were before it."""
+        graph, nodes = Subgraph(self.graph), self.nodes
+        self.graph, self.nodes = graph, graph.nodes
+        try:
+            yield graph
+        finally:
+            self.graph, self.nodes = graph.outer, nodes
+            for tensor, name, _ in graph.borrowed:
+                cell = tensor._cell
+                cell.name, cell.shape, cell.graph = name, tensor._known_shape, graph.outer
+
+    def _borrow(self, cell: Cell, dtype: DType, graph: Subgraph | None) -> None:
+        """Give it a name of its own in each subgraph down to this one, so that writes show."""
+        if cell.graph is graph or cell.is_captured:
+            return
+        if graph is None:
+            raise InputError(
+                "This tensor was made in a branch or a loop's body, and exists only there. Return "
+                "it from that function instead of keeping it."
+            )
+        self._borrow(cell, dtype, graph.outer)
+        alias = self.fresh_name("outer")
+        self.types[alias] = info_from_onnx(alias, onnx_type(self.types[cell.name]))
+        graph.borrowed.append((Traced(self, cell, dtype, cell.shape), cell.name, alias))
+        cell.name, cell.graph = alias, graph
 
     def constant(self, array: Array) -> Traced:
         key = array.dtype, array.shape, hashlib.sha256(as_bytes(array).data).digest()
@@ -170,6 +222,7 @@ class Builder:
                 "This tensor was made while a function was compiled, and exists only there. "
                 "Return it from that function instead of keeping it."
             )
+        self._borrow(tensor._cell, tensor._dtype, self.graph)
 
     def name_of(self, operand: Tensor | Array) -> str:
         tensor = self.traced(operand)

@@ -154,11 +154,14 @@ class _TracedOperator:
                 )
             return tuple(results[:count])
 
-        shapes = (stand_in(x.shape, x.dtype) for x in inputs if isinstance(x, View))
+        shapes = [stand_in(x.shape, x.dtype) for x in inputs if isinstance(x, View)]
         # Bound in this way, the function is in sight of the search for side effects.
         bound: Any = functools.partial(body, self._function)
         bound.__name__ = self._name
-        return compile(bound).model_for(*shapes)
+        model = compile(bound).model_for(*shapes)
+        if len(model.inputs) > len(shapes):
+            raise InputError('It draws from a generator. Use op("RandomUniformLike", x) instead.')
+        return model
 
     @contextmanager
     def _explained(self, ctx: Context, inputs: Sequence[Any]) -> Iterator[None]:

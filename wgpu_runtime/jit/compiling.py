@@ -11,8 +11,10 @@ import numpy as np
 from cachetools import LRUCache
 
 from wgpu_runtime.arrays import (
+    STREAMS,
     Builder,
     Operand,
+    Stream,
     Traced,
     as_operand,
     assign,
@@ -66,6 +68,8 @@ class _Trace:
     captures: list[Watch]
     guards: list[Guard]
     device: Device | None
+    #: The random streams that it draws from. Their states are the last inputs and outputs.
+    streams: list[Stream]
     #: The positions of the inputs and outputs that are complex, which the model has as pairs.
     complex_inputs: list[int]
     complex_outputs: list[int]
@@ -101,10 +105,13 @@ class CompiledFunction(Model):
         trace, operands = self._trace_for(arguments, named)
         _check_writes(trace, operands)
         device = device_or_default(device_of(operands) or trace.device)
-        inputs = {info.name: x for info, x in zip(trace.model.inputs, operands, strict=True)}
+        inputs = {info.name: x for info, x in zip(trace.model.inputs, operands, strict=False)}
         for position in trace.complex_inputs:
             inputs[trace.model.inputs[position].name] = pairs_of(operands[position])
-        results = run_model(trace.model, inputs, device)
+        if trace.streams:
+            results = _run_and_draw(trace, inputs, device)
+        else:
+            results = run_model(trace.model, inputs, device)
         for position in trace.complex_outputs:
             results[position] = from_pairs(results[position])
         for position, output in trace.written.items():
@@ -200,6 +207,9 @@ class CompiledFunction(Model):
                     f"{self._title} neither returns a tensor nor writes to one, so there is "
                     "nothing to compile. Return its results."
                 )
+            states = {stream: entry for stream, entry in builder.states.items() if entry[0]}
+            names += [name for name, _ in states.values()]
+            results += [(f"{name}_written", state) for name, state in states.values()]
             outputs = {builder.fresh_name(name): builder.traced(x) for name, x in results}
             model = build_model(builder, self._title, names, outputs)
         finally:
@@ -211,9 +221,8 @@ class CompiledFunction(Model):
             [at for at, x in enumerate(each) if x.dtype.kind == "c"]
             for each in (given, outputs.values())
         )
-        return _Trace(
-            model, result.treedef, written, returned, builder.captures, guards.guards, device, *ends
-        )
+        outside = builder.captures, guards.guards, device, list(states)
+        return _Trace(model, result.treedef, written, returned, *outside, *ends)
 
     def _warn_of(self, effects: list[str], unwatched: list[str]) -> None:
         """One warning for a trace, unless those of earlier traces have named it all."""
@@ -234,6 +243,17 @@ class CompiledFunction(Model):
             )
         warn(" ".join(sentences))
         self._warned.update(effects + unwatched)
+
+
+def _run_and_draw(trace: _Trace, inputs: dict[str, Operand], device: Device) -> list[Tensor]:
+    first = -len(trace.streams)
+    with STREAMS:
+        for name, stream in zip(trace.model.inputs[first:], trace.streams, strict=True):
+            inputs[name] = stream.on(device)
+        results = run_model(trace.model, inputs, device)
+        for stream, state in zip(trace.streams, results[first:], strict=True):
+            stream.resume(state)
+    return results
 
 
 def _listed(phrases: list[str]) -> str:

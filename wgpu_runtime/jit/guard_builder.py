@@ -237,7 +237,8 @@ class GuardBuilder:
             return
         is_function = kind is types.FunctionType
         origin = origin_of(value.__globals__.get("__name__") if is_function else kind.__module__)
-        if origin is CodeOrigin.IGNORED:  # Tensors have their own guards; models never change.
+        if origin is CodeOrigin.IGNORED:
+            # Tensors have their own guards, a generator's state is an input, and models are fixed.
             self._pending.append((_attributes_of(value).get("__wrapped__"), place))
             return
         if not place.label and (origin is CodeOrigin.USER or not callable(value)):

@@ -10,8 +10,12 @@ from wgpu_runtime.errors import InputError
 from wgpu_runtime.graph import TensorInfo, guess_shape
 from wgpu_runtime.ops.control.runner import Body, Runner, control
 from wgpu_runtime.ops.control.stacking import Stack, join, pad_rows, part
+from wgpu_runtime.ops.elementwise.kernel import copy
+from wgpu_runtime.ops.registry import Call
 from wgpu_runtime.ops.value import Value
 from wgpu_runtime.ops.view import normalize_axis
+
+_COPY = Call(copy)
 
 
 @control("If", host=[0])
@@ -97,6 +101,8 @@ def _scan(
     state = list(initial)
     for i in range(length):
         rows = [part(x, axis, length - 1 - i if way else i) for x, axis, way in sources]
+        # A plan is for one offset, so a view would need a new plan in each round.
+        rows = [runner.call(_COPY, x)[0] if x.spec else x for x in rows]
         _check_types(body.inputs, [*state, *rows])
         state = body(*state, *rows)
         for stack in reversed(stacks):
