@@ -123,6 +123,12 @@ def test_q_is_orthonormal_whatever_the_matrix(software_device, a):
     assert np.abs(q.mT @ q - np.eye(a.shape[-1])).max() < 1e-5
 
 
+def test_a_complete_q_of_many_like_rows_is_orthonormal(software_device):
+    """It is not cut into bands, so its products have long sums."""
+    q, _ = run(software_device, "qr", np.ones((2050, 4), "f4"), mode="complete")
+    assert np.abs(q.T.astype("f8") @ q[:, :8] - np.eye(2050, 8)).max() < 1e-5
+
+
 @pytest.mark.parametrize("shape", [(2, 5, 3), (2, 3, 5), (3, 3), (0, 3)])
 @pytest.mark.parametrize("full", [False, True])
 def test_svd_gives_the_matrix_back(software_device, shape, full):

@@ -1,5 +1,6 @@
 {# y = formula(A B, x1, x2, ...), laid out by `tile` (see ops/linalg/tiles.py). K is read in quads
-   (groups of four).
+   (groups of four). Unless `block` is 0, a thread adds up that many quads at a time, and then
+   those blocks, so that a long sum rounds less.
 
    The file `left` reads A. It defines `row_at(base, m) -> Row` and `depth_at(quad) -> Depth`,
    which do the index arithmetic once, and `left(row, depth) -> vec4f`. #}
@@ -50,6 +51,13 @@ fn finish(bases: Bases, m: u32, vector: u32, sum: vec4f) {
   # endfor
 # endmacro
 
+{# The statement once for each accumulator, with its row and vector in place of @. #}
+# macro for_each_sum(statement)
+  # for i in range(tile.rows)
+    {% for j in range(tile.vectors) %}{{ statement | replace("@", "%d_%d" % (i, j)) }} {% endfor +%}
+  # endfor
+# endmacro
+
 {# Each row of A's tile is padded by one vector, to avoid bank conflicts. #}
 # set a_size = tile.height * (tile.depth + 1) if tile.sharing == "workgroup" else 0
 # set b_size = 4 * tile.depth * span if tile.sharing == "workgroup" else 0
@@ -79,15 +87,27 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let x = thread % {{ tile.across }}u;
     let y = {{ "thread / %du %% %du" % (tile.across, tile.down) if tile.down > 1 else "0u" }};
     let slice = {{ "thread / %du" % (tile.across * tile.down) if tile.slices > 1 else "0u" }};
-    let quads = (p.k + 3u) / 4u;
-# for i in range(tile.rows)
-    {% for j in range(tile.vectors) %}var sum{{ i }}_{{ j }} = vec4f(); {% endfor +%}
-# endfor
+    let all_quads = (p.k + 3u) / 4u;
+{{ for_each_sum("var sum@ = vec4f();") }}
 
+{# The main loop adds the quads from `begin` up to `quads` to the sums. #}
+# if block
+{{ for_each_sum("var total@ = vec4f();") }}
+  for (var begin = 0u; begin < all_quads; begin += {{ block * tile.slices }}u) {
+    let quads = min(begin + {{ block * tile.slices }}u, all_quads);
+# else
+    let begin = 0u;
+    let quads = all_quads;
+# endif
 # if tile.sharing == "workgroup"
   # include "linalg/gemm/through_workgroup.wgsl"
 # else
   # include "linalg/gemm/through_registers.wgsl"
+# endif
+# if block
+{{ for_each_sum("total@ += sum@; sum@ = vec4f();") }}
+  }
+{{ for_each_sum("sum@ = total@;") }}
 # endif
 
 # if tile.slices > 1

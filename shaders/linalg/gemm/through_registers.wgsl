@@ -29,7 +29,7 @@
       }
   # endfor
 # endmacro
-    var quad = slice;
+    var quad = begin + slice;
 # for depth in ([tile.depth, 1] | unique)
     for (; quad + {{ (depth - 1) * tile.slices }}u < quads; quad += {{ depth * tile.slices }}u) {
 {{ round(depth) }}

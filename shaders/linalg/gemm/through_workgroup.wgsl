@@ -31,8 +31,8 @@
     }
 # endmacro
 
-{{ fetch("0u") }}
-    for (var start = 0u; start < quads; start += {{ tile.depth }}u) {
+{{ fetch("begin") }}
+    for (var start = begin; start < quads; start += {{ tile.depth }}u) {
 # for i in range(a_loads)
   # set row = "(a_row + %du)" % (i * threads // tile.depth)
         if {{ row }} < {{ tile.height }}u { scratch[{{ row }} * {{ tile.depth + 1 }}u + a_quad] = next_a{{ i }}; }

@@ -67,6 +67,17 @@ def test_a_product_longer_than_a_drivers_loop_limit(device):
     assert run_op(device, "MatMul", a, a.T.copy()) == 300_000
 
 
+@pytest.mark.parametrize("tile", [None, tiles._HUGE, tiles._LARGE], ids=str)
+def test_a_long_sum_of_like_terms_keeps_its_digits(fresh_device, monkeypatch, tile):
+    """In one pass, these would be off by 1e-4 or more. The last terms differ from the rest."""
+    if tile:
+        monkeypatch.setattr("wgpu_runtime.ops.linalg.gemm.choose_tile", lambda *problem: tile)
+    a = np.full((30_003, 5), 0.1, np.float32)
+    a[-7:] = noise(7, 5)
+    gram = run_op(fresh_device, "MatMul", a.T.copy(), a)
+    np.testing.assert_allclose(gram, a.T.astype("f8") @ a, 4e-6)
+
+
 def test_values_beyond_an_edge_never_leak_in(device):
     """The operands are slices of a tensor that is otherwise NaN."""
     x = np.full((8, 8), np.nan, np.float32)

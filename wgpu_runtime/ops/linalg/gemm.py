@@ -26,6 +26,10 @@ from wgpu_runtime.sizes import ceil_div, round_up
 
 #: The columns of a panel: 128 bytes a row, which eight neighbouring threads load together.
 PANEL = 32
+#: A thread adds a long sum in blocks of this many quads. In one pass, 60,000 like terms lose 5e-4.
+_BLOCK = 64
+#: The most quads of one pass. Models' layers with weights, where speed counts most, stay in one.
+_ONE_PASS, _ONE_PASS_OF_WEIGHTS = 128, 2048
 
 
 def panel_shape(k: int, n: int) -> Shape:
@@ -205,7 +209,10 @@ def multiply(
         slices = 1 if ctx.target.software and k <= 65536 else 16 if k <= 1024 else 32
         tile = Tile(1 if m == 1 else 4, 1, 8, 1, slices if m == 1 else min(slices, 16))
         template, constants["run"] = "quantization/few_rows", run
-    ctx.check_rounds(ceil_div(k, 4 * tile.slices) + tile.rows * tile.vectors + tile.slices)
+    quads = ceil_div(k, 4 * tile.slices)
+    block = _BLOCK if quads > (_ONE_PASS_OF_WEIGHTS if packed else _ONE_PASS) else 0
+    loop_ends = 3 * ceil_div(quads, block) if block else 0
+    ctx.check_rounds(quads + loop_ends + tile.rows * tile.vectors + tile.slices)
     params["tiles"] = ceil_div(n, tile.width), ceil_div(m, tile.height)
     vectors = vector_names(modes) + ["a"] * left.has_vectors + ["b"] * (layout != "strided")
     ctx.dispatch(
@@ -219,6 +226,7 @@ def multiply(
         flops=2 * out.size * k,
         formula=epilogue.code,
         tile=tile,
+        block=block,
         encoding=b_format.encoding,
         **constants,
     )
