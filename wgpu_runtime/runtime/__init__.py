@@ -10,7 +10,9 @@ from wgpu_runtime.runtime.inputs import (
 )
 from wgpu_runtime.runtime.plan import Plan
 from wgpu_runtime.runtime.planner import Bindings, Planner
-from wgpu_runtime.runtime.prepared import check_precision
+from wgpu_runtime.runtime.prepared import Prepared, check_precision
+from wgpu_runtime.runtime.record import Signature, aliases_of, record
+from wgpu_runtime.runtime.rehearsal import can_rehearse, lasting, rehearsal
 from wgpu_runtime.runtime.replay import Replayer
 from wgpu_runtime.runtime.storage import ModelStorage, drop_activations, forget_inputs, latest_run
 from wgpu_runtime.runtime.weights import Weights
