@@ -17,12 +17,27 @@ from wgpu_runtime import cli
 RELEASED = ROOT / "tests/released"
 
 
+def cut_to(old, new):
+    """`new` without the fields that have been added since `old`."""
+    if isinstance(old, dict):
+        return {key: cut_to(old[key], new[key]) for key in old}
+    if isinstance(old, list):
+        return [cut_to(*pair) for pair in zip(old, new, strict=True)]
+    return new
+
+
 def test_a_trace(tmp_path):
-    wr.Trace.load(RELEASED / "trace.json").save(tmp_path / "again.json")
+    trace = wr.Trace.load(RELEASED / "trace.json")
+    trace.save(tmp_path / "again.json")
     before, after = (
         json.loads(path.read_text()) for path in (RELEASED / "trace.json", tmp_path / "again.json")
     )
-    assert before == after and before["values"]
+    assert before | {"version": 2} == cut_to(before, after) and before["values"]
+    # It shows what it has, and makes up nothing else.
+    (whole,) = trace.modules
+    assert whole.seconds == sum(layer["seconds"] for layer in before["layers"])
+    assert (whole.flops, trace.latency, trace.weights) == (None, None, ())
+    assert trace.peak_tensors and trace.diff(trace).rows
 
 
 def test_a_models_pickle():
@@ -53,4 +68,5 @@ def test_a_tuning_cache(cache):  # noqa: F811
 def test_the_report_of_inspect(tmp_path):
     onnx.save(mlp_proto(), tmp_path / "mlp.onnx")
     result = CliRunner().invoke(cli.app, ["inspect", str(tmp_path / "mlp.onnx"), "--json"])
-    assert json.loads(result.output) == json.loads((RELEASED / "inspect.json").read_text())
+    before = json.loads((RELEASED / "inspect.json").read_text())
+    assert cut_to(before, json.loads(result.output)) == before

@@ -1,7 +1,8 @@
 """Small models for the tests of traces and widgets."""
 
 import numpy as np
-from graphs import build, floats, node, noise
+from graphs import build, declare, floats, node, noise
+from onnx import helper
 
 import wgpu_runtime as wr
 
@@ -42,3 +43,59 @@ def with_nan(name="ratio"):
     nodes[2].name = nodes[2].output[0] = nodes[3].input[0] = name
     inputs = {"x": noise(2, 4)}
     return wr.load(build(nodes, inputs, constants={"offsets": floats(0, np.inf, 0, 0)})), inputs
+
+
+def blocks(rows=16, prefix="/net"):
+    """Two residual blocks, named as PyTorch's older exporter names them, between tied weights."""
+    nodes = [node("Gather", "table ids", "s0", name=f"{prefix}/embed/Gather")]
+    constants = {"table": noise(160, 32)}
+    for n in range(2):
+        block = f"{prefix}/blocks.{n}"
+        nodes += [
+            node("MatMul", f"s{n} up{n}", f"raw{n}", name=f"{block}/up/MatMul"),
+            node("Relu", f"raw{n}", f"wide{n}", name=f"{block}/Relu"),
+            node("MatMul", f"wide{n} down{n}", f"narrow{n}", name=f"{block}/down/MatMul"),
+            node("Add", f"narrow{n} s{n}", f"s{n + 1}", name=f"{block}/Add"),
+        ]
+        constants[f"up{n}"] = noise(32, 256, seed=n) / 6
+        constants[f"down{n}"] = noise(256, 32, seed=n) / 16
+    nodes += [
+        node("Transpose", "table", "tied", name=f"{prefix}/head/Transpose"),
+        node("MatMul", "s2 tied", "y", name=f"{prefix}/head/MatMul"),
+    ]
+    inputs = {"ids": np.arange(rows)}
+    return wr.load(build(nodes, inputs, constants=constants)), inputs
+
+
+def branching(length=2):
+    """One If, as Silero VAD is. Its first branch has `length` products, and its second none."""
+    like = noise(8, 32)
+    nodes = [node("Identity", "x", "p0")]
+    for n in range(length):
+        nodes.append(node("MatMul", f"p{n} w", f"p{n + 1}", name=f"product{n}"))
+    nodes.append(node("Softmax", f"p{length}", "soft", name="softmax"))
+    branches = {
+        "then_branch": helper.make_graph(nodes, "then", [], [declare("soft", like)]),
+        "else_branch": helper.make_graph(
+            [node("Neg", "x", "minus", name="negate")], "else", [], [declare("minus", like)]
+        ),
+    }
+    inputs = {"flag": np.array(True), "x": like}
+    choice = node("If", "flag", "y", name="choice", **branches)
+    return wr.load(build([choice], inputs, constants={"w": noise(32, 32) / 6})), inputs
+
+
+def looping(rounds=3):
+    """Each round doubles `carried` as `twice`, and hands on the running sums of that."""
+    like = noise(4, 8)
+    nodes = [
+        node("Identity", "go", "on"),
+        node("Add", "carried carried", "twice", name="double"),
+        node("CumSum", "twice axis", "sums", name="sum"),
+    ]
+    flags = [declare("i", (np.int64, [])), declare("go", (bool, []))]
+    results = [declare("on", (bool, [])), declare("sums", like)]
+    body = helper.make_graph(nodes, "body", [*flags, declare("carried", like)], results)
+    loop = node("Loop", "rounds _ x", "y", name="loop", body=body)
+    constants = {"rounds": np.array(rounds), "axis": np.array(1)}
+    return wr.load(build([loop], {"x": like}, constants=constants)), {"x": like}

@@ -20,6 +20,7 @@ from traced import hidden, layered
 import wgpu_runtime as wr
 from wgpu_runtime.gpu.observers import observers
 from wgpu_runtime.memory import allocation_of
+from wgpu_runtime.profiling import rerun_of
 from wgpu_runtime.profiling.digests import digest
 from wgpu_runtime.runtime import latest_run, progress
 
@@ -134,14 +135,6 @@ def test_the_rounds_of_a_loop_are_layers(device):
     assert_consistent(trace)
 
 
-def test_random_values_are_not_passed_off_as_the_runs(software_device):
-    nodes = [node("Softmax", "x", "soft"), node("RandomNormalLike", "soft", "y")]
-    with wr.Worker(wr.load(build(nodes, {"x": noise(4)})), device=software_device) as worker:
-        assert worker.trace(noise(4), values=["soft"])._snapshots
-        with pytest.raises(wr.UnsupportedError, match="random"):
-            worker.trace(noise(4), values=["y"])
-
-
 def test_the_direct_way_is_recorded(device):
     model, inputs = layered()
     with wr.Worker(model, device=device) as worker:
@@ -228,7 +221,7 @@ def test_values_outlive_the_worker_and_the_inputs(fresh_device):
     level = fresh_device.stats.total_bytes
     assert alive() is None and fresh_device.stats.activation_bytes == 0
     assert trace._snapshots["h1"]["max"] == pytest.approx(expected.max(), rel=1e-5)
-    np.testing.assert_allclose(trace._recompute(["h1"])["h1"], expected, atol=1e-5)
+    np.testing.assert_allclose(rerun_of(trace).values(["h1"])["h1"].array, expected, atol=1e-5)
     assert fresh_device.stats.total_bytes == level
 
 
@@ -264,6 +257,7 @@ def test_json_round_trip(trace, tmp_path):
     trace.save(tmp_path / "a.json")
     loaded = wr.Trace.load(tmp_path / "a.json")
     assert (loaded.layers, loaded.tensors) == (trace.layers, trace.tensors)
+    assert (loaded.weights, loaded.latency) == (trace.weights, trace.latency)
     loaded.save(tmp_path / "b.json")
     assert json.loads((tmp_path / "a.json").read_text()) == json.loads(
         (tmp_path / "b.json").read_text()
@@ -273,7 +267,9 @@ def test_json_round_trip(trace, tmp_path):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda d: d.update(version=2), "version 2"),
+        (lambda d: d.update(version=3), "version 3"),
+        (lambda d: d["weights"][0].update(readers=[99]), "refers to"),
+        (lambda d: d.update(first_nan={"layer": 99, "name": "x"}), "refer to"),
         (lambda d: d.update(version="1"), "no valid version"),
         (lambda d: d.update(peak_bytes=10**400), "'peak_bytes'"),
         (lambda d: d["layers"][0].update(seconds=10**400), "'seconds'"),

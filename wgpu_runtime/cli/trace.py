@@ -10,8 +10,8 @@ from wgpu_runtime.cli import arguments
 from wgpu_runtime.cli.output import print_table
 from wgpu_runtime.dtypes import Array
 from wgpu_runtime.graph import load
-from wgpu_runtime.profiling import Trace, draws_random_numbers
-from wgpu_runtime.runtime import Worker, latest_run
+from wgpu_runtime.profiling import Trace, add_snapshots
+from wgpu_runtime.runtime import Worker
 from wgpu_runtime.sizes import format_bytes
 
 _MOST_SNAPSHOTS = 16
@@ -57,16 +57,15 @@ def trace(
 def trace_with_values(
     worker: Worker, inputs: Mapping[str, Array], names: list[str] | None = None
 ) -> Trace:
-    """The trace of a second run, whose times leave out the driver's warm-up."""
-    first = worker.trace(inputs)
-    prepared = latest_run(worker.storage).prepared
-    if names is None and not draws_random_numbers(prepared.program):
-        model, peak = prepared.model, first.peak_layer
-        known = {name for layer in model.layers for name in layer.outputs}.union(model.inputs)
-        names, room = [], _MOST_SNAPSHOT_BYTES
-        for tensor in sorted(first.tensors, key=lambda x: max(x.first - peak, peak - x.last)):
-            for name in (tensor.name, *tensor.aliases):
-                if name in known and tensor.nbytes <= room and len(names) < _MOST_SNAPSHOTS:
+    """Without `names`, it keeps the values of the tensors around the peak."""
+    made = worker.trace(inputs, names)
+    if names is None:
+        peak, names, room = made.peak_layer, [], _MOST_SNAPSHOT_BYTES
+        for tensor in sorted(made.tensors, key=lambda x: max(x.first - peak, peak - x.last)):
+            sizes = tensor.nbytes, *tensor.alias_nbytes
+            for name, nbytes in zip((tensor.name, *tensor.aliases), sizes, strict=True):
+                if tensor.scope != "scratch" and nbytes <= room and len(names) < _MOST_SNAPSHOTS:
                     names.append(name)
-                    room -= tensor.nbytes
-    return worker.trace(inputs, names)
+                    room -= nbytes
+        add_snapshots(made, names)
+    return made

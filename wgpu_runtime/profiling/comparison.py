@@ -89,7 +89,7 @@ def compare(
                 _, made, ahead[made] = next(references)
             expected = ahead.pop(name)
             if is_numeric(actual) and is_numeric(expected):
-                absolute, relative = _errors(actual, expected)
+                absolute, relative = errors_of(actual, expected)
                 allowed = 0 if expected.dtype.kind in "biu" else tolerance
                 diverges = relative > allowed
                 rows.append(Difference(layer, name, actual.shape, absolute, relative, diverges))
@@ -109,7 +109,8 @@ def _values(
                 yield layer, name, latest_run(worker.storage).scope.on_host(name).host
 
 
-def _errors(actual: Array, expected: Array) -> tuple[float, float]:
+def errors_of(actual: Array, expected: Array) -> tuple[float, float]:
+    """The largest difference, and that over the largest finite magnitude of `expected`."""
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return math.inf, math.inf
     wide, reference = actual.astype(np.float64), expected.astype(np.float64)

@@ -1,7 +1,6 @@
-"""Bounded summaries of tensors' values, and their recomputation after a traced run."""
+"""Bounded summaries of tensors' values."""
 
 import base64
-from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,10 +8,8 @@ import numpy as np
 from wgpu_runtime.dtypes import Array
 from wgpu_runtime.errors import UnsupportedError
 
-#: Plain JSON. Its fields are listed in docs/notebooks.md.
+#: Plain JSON. Its fields are listed in docs/traces.md.
 Digest: TypeAlias = dict[str, Any]
-#: Runs the traced model again on the traced inputs, for the tensors with these names.
-Recompute: TypeAlias = Callable[[list[str]], dict[str, Any]]
 
 _BINS = 48
 
@@ -40,7 +37,7 @@ def _statistics(wide: Array) -> tuple[dict[str, Any], Array]:
     return found, finite
 
 
-def digest(name: str, array: Any, max_cells: int) -> Digest:
+def digest(name: str, array: Any, max_cells: int, layer: int | None = None) -> Digest:
     """Statistics and a histogram of all values, and a sample of at most `max_cells`."""
     if not is_numeric(array):
         raise UnsupportedError(f"{name!r} is not a tensor of real numbers. Get it from run().")
@@ -60,6 +57,7 @@ def digest(name: str, array: Any, max_cells: int) -> Digest:
     sample = np.where(np.isfinite(wide), wide.clip(-limit, limit), wide).astype("<f4")
     return {
         "name": name,
+        "layer": layer,
         "dtype": array.dtype.name,
         "shape": list(array.shape),
         **found,

@@ -4,6 +4,7 @@ Time is counted in layers. In a model these are its steps as they run, those of 
 included. Outside one, each call from user code is a layer.
 """
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -11,17 +12,21 @@ import os
 import sys
 import threading
 import weakref
-from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from types import FrameType
 from typing import NamedTuple, Self
 
-from wgpu_runtime.callers import PACKAGE
+from wgpu_runtime.callers import PACKAGE, place
 from wgpu_runtime.compiler import Program, Step
 from wgpu_runtime.dtypes import UINT8, DType, Shape
-from wgpu_runtime.gpu import LOCK, Buffer, Gpu, Lap, observers
+from wgpu_runtime.gpu import LOCK, Buffer, Dispatch, Gpu, Lap, observers
+from wgpu_runtime.graph import Model
 from wgpu_runtime.memory import Allocation, Owner
-from wgpu_runtime.profiling.lifetimes import Alias, Life, layer_row, tensor_rows
-from wgpu_runtime.profiling.trace import Trace, TracedLayer
+from wgpu_runtime.ops import Value
+from wgpu_runtime.profiling.lifetimes import Alias, Life, tensor_rows
+from wgpu_runtime.profiling.modules import nodes_of
+from wgpu_runtime.profiling.timeline import Stage, Timeline
+from wgpu_runtime.profiling.trace import Trace
 
 #: Calls into these files run models.
 _RUNTIME = tuple(
@@ -54,13 +59,17 @@ class Journal:
     def __init__(self, *, one_run: bool) -> None:
         #: For one run, other threads' work is not ours, and nothing is user code.
         self._thread = threading.get_ident() if one_run else None
-        self._layers: list[TracedLayer] = []
+        self.timeline = Timeline()
+        #: The stage at which each step began, less the steps within a planned If.
+        self._starts: list[int] = []
+        #: What was uploaded at the start of its plan.
+        self._early: set[Life] = set()
         self._lives: list[Life] = []
         #: By the id of their allocation, with the reference that tells of its end.
         self._open: dict[int, tuple[Life, weakref.ref[Allocation]]] = {}
         self._reasons: dict[Life, str] = {}
         self._buffers: dict[int, Reservation] = {}
-        self._laps: defaultdict[int, list[tuple[Gpu, Lap]]] = defaultdict(list)
+        self._laps: list[tuple[int, Gpu, Lap]] = []
         self._program: Program | None = None
         self._call: _UserCall | None = None
         self._call_released = self._is_starting = False
@@ -78,29 +87,54 @@ class Journal:
 
     # Events of a run.
 
-    def began(self, program: Program) -> None:
+    def began(self, program: Program, model: Model) -> None:
         if self._is_ours:
             self._program, self._is_starting = program, True
+            self.timeline.nodes = nodes_of(model)
 
     def entered(self, step: Step) -> None:
         if self._is_ours:
-            self._layers.append(layer_row(step.layer))
+            self._starts.append(len(self.timeline))
+            self.inlined(step)
+
+    def inlined(self, marker: Step | Program) -> None:
+        """A step of a planned If begins, or its branch has ended."""
+        if self._is_ours:
+            # A recording may begin while another thread is within a body.
+            with contextlib.suppress(KeyError):
+                self.timeline.begin(marker)
             self._call, self._is_starting = None, False
 
+    left = inlined
+
+    def opened(self, arguments: Mapping[str, Value]) -> None:
+        """A round of a body begins with these."""
+        for name, value in arguments.items():
+            if value.data is not None and (life := self._life_of(value.data)):
+                life.name(str(name), value.dtype, value.shape, len(self.timeline))
+
+    def worked(self, dispatches: Sequence[Dispatch]) -> None:
+        if stage := self._stage():
+            stage.dispatches += dispatches
+
+    def compiled(self) -> None:
+        if stage := self._stage():
+            stage.warm_up = True
+
     def dispatched(self, gpu: Gpu, lap: Lap) -> None:
-        if self._is_ours:
-            self._laps[self._now()].append((gpu, lap))
+        if self._stage():
+            self._laps.append((len(self.timeline) - 1, gpu, lap))
 
     def ran_on_host(self, op_type: str) -> None:
         """A step of an array function."""
-        if self._is_ours and (now := self._now(True)) < len(self._layers):
-            called = f"{self._layers[now].op_type}, {op_type} on the host"
-            self._layers[now] = dataclasses.replace(self._layers[now], op_type=called)
+        if self._is_ours and (now := self._now(True)) < len(self.timeline):
+            self.timeline[now].op_type += f", {op_type} on the host"
 
     def planned(self, allocation: Allocation, layers_ago: int) -> None:
         """An upload has its place from the start of its plan."""
-        if life := self._life_of(allocation):
-            life.first = max(life.first - layers_ago, 0)
+        if layers_ago and (life := self._life_of(allocation)):
+            life.first = min([life.first, *self._starts[-1 - layers_ago :][:1]])
+            self._early.add(life)
 
     def named(self, allocation: Allocation, dtype: DType, shape: Shape, name: str) -> None:
         """A layer gave it this type and shape, and unless it is scratch this name."""
@@ -112,10 +146,12 @@ class Journal:
             and name in program.input_set
         ):
             self.allocated(allocation, is_borrowed=allocation.owner is not Owner.RUN)
+        if name and self._is_ours and self.timeline:
+            self.timeline[-1].gives(name)
         if (life := self._life_of(allocation)) and life.program is not None:
-            life.shape, life.dtype = (life.shape, life.dtype) if life.names else (shape, dtype)
-            if name and not (life.names and life.names[-1].name == name):
-                life.names.append(Alias(name, shape, self._now()))
+            if not name and life not in self._early:
+                life.first = self._now()  # An If has the places of all its layers from its start.
+            life.name(name, dtype, shape, self._now())
         elif life and not name:
             life.dtype, life.names[0] = dtype, life.names[0]._replace(shape=shape)
 
@@ -128,7 +164,7 @@ class Journal:
         (buffer, offset, _), nbytes, now = allocation.range, allocation.nbytes, self._now(True)
         life = Life((nbytes,), UINT8, nbytes, buffer.id, offset + allocation.skip, now, program)
         if program is None:
-            life.names.append(Alias(f"tensor {next(self._user_tensors)}", life.shape, now))
+            life.name(f"tensor {next(self._user_tensors)}", UINT8, life.shape, now)
         self._lives.append(life)
         self._follow(allocation, life)
         held = self._buffers.setdefault(buffer.id, Reservation(buffer.nbytes, now, None, True))
@@ -155,7 +191,7 @@ class Journal:
             return
         if life.is_wrapped:
             name = name or f"view {len(life.names)} of {life.names[0].name}"
-            life.names.append(Alias(name, shape, self._now()))
+            life.names.append(Alias(name, dtype, shape, self._now()))
         else:
             life.is_wrapped = True
             self.named(allocation, dtype, shape, "")
@@ -193,22 +229,20 @@ class Journal:
 
     def destroyed(self, buffer: Buffer) -> None:
         if reservation := self._buffers.get(buffer.id):
-            reservation.last = len(self._layers) - 1
+            reservation.last = len(self.timeline) - 1
 
     # The result.
 
     def fill(self, trace: Trace, weight_bytes: int, title: str, adapter: str = "") -> Trace:
         """Wait for the timestamps, and make `trace` the record of what was heard."""
-        layers = self._layers or [TracedLayer("start", "", (), (), (), 0)] * bool(self._lives)
-        for gpu in {gpu for laps in self._laps.values() for gpu, _ in laps}:
+        for gpu in {gpu for _, gpu, _ in self._laps}:
             gpu.flush()
             adapter = adapter or gpu.adapter.summary
-        for index, laps in self._laps.items():
-            if laps and layers:
-                times = [lap.seconds(gpu.wait) for gpu, lap in laps]
-                seconds = None if None in times else sum(filter(None, times))
-                row = dataclasses.replace(layers[index], dispatches=len(laps), seconds=seconds)
-                layers[index] = row
+        for index, laps in itertools.groupby(self._laps, lambda lap: lap[0]):
+            times = [lap.seconds(gpu.wait) for _, gpu, lap in laps]
+            self.timeline[index].seconds = None if None in times else sum(filter(None, times))
+        stages = self.timeline or [Stage("start", "")] * bool(self._lives)
+        layers = [stage.row() for stage in stages]
         changes = [0] * (len(layers) + 1)
         counted = [held for held in self._buffers.values() if not held.is_borrowed]
         for life in self._lives:  # A run may have begun, and failed before its first layer.
@@ -238,15 +272,24 @@ class Journal:
     def _is_ours(self) -> bool:
         return self._thread in (None, threading.get_ident())
 
+    def _stage(self) -> Stage | None:
+        """The one that present work counts for."""
+        if not self._is_ours:
+            return None
+        self._now()
+        if not self.timeline:
+            self.timeline.append(Stage("start", ""))
+        return self.timeline[-1]
+
     def _now(self, allocates: bool = False) -> int:
         """The current layer, which is a new one if user code has made a new call."""
         call = _user_call() if self._thread is None else None
         # An allocation after a release is the next round of a loop over one line.
         if call is not None and (call != self._call or (allocates and self._call_released)):
-            name = f"{os.path.basename(call.filename)}:{call.line}"
-            self._layers.append(TracedLayer(name, call.function, (), (), (), 0))
+            name = os.path.basename(place(call.filename, call.line))
+            self.timeline.append(Stage(name, call.function))
             self._call, self._call_released, self._is_starting = call, False, False
-        return max(len(self._layers) - 1 + self._is_starting, 0)
+        return max(len(self.timeline) - 1 + self._is_starting, 0)
 
 
 def _user_call() -> _UserCall | None:

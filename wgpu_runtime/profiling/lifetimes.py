@@ -1,6 +1,8 @@
 """Turns allocations, planned or observed, into the rows of a trace."""
 
 import bisect
+import math
+import operator
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -9,14 +11,19 @@ from typing import NamedTuple
 
 from wgpu_runtime.compiler import Program
 from wgpu_runtime.dtypes import DType, Shape
-from wgpu_runtime.graph import Layer, Model, model_data, reads_of
-from wgpu_runtime.profiling.trace import TracedLayer, TracedTensor
+from wgpu_runtime.graph import Model, model_data
+from wgpu_runtime.profiling.rows import TracedLayer, TracedTensor
+
+#: What an allocation that has no name is called, before the name of its layer.
+SCRATCH = "scratch of "
+_first = operator.attrgetter("first")
 
 
 class Alias(NamedTuple):
     """A name that an allocation goes by from the layer `first` on."""
 
     name: str
+    dtype: DType
     shape: Shape
     first: int
 
@@ -43,16 +50,24 @@ class Life:
     #: User code has had a tensor over it.
     is_wrapped: bool = False
 
-    @property
-    def scope(self) -> str:
+    def name(self, name: str, dtype: DType, shape: Shape, layer: int) -> None:
+        """A layer gave it this type and shape, and unless it is scratch this name."""
+        if not self.names:
+            self.dtype, self.shape = dtype, shape
+        if name and not (self.names and self.names[-1].name == name):
+            self.names.append(Alias(name, dtype, shape, layer))
+
+    def scope_of(self, name: str) -> str:
         if self.program is None:
             return "user"
-        if not self.names:
-            return "scratch"
-        if self.names[0].name in self.program.input_set:
+        if name in self.program.input_set:
             return "input"
-        is_output = any(alias.name in self.program.output_set for alias in self.names)
-        return "output" if is_output else "intermediate"
+        return "output" if name in self.program.output_set else "intermediate"
+
+    @property
+    def scope(self) -> str:
+        scopes = [self.scope_of(alias.name) for alias in self.names] or ["scratch"]
+        return "output" if "output" in scopes and scopes[0] != "input" else scopes[0]
 
 
 def title_of(model: Model) -> str:
@@ -63,13 +78,6 @@ def title_of(model: Model) -> str:
     return data.name if data.name.startswith("hf://") else os.path.basename(data.name)
 
 
-def layer_row(layer: Layer, dispatches: int = 0) -> TracedLayer:
-    outputs = tuple(name for name in layer.outputs if name)
-    return TracedLayer(
-        layer.name, layer.op_type, reads_of(layer), outputs, layer.sources, dispatches
-    )
-
-
 def tensor_rows(
     layers: Sequence[TracedLayer], lives: Sequence[Life], buffer_numbers: Mapping[int, int]
 ) -> list[TracedTensor]:
@@ -77,19 +85,29 @@ def tensor_rows(
     for index, layer in enumerate(layers):
         for name in layer.inputs:
             reading[name].append(index)
+    # Each round of a loop gives the same names again.
+    given = defaultdict(list)
+    for alias in sorted((x for life in lives for x in life.names[life.was_moved :]), key=_first):
+        given[alias.name].append(alias.first)
     owners: defaultdict[int, _Owners] = defaultdict(_Owners)
     rows = []
-    for index, life in enumerate(sorted(lives, key=lambda life: life.first)):
+    for index, life in enumerate(sorted(lives, key=_first)):
         first, last = life.first, len(layers) - 1 if life.last is None else life.last
-        own, *aliases = life.names or [Alias(f"scratch of {layers[first].name}", life.shape, first)]
+        unnamed = Alias(SCRATCH + layers[first].name, life.dtype, life.shape, first)
+        own, *aliases = life.names or [unnamed]
         readers: set[int] = set()
         for alias in life.names:
-            found = reading.get(alias.name, [])
-            start, stop = bisect.bisect_left(found, alias.first), bisect.bisect(found, last)
+            found, again = reading.get(alias.name, []), given[alias.name]
+            later = again[(at := bisect.bisect(again, alias.first)) : at + 1]
+            start, stop = (
+                bisect.bisect_left(found, x) for x in (alias.first, min([last + 1, *later]))
+            )
             readers.update(found[start:stop])
         if life.was_moved:
             readers.discard(first)
         is_made = life.scope in ("scratch", "user") or own.name in layers[own.first].outputs
+        # An If in a plan is one layer there, which holds all of its tensors to its end.
+        is_in_branch = life.released_by and layers[last].op_type == "If" and last not in readers
         row = TracedTensor(
             name=own.name,
             shape=own.shape,
@@ -107,7 +125,10 @@ def tensor_rows(
             readers=tuple(sorted(readers)),
             reuses=owners[life.buffer].take(life.offset, life.nbytes, index),
             readbacks=tuple(life.readbacks),
-            released_by=life.released_by,
+            released_by="the end of its branch" if is_in_branch else life.released_by,
+            alias_dtypes=tuple(alias.dtype.name for alias in aliases),
+            alias_nbytes=tuple(math.prod(x.shape) * x.dtype.itemsize for x in aliases),
+            alias_scopes=tuple(life.scope_of(alias.name) for alias in aliases),
         )
         rows.append(row)
     return rows

@@ -1,74 +1,35 @@
 """`Trace`: where and for how long each tensor of a run lives."""
 
-import bisect
+import contextlib
 import numbers
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from wgpu_runtime.dtypes import Shape
-from wgpu_runtime.errors import InputError
+from wgpu_runtime.errors import Error, InputError
 from wgpu_runtime.files import as_path, replacing
 from wgpu_runtime.memory import Request, live_bytes
 from wgpu_runtime.profiling import trace_json
-from wgpu_runtime.profiling.digests import Digest, Recompute
+from wgpu_runtime.profiling.diff import Diff
+from wgpu_runtime.profiling.digests import Digest
+from wgpu_runtime.profiling.modules import roll_up
+from wgpu_runtime.profiling.peak import explain_peak, name_at
 from wgpu_runtime.profiling.perfetto import perfetto_text
+from wgpu_runtime.profiling.rates import measure_rates
+from wgpu_runtime.profiling.rows import (
+    Latency,
+    PeakTensor,
+    TracedEvent,
+    TracedLayer,
+    TracedModule,
+    TracedTensor,
+    TracedWeight,
+)
 from wgpu_runtime.seam import above
 from wgpu_runtime.sizes import format_bytes
 
-
-@dataclass(frozen=True)
-class TracedLayer:
-    """A compiled layer or, under `record`, a call that user code made."""
-
-    name: str
-    op_type: str
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-    #: The ONNX nodes that it stands for.
-    sources: tuple[str, ...]
-    dispatches: int
-    #: The GPU time of its dispatches. None in a plan, and where the device has no timestamps.
-    seconds: float | None = None
-
-
-@dataclass(frozen=True)
-class TracedTensor:
-    """One allocation, alive from the layer `first` to the layer `last`, both included."""
-
-    name: str
-    shape: Shape
-    dtype: str
-    nbytes: int
-    #: "input", "output", "intermediate", "scratch", or "user" for one made outside a model.
-    scope: str
-    buffer: int
-    offset: int
-    first: int
-    last: int
-    #: Its later names: views of it, and results that were written over it.
-    aliases: tuple[str, ...]
-    #: For each alias, the layer that made it and its shape.
-    alias_layers: tuple[int, ...] = ()
-    alias_shapes: tuple[Shape, ...] = ()
-    #: None for what was uploaded or copied here.
-    producer: int | None = None
-    readers: tuple[int, ...] = ()
-    #: The index of the latest tensor that had some of these bytes before.
-    reuses: int | None = None
-    #: The layers at which it was copied to the host.
-    readbacks: tuple[int, ...] = ()
-    #: None if it outlived the trace.
-    released_by: str | None = None
-
-
-class TracedEvent(NamedTuple):
-    layer: int
-    #: "allocate", "reuse", "alias", "readback" or "release".
-    kind: str
-    name: str
-    tensor: TracedTensor
+if TYPE_CHECKING:
+    from wgpu_runtime.profiling.reruns import Rerun
 
 
 class Trace:
@@ -90,12 +51,19 @@ class Trace:
         self.tensors = tuple(tensors)
         self.buffer_sizes = tuple(buffer_sizes)
         self.weight_bytes = weight_bytes
+        #: Largest first.
+        self.weights: tuple[TracedWeight, ...] = ()
+        self.latency: Latency | None = None
+        #: What a plan had to assume.
+        self.notes: tuple[str, ...] = ()
         self._peak_bytes = sum(buffer_sizes) if peak_bytes is None else peak_bytes
         self._reserved = tuple(reserved_bytes or [self._peak_bytes] * len(layers))
         self._title = title
         self._adapter = adapter
         self._snapshots: Mapping[str, Digest] = {}
-        self._recompute: Recompute | None = None
+        #: The fields of the JSON format that only the views read.
+        self._details: dict[str, Any] = {**dict.fromkeys(trace_json.DETAILS), "kind": "run"}
+        self._rerun: Rerun | None = None
 
     @property
     def peak_bytes(self) -> int:
@@ -122,6 +90,26 @@ class Trace:
         return sorted(alive, key=lambda tensor: -tensor.nbytes)
 
     @property
+    def peak_tensors(self) -> list[PeakTensor]:
+        """Those alive at `peak_layer`, largest first, each with what keeps it alive."""
+        peak = self.peak_layer
+        return explain_peak(self.layers, self.live_bytes, peak, self.alive_at(peak))
+
+    @property
+    def modules(self) -> list[TracedModule]:
+        """The model's own hierarchy, depth first. The first row is the whole model."""
+        return roll_up(self.layers, self.weights, self.live_bytes)
+
+    def diff(self, other: "Trace") -> Diff:
+        """This run beside another, matched by ONNX node. For errors, both models run again."""
+        if not isinstance(other, Trace):
+            raise InputError(
+                f"A Trace is needed, not {type(other).__name__}. Call worker.trace(inputs), or "
+                "Trace.load(path)."
+            )
+        return Diff(self, other)
+
+    @property
     def events(self) -> list[TracedEvent]:
         """Each allocation, reuse, alias, readback and release, by layer."""
         events = []
@@ -131,9 +119,7 @@ class Trace:
         for x in self.tensors:
             aliases = zip(x.alias_layers, x.aliases, strict=True)
             events += [TracedEvent(layer, "alias", name, x) for layer, name in aliases]
-            for layer in x.readbacks:  # Under the name that it had by then.
-                name = (x.name, *x.aliases)[bisect.bisect(x.alias_layers, layer)]
-                events.append(TracedEvent(layer, "readback", name, x))
+            events += [TracedEvent(at, "readback", name_at(x, at), x) for at in x.readbacks]
         released = (x for x in self.tensors if x.released_by is not None)
         events += [TracedEvent(x.last, "release", x.name, x) for x in released]
         return sorted(events, key=lambda event: event.layer)
@@ -172,7 +158,18 @@ class Trace:
             adapter=saved["adapter"],
         )
         trace._snapshots = {digest["name"]: digest for digest in saved["values"]}
+        trace.weights = tuple(TracedWeight(**weight) for weight in saved["weights"])
+        trace.latency = saved["latency"] and Latency(**saved["latency"])
+        trace.notes = saved["notes"]
+        trace._details = {key: saved[key] for key in trace_json.DETAILS}
         return trace
+
+    def _measure_rates(self) -> None:
+        """Only views need the adapter's limits, so they are measured for showing or saving."""
+        device = self._rerun and self._rerun.device()
+        if device and not self._details["rates"] and any(x.seconds for x in self.layers):
+            with contextlib.suppress(Error):  # A device that is full or gone leaves them unknown.
+                self._details["rates"] = measure_rates(device)._asdict()
 
     def __repr__(self) -> str:
         counts = f"{len(self.layers)} layers, {len(self.tensors)} tensors"
@@ -192,6 +189,19 @@ def title_of_trace(trace: Trace) -> str:
     return trace._title
 
 
-def recompute_of(trace: Trace) -> Recompute | None:
+def adapter_of(trace: Trace) -> str:
+    return trace._adapter
+
+
+def details_of(trace: Trace) -> Mapping[str, Any]:
+    """The fields `trace_json.DETAILS`."""
+    return trace._details
+
+
+def snapshots_of(trace: Trace) -> Mapping[str, Digest]:
+    return trace._snapshots
+
+
+def rerun_of(trace: Trace) -> "Rerun | None":
     """None unless the trace is of a worker's run in this process."""
-    return trace._recompute
+    return trace._rerun

@@ -1,4 +1,4 @@
-"""The stored form of a trace, which the explorer also draws from. See docs/notebooks.md."""
+"""The stored form of a trace, which the explorer also draws from. See docs/traces.md."""
 
 import base64
 import json
@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.files import as_path, open_regular, reason
+from wgpu_runtime.profiling.modules import module_of
 
 if TYPE_CHECKING:
     from wgpu_runtime.profiling.trace import Trace
 
 FORMAT = "wgpu-runtime-trace"
-VERSION = 1
+VERSION = 2
 
 # A dict stands for an object, a list for any number of its item, a tuple for a choice, and
 # `int` for a count.
@@ -26,12 +27,15 @@ _LAYER = {
     "sources": [str],
     "dispatches": int,
     "seconds": (None, float),
+    **dict.fromkeys(("flops", "bytes_moved"), (None, int)),
+    "module": str,
+    "warm_up": bool,
 }
 _TENSOR = {
     **dict.fromkeys(("name", "dtype", "scope"), str),
     **dict.fromkeys(("nbytes", "buffer", "offset", "first", "last"), int),
-    **{key: [int] for key in ("shape", "alias_layers", "readers", "readbacks")},
-    "aliases": [str],
+    **{key: [int] for key in ("shape", "alias_layers", "alias_nbytes", "readers", "readbacks")},
+    **{key: [str] for key in ("aliases", "alias_dtypes", "alias_scopes")},
     "alias_shapes": [[int]],
     "producer": (None, int),
     "reuses": (None, int),
@@ -42,6 +46,22 @@ _DIGEST = {
     **dict.fromkeys(("min", "max", "mean"), (None, float)),
     **dict.fromkeys(("nans", "infinities"), int),
     **{key: [int] for key in ("shape", "histogram", "steps")},
+    "layer": (None, int),
+}
+_WEIGHT = {
+    **dict.fromkeys(("name", "dtype"), str),
+    **{key: [int] for key in ("shape", "readers")},
+    "nbytes": int,
+    "packed": bool,
+    "sources": [str],
+    "copy_of": (None, int),
+}
+DETAILS = {
+    "kind": str,
+    "rates": (None, dict.fromkeys(("bytes_per_second", "flops_per_second"), float)),
+    "inputs_hash": (None, str),
+    "nan_outputs": (None, [str]),
+    "first_nan": (None, {"layer": int, "name": str}),
 }
 _TRACE = {
     **dict.fromkeys(("title", "adapter"), str),
@@ -51,10 +71,15 @@ _TRACE = {
     "layers": [_LAYER],
     "tensors": [_TENSOR],
     "values": [_DIGEST],
+    "weights": [_WEIGHT],
+    "latency": (None, dict.fromkeys(("total", "gpu", "waits", "transfers", "host"), float)),
+    "notes": [str],
+    **DETAILS,
 }
 
 
-def dumps(trace: "Trace") -> str:
+def dumps(trace: "Trace", **more: Any) -> str:
+    trace._measure_rates()
     document = {
         "format": FORMAT,
         "version": VERSION,
@@ -67,6 +92,11 @@ def dumps(trace: "Trace") -> str:
         "layers": [vars(layer) for layer in trace.layers],
         "tensors": [vars(tensor) for tensor in trace.tensors],
         "values": list(trace._snapshots.values()),
+        "weights": [vars(weight) for weight in trace.weights],
+        "latency": trace.latency and trace.latency._asdict(),
+        "notes": trace.notes,
+        **trace._details,
+        **more,
     }
     return json.dumps(document, separators=(",", ":"), allow_nan=False, default=int)
 
@@ -94,11 +124,25 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
             f"reads version {VERSION}. Upgrade wgpu-runtime."
         )
     try:
+        if version == 1:
+            _upgrade(document)
         saved = _checked(document, _TRACE, "the trace")
         _check_references(saved)
     except ValueError as error:
         raise InputError(f"{name} is damaged: {error}. Save the trace again.") from error
     return saved
+
+
+def _upgrade(document: dict[str, Any]) -> None:
+    """Give a document of version 1 the later fields: what it implies, and else nothing."""
+    is_recorded, has_run = document.get("title") == "Recorded code", document.get("adapter")
+    document.update(kind="record" if is_recorded else "run" if has_run else "plan")
+    document.update(weights=[], notes=[])
+    for layer in _checked(document.get("layers"), [dict], "'layers'"):
+        sources = _checked(layer.get("sources"), [str], "'sources'")
+        layer.update(module=module_of(sources, {}), warm_up=False)
+    for tensor in _checked(document.get("tensors"), [dict], "'tensors'"):
+        tensor.update(alias_dtypes=[], alias_nbytes=[], alias_scopes=[])
 
 
 def _checked(value: Any, kind: Any, where: str) -> Any:
@@ -110,7 +154,7 @@ def _checked(value: Any, kind: Any, where: str) -> Any:
         return tuple(_checked(item, kind[0], where) for item in value)
     if kind is float and type(value) in (int, float) and abs(value) <= sys.float_info.max:
         return value
-    if kind is not float and type(value) is kind and (kind is str or 0 <= value < 1 << 63):
+    if kind is not float and type(value) is kind and (kind is not int or 0 <= value < 1 << 63):
         return value
     raise ValueError(f"{where} is missing or has a wrong value")
 
@@ -127,8 +171,16 @@ def _check_references(saved: dict[str, Any]) -> None:
             and x["buffer"] < len(saved["buffer_sizes"])
             and (x["reuses"] or 0) < len(saved["tensors"])
             and len(x["aliases"]) == len(x["alias_layers"]) == len(x["alias_shapes"])
+            and len(x["alias_dtypes"]) == len(x["alias_nbytes"]) == len(x["alias_scopes"])
+            and len(x["alias_dtypes"]) in (0, len(x["aliases"]))
         ):
             raise ValueError(f"the tensor {x['name']!r} refers to what is not there")
+    for x in saved["weights"]:
+        if max(x["readers"], default=-1) >= layers or (x["copy_of"] or 0) >= len(saved["weights"]):
+            raise ValueError(f"the weight {x['name']!r} refers to what is not there")
+    for x in filter(None, (*saved["values"], saved["first_nan"])):
+        if x["layer"] is not None and x["layer"] >= layers:
+            raise ValueError(f"the values of {x['name']!r} refer to what is not there")
     for x in saved["values"]:
         cells = (-(-dim // max(step, 1)) for dim, step in zip(x["shape"], x["steps"], strict=True))
         if 0 in x["steps"] or len(base64.b64decode(x["sample"])) != 4 * math.prod(cells):

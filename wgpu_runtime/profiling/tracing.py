@@ -2,25 +2,37 @@
 
 import contextlib
 import copy
-import functools
-import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from wgpu_runtime.callers import unwarned
-from wgpu_runtime.compiler import Options, Program, compile_program
-from wgpu_runtime.errors import UnsupportedError
-from wgpu_runtime.graph import Layer, Model
-from wgpu_runtime.memory import Device, Tensor, TensorAllocator
-from wgpu_runtime.profiling.digests import digest
+from wgpu_runtime.errors import OutOfMemoryError, UnsupportedError
+from wgpu_runtime.gpu import Gpu, stopwatch
+from wgpu_runtime.graph import Model
+from wgpu_runtime.memory import Tensor, gpu_of
+from wgpu_runtime.profiling.digests import Digest, digest
 from wgpu_runtime.profiling.journal import Journal
 from wgpu_runtime.profiling.lifetimes import title_of
+from wgpu_runtime.profiling.modules import nodes_of
+from wgpu_runtime.profiling.reruns import Rerun, has_nan
+from wgpu_runtime.profiling.rows import Latency
 from wgpu_runtime.profiling.trace import Trace
-from wgpu_runtime.runtime import ModelStorage, check_input, declared_input, latest_run, named_inputs
+from wgpu_runtime.profiling.weights import weight_rows
+from wgpu_runtime.runtime import (
+    ModelStorage,
+    can_rehearse,
+    check_input,
+    declared_input,
+    lasting,
+    latest_run,
+    named_inputs,
+    rehearsal,
+)
 
 #: A trace's snapshots share this many cells, of four bytes each.
 _SNAPSHOT_CELLS = 1 << 21
 _MOST_CELLS_EACH = 1 << 18
+#: The latency is the median of this many runs, or of as many as it takes to fill this time.
+_MOST_RUNS, _ENOUGH_SECONDS = 5, 0.05
 
 
 @contextlib.contextmanager
@@ -35,6 +47,7 @@ def record() -> Iterator[Trace]:
             yield trace
     finally:
         journal.fill(trace, 0, "Recorded code")
+        trace._details["kind"] = "record"
 
 
 def trace_run(storage: ModelStorage, inputs: Any, names: Sequence[str]) -> Trace:
@@ -49,49 +62,80 @@ def trace_run(storage: ModelStorage, inputs: Any, names: Sequence[str]) -> Trace
     given = dict(named_inputs(model, inputs))
     kept = {n: _host_copy(check_input(declared_input(model, n), x)) for n, x in given.items()}
     kept.update((n, run.scope.download(x)) for n, x in prepared.state.current(kept).items())
-    recompute = functools.partial(_recompute, model, prepared.options, weakref.ref(device), kept)
+    rerun = Rerun(prepared, kept)
     # Keeping them in the traced run would change their lifetimes, and grow the worker's buffers.
-    cells = min(max(_SNAPSHOT_CELLS // max(len(names), 1), 1), _MOST_CELLS_EACH)
-    arrays = recompute(list(names)) if names else {}
-    snapshots = {name: digest(name, arrays.pop(name), cells) for name in names}
+    snapshots = _snapshots(rerun, names)
+    timing = None
+    if can_rehearse(storage):
+        given = lasting(storage, given)
+        timing = _time_warm_run(storage, given, gpu_of(device))
     with Journal(one_run=True) as journal:
-        storage.submit(given).wait()
+        results = storage.submit(given).wait()
     trace = journal.fill(Trace(), prepared.weights.nbytes, title_of(model), device.summary)
-    trace._snapshots, trace._recompute = snapshots, recompute
+    steps = [stage.step for stage in journal.timeline]
+    trace.weights = tuple(weight_rows(model, prepared.program_for(given), steps))
+    trace.latency = _latency(timing, trace, gpu_of(device)) if timing else None
+    trace._rerun = rerun
+    _attach(trace, model, snapshots)
+    spoiled, first = [name for name, value in results.items() if has_nan(value)], None
+    with contextlib.suppress(OutOfMemoryError):  # The trace is worth having without that.
+        first = rerun.first_nan() if spoiled else None
+    trace._details.update(
+        inputs_hash=rerun.fingerprint(),
+        nan_outputs=spoiled,
+        first_nan=first and {"layer": first[0], "name": first[1]},
+    )
     return trace
 
 
-def draws_random_numbers(program: Program) -> bool:
-    def is_random(layer: Layer) -> bool:
-        if layer.op_type == "Dropout" and any(layer.inputs[2:]):
-            training = program.constants.get(layer.inputs[2])
-            return training is None or bool(training.array())
-        return layer.op_type.startswith(("Random", "Bernoulli", "Multinomial"))
+def add_snapshots(trace: Trace, names: Sequence[str]) -> None:
+    """To a trace that `trace_run` made in this process."""
+    assert trace._rerun is not None
+    _attach(trace, trace._rerun.model, _snapshots(trace._rerun, names))
 
-    return any(is_random(step.layer) for step in program.all_steps())
+
+def _snapshots(rerun: Rerun, names: Sequence[str]) -> dict[str, Digest]:
+    cells = min(max(_SNAPSHOT_CELLS // max(len(names), 1), 1), _MOST_CELLS_EACH)
+    found = rerun.values(names) if names else {}
+    return {x: digest(x, found[x].array, cells, found.pop(x).layer) for x in dict.fromkeys(names)}
+
+
+def _attach(trace: Trace, model: Model, snapshots: Mapping[str, Digest]) -> None:
+    """A tensor that was fused away belongs to the last layer that stands for its node."""
+    for name, snapshot in snapshots.items():
+        if snapshot["layer"] is None:
+            makers = {key for key, node in nodes_of(model).items() if name in node.outputs}
+            found = (at for at, x in enumerate(trace.layers) if not makers.isdisjoint(x.sources))
+            snapshot["layer"] = max(found, default=None)
+    trace._snapshots = snapshots
 
 
 def _host_copy(value: Any) -> Any:
     return value.numpy() if isinstance(value, Tensor) else copy.deepcopy(value)
 
 
-def _recompute(
-    model: Model,
-    options: Options,
-    device: Callable[[], Device | None],
-    inputs: Mapping[str, Any],
-    names: list[str],
-) -> dict[str, Any]:
-    """In a storage of its own, which disturbs no worker and frees all that it took."""
-    if draws_random_numbers(compile_program(model, names, options)):
-        raise UnsupportedError(
-            f"The values of {', '.join(map(repr, names))} come from a random operator, so no "
-            "other run gives them again. Look at them with worker.steps(inputs)."
-        )
-    with TensorAllocator(device()) as allocator, ModelStorage(allocator) as storage:
-        with unwarned():  # The worker has told of its host layers.
-            storage.prepare_storage(
-                model, backend="gpu", optimize=options.optimize, precision=options.precision
-            )
-            results = storage.submit(inputs, names)
-        return results.wait()
+def _time_warm_run(storage: ModelStorage, inputs: Any, gpu: Gpu) -> Mapping[str, float]:
+    """The traced run goes layer by layer, so its own length would say little."""
+
+    def timed() -> Mapping[str, float]:
+        with rehearsal(storage), stopwatch() as seconds:
+            storage.submit(inputs).wait()
+        return seconds
+
+    def built() -> tuple[int, int]:
+        return gpu.pipelines.pipelines_created, gpu.pipelines.bind_groups_created
+
+    before, runs = built(), [timed()]
+    if built() != before:  # That was the warm-up.
+        runs.clear()
+    while len(runs) < _MOST_RUNS and sum(x["total"] for x in runs) < _ENOUGH_SECONDS:
+        runs.append(timed())
+    return sorted(runs, key=lambda x: x["total"])[(len(runs) - 1) // 2]
+
+
+def _latency(seconds: Mapping[str, float], trace: Trace, gpu: Gpu) -> Latency:
+    # A software adapter computes, or waits for earlier work, within a submit.
+    waited = seconds["waits"] + seconds["submits"] * (gpu.adapter.kind == "software")
+    busy = min(sum(layer.seconds or 0 for layer in trace.layers), waited)
+    total, transfers = seconds["total"], seconds["transfers"]
+    return Latency(total, busy, waited - busy, transfers, total - waited - transfers)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from wgpu_runtime.errors import DeviceError, UnsupportedError
 from wgpu_runtime.gpu import BoundDispatch, Dispatch, Gpu, Tuning, Variant, variant_name
-from wgpu_runtime.graph import Model
+from wgpu_runtime.graph import Layer, Model
 from wgpu_runtime.memory import Device, gpu_of
 from wgpu_runtime.runtime import Worker, latest_run
 
@@ -64,15 +64,17 @@ def seconds_of(gpu: Gpu, launches: Sequence[Launch]) -> float:
     return min(first, sample(repeats), sample(repeats))
 
 
-def planned_launches(worker: Worker) -> Iterator[tuple[int, list[Launch]]]:
-    """Each step's launches, for a worker that has run at one set of shapes."""
+def planned_launches(worker: Worker) -> Iterator[tuple[Layer, list[Launch]]]:
+    """Each layer's launches, in bodies too, for a worker that has run at one set of shapes."""
     plans = latest_run(worker.storage).prepared.plans
     for bound in plans.plans.values() if plans else ():
-        for step, layer, commands in zip(
+        for step, (_, recording, _), commands in zip(
             bound.segment.steps, bound.plan.layers, bound.layers, strict=False
         ):
-            if commands:
-                yield step.index, list(zip(layer.recording.dispatches, commands, strict=True))
+            launches = list(zip(recording.dispatches, commands, strict=True))
+            for part, own, _ in recording.stretches():
+                if launches[own]:
+                    yield getattr(part.marker, "layer", step.layer), launches[own]
 
 
 def tune(model: Model, inputs: Mapping[str, Any], device: Device) -> list[Finding]:

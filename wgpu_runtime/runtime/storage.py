@@ -185,7 +185,7 @@ class ModelStorage:
             warn(f"The last run stopped while it was changing its state.{was_reset}")
         self._end_run(reason, kept=inputs)
         if observers:
-            notify("began", program)
+            notify("began", program, prepared.model)
         targets = self._outputs if mode is Mode.ON_DEVICE else {}
         run = self._latest = Run(prepared, program, inputs, mode, is_tight)
         run.start(targets)

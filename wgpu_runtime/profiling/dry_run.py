@@ -1,0 +1,317 @@
+"""Goes through a program as a run would, with its plans and its control flow but no device."""
+
+import heapq
+import itertools
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from wgpu_runtime.compiler import Program, Segment, Step, StepInput, Use
+from wgpu_runtime.dtypes import BOOL, STORABLE, UINT8, Array, stand_in
+from wgpu_runtime.errors import UnsupportedError
+from wgpu_runtime.gpu import Target
+from wgpu_runtime.graph import (
+    Model,
+    guess_shape,
+    infer_types,
+    info_from_array,
+    model_data,
+    reads_of,
+)
+from wgpu_runtime.memory import size_class
+from wgpu_runtime.ops import Body, Call, Runner, TensorSpec, Value, dense_spec
+from wgpu_runtime.profiling.lifetimes import Life, tensor_rows, title_of
+from wgpu_runtime.profiling.modules import nodes_of
+from wgpu_runtime.profiling.timeline import Timeline
+from wgpu_runtime.profiling.trace import Trace
+from wgpu_runtime.profiling.weights import weight_rows
+from wgpu_runtime.runtime import Bindings, Plan, Planner, Signature, Weights, aliases_of, record
+
+#: Beyond this many layers, loops are no longer followed round by round.
+_MOST_STAGES = 20_000
+#: The buffer of a life that is in the pool, until `trace` gives it one.
+_POOLED = -1
+
+
+class DependsOnDataError(UnsupportedError):
+    def __init__(self, name: str) -> None:
+        super().__init__(
+            f"The shapes from {name!r} on depend on the inputs' values, so they cannot be planned "
+            "ahead. Run the model and read worker.stats."
+        )
+
+
+class DryRun:
+    """A device value has a `Life` for its memory.
+
+    `conditions` has those that only data decides, and gains a True for each that it lacks. If it
+    is None, nothing is assumed and no body is entered.
+    """
+
+    def __init__(
+        self, model: Model, program: Program, target: Target, conditions: dict[str, bool] | None
+    ) -> None:
+        self.model, self.program, self.target, self.conditions = model, program, target, conditions
+        self.values: dict[str, Value] = {}
+        self.timeline, self.notes = Timeline(), dict[str, None]()
+        self.timeline.nodes = nodes_of(model)
+        self._weights, self._lives = Weights(), list[Life]()
+        self._arena: list[int] = []
+        self._planners: dict[Hashable, Planner] = {}
+        #: The host arrays whose elements are made up, by id.
+        self._unknown: dict[int, Array] = {}
+
+    @property
+    def now(self) -> int:
+        return len(self.timeline) - 1
+
+    def run(self, inputs: Mapping[str, Array]) -> None:
+        self.values.update((name, self._made_up(array)) for name, array in inputs.items())
+        self.walk(self.program, self.values)
+
+    def walk(self, program: Program, values: dict[str, Value]) -> None:
+        for segment in program.segments:
+            if segment.recordable:
+                self._replay(program, segment, values)
+            else:
+                self._run_directly(program, segment, values)
+
+    def get(self, program: Program, values: Mapping[str, Value], name: str) -> Value:
+        if name in program.weights:
+            spec = self._weights.value(StepInput(name, Use.DEVICE), program.constants[name]).spec
+            return Value(None, spec, Life((), UINT8, 0, _POOLED, 0, 0, program))
+        if name in values:
+            return values[name]
+        return Value(program.constants[name].array() if name in program.constants else None)
+
+    def is_known(self, value: Value) -> bool:
+        return value.on_host and id(value.host) not in self._unknown
+
+    def assume(self, name: str) -> bool:
+        """The value of a condition."""
+        assert self.conditions is not None
+        value = self.conditions.setdefault(name, True)
+        note = f"The condition {name!r} depends on the inputs' values. Planned for {value}, which"
+        self.notes[f"{note} needs at least as much memory."] = None
+        return value
+
+    def allocate(self, nbytes: int, first: int, buffer: int = _POOLED, offset: int = 0) -> Life:
+        self._lives.append(Life((), UINT8, nbytes, buffer, offset, first, self.program, first))
+        return self._lives[-1]
+
+    def hold(self, values: Iterable[Value]) -> None:
+        """They live at least until now."""
+        for value in values:
+            self.hold(value.items or ())
+            if value.data is not None:
+                value.data.last = self.now
+
+    def _made_up(self, array: Array) -> Value:
+        self._unknown[id(array)] = array
+        return Value(array)
+
+    def _replay(self, program: Program, segment: Segment, values: dict[str, Value]) -> None:
+        imports = {name: self.get(program, values, name) for name in segment.imports}
+        for name in sorted(x for x in segment.by_value if not self.is_known(imports[x])):
+            value = imports[name]
+            if self.conditions is None or value.dtype != BOOL or np.prod(value.shape) != 1:
+                raise DependsOnDataError(name)
+            imports[name] = value._replace(host=np.full(value.shape, self.assume(name)))
+        bindings = Bindings.of(
+            imports, frozenset() if segment is self.program.segments[-1] else None
+        )
+        if (segment, bindings) not in self._planners:
+            planner = Planner(program, segment, bindings, self.target, self._weights)
+            self._planners[segment, bindings] = planner
+        plan = self._planners[segment, bindings].plan(imports)
+        columns = itertools.zip_longest(self._arena, plan.buffer_sizes, fillvalue=0)
+        self._arena = list(map(max, columns))
+        lives = {slot: imports[name].data for slot, name in plan.imports.items()}
+        for at, slot in enumerate(plan.slots):
+            if slot.buffer is not None or at in plan.outputs:
+                buffer = _POOLED if slot.buffer is None else slot.buffer
+                lives[at] = self.allocate(plan.sizes[at], self.now + 1, buffer, slot.offset)
+        ends = {step.index: self._follow(step, plan, lives, segment) for step in segment.steps}
+        for at, life in lives.items():
+            life.last = ends[plan.slots[at].last]
+        for name, value in plan.exports.items():
+            values[name] = value._replace(data=value.spec and lives[plan.slot_of[name]])
+
+    def _follow(self, step: Step, plan: Plan, lives: Mapping[int, Life], segment: Segment) -> int:
+        """Add a planned step's stages, and describe its tensors. Returns the last stage."""
+        signature, recording, slots = plan.layers[step.index - segment.steps[0].index]
+        self.timeline.begin(step)
+        for argument, spec, slot in zip(step.arguments, signature.inputs, slots, strict=False):
+            if argument and isinstance(spec, TensorSpec) and slot in plan.uploads:
+                lives[slot].name(argument.name, spec.dtype, spec.shape, self.now)
+        made = list(zip(slots[recording.inputs :], recording.allocations, strict=True))
+        for part, dispatches, allocations in recording.stretches():
+            if part.marker is not None:
+                self.timeline.begin(part.marker)
+            self.timeline[-1].dispatches += recording.dispatches[dispatches]
+            for slot, layout in made[allocations]:
+                lives[slot].name("", *layout, self.now)
+                if slot not in plan.uploads:
+                    lives[slot].first = self.now
+            for name, spec, memory in part.values:
+                if life := lives.get(slots[memory]):
+                    life.name(name, spec.dtype, spec.shape, self.now)
+        for name, result in zip(step.layer.outputs, recording.results, strict=True):
+            self.timeline[-1].gives(name)
+            if name and result.spec and (life := lives.get(plan.slot_of[name])):
+                life.name(name, result.dtype, result.shape, self.now)
+        return self.now
+
+    def _run_directly(self, program: Program, segment: Segment, values: dict[str, Value]) -> None:
+        (step,), layer = segment.steps, segment.steps[0].layer
+        self.timeline.begin(step)
+        results, stages, lives = None, len(self.timeline), len(self._lives)
+        if step.control and self.conditions is not None:
+            runner = _Runner(self, step)
+            inputs = [self.get(program, values, x) if x else None for x in layer.inputs]
+            bodies = {key: _Body(runner, x, program, values) for key, x in step.bodies.items()}
+            try:
+                given = step.control.run(runner, *inputs, **{**layer.attributes, **bodies})
+                results = dict(zip(layer.outputs, _listed(given), strict=False))
+            except DependsOnDataError:
+                del self.timeline[stages:], self._lives[lives:]
+                for life in self._lives:
+                    life.names = [x for x in life.names if x.first < stages]
+                self.notes[f"What {layer.name!r} does inside is not in the plan."] = None
+            except Step.ERRORS as error:
+                raise step.explain(error, ()) from error.__cause__
+        if results is None:
+            results = self._inferred(program, segment, values)
+        values.update(results)
+        self.hold([*results.values(), *(values[x] for x in segment.imports if x in values)])
+        for name, value in results.items():
+            self.timeline[-1].gives(name)
+            if name and value.data is not None:
+                value.data.name(name, value.dtype, value.shape, self.now)
+
+    def _inferred(
+        self, program: Program, segment: Segment, values: Mapping[str, Value]
+    ) -> dict[str, Value]:
+        """The shapes that a layer gives, from ONNX's inference."""
+        layer, given = segment.steps[0].layer, {x: values.get(x) for x in segment.imports}
+        inputs = []
+        for name, value in given.items():
+            if value is None or not value.is_tensor:
+                raise DependsOnDataError(name)
+            inputs.append(info_from_array(name, stand_in(value.shape, value.dtype)))
+        read = program.constants.keys() & reads_of(layer)
+        constants = {name: program.constants[name].array() for name in read}
+        types = infer_types(inputs, [layer], constants, model_data(self.model).opsets)
+        results = {}
+        for name in segment.exports:
+            info = types.get(name)
+            shape = info and guess_shape(info, -1)
+            if info is None or info.dtype is None or not isinstance(shape, tuple) or -1 in shape:
+                raise DependsOnDataError(name)
+            results[name] = self._made_up(stand_in(shape, info.dtype))
+        return results
+
+    def trace(self) -> Trace:
+        for life in self._lives:
+            life.released_by = "the end of its last reader" if life.names else "its layer's end"
+        for name in self.program.output_set & self.values.keys():
+            if life := self.values[name].data:
+                life.last = life.released_by = None
+        sizes = self._arena + _place_in_pool(self._lives, len(self._arena))
+        layers = [stage.row() for stage in self.timeline]
+        weights = weight_rows(self.model, self.program, [x.step for x in self.timeline])
+        tensors = tensor_rows(layers, self._lives, {at: at for at in range(len(sizes))})
+        weight_bytes, title = sum(weight.nbytes for weight in weights), title_of(self.model)
+        trace = Trace(layers, tensors, sizes, weight_bytes, title=title)
+        trace.weights, trace.notes = tuple(weights), tuple(self.notes)
+        trace._details["kind"] = "plan"
+        return trace
+
+
+def _listed(given: Value | list[Value]) -> list[Value]:
+    return [given] if isinstance(given, Value) else given
+
+
+def _place_in_pool(lives: Sequence[Life], first_buffer: int) -> list[int]:
+    """Give each pooled life a buffer, reusing those of its size class. Returns their sizes."""
+    sizes: list[int] = []
+    taken = defaultdict[int, list[tuple[float, int]]](list)
+    for life in sorted((x for x in lives if x.buffer == _POOLED), key=lambda x: x.first):
+        heap = taken[size := size_class(life.nbytes)]
+        if heap and heap[0][0] < life.first:
+            life.buffer = heapq.heappop(heap)[1]
+        else:
+            life.buffer = first_buffer + len(sizes)
+            sizes.append(size)
+        heapq.heappush(heap, (np.inf if life.last is None else life.last, life.buffer))
+    return sizes
+
+
+class _Runner(Runner):
+    def __init__(self, run: DryRun, step: Step) -> None:
+        self.layer, self.run, self.rounds = step.layer, run, 0
+
+    def call(self, call: Call, *values: Value) -> list[Value]:
+        run, values = self.run, tuple(map(self.place, values))
+        memories: list[Any] = [value.data for value in values]
+        signature = Signature(tuple(value.spec for value in values), aliases_of(memories))
+        recording = record(call, signature, run.target)
+        run.hold(values)
+        run.timeline[-1].dispatches += recording.dispatches
+        for nbytes, layout in zip(recording.sizes, recording.allocations, strict=True):
+            memories.append(run.allocate(nbytes, run.now))
+            memories[-1].name("", *layout, run.now)
+        pairs = zip(recording.results, recording.memories, strict=True)
+        return [x if at is None else x._replace(data=memories[at]) for x, at in pairs]
+
+    def read(self, value: Value) -> Array:
+        if not self.run.is_known(value):
+            raise DependsOnDataError(next(filter(None, self.layer.outputs), self.layer.name))
+        return value.host
+
+    def scalar(self, value: Value, what: str) -> int:
+        layer = self.layer
+        if self.run.is_known(value) or layer.op_type not in ("If", "Loop"):
+            return super().scalar(value, what)
+        if layer.op_type == "If":
+            return self.run.assume(layer.inputs[0])
+        note = f"The rounds of {layer.name!r} depend on the inputs' values. Planned for one."
+        self.run.notes[note] = None
+        return int(not self.rounds)
+
+    def place(self, value: Value) -> Value:
+        if value.spec or value.dtype not in STORABLE:
+            return value
+        life = self.run.allocate(value.host.nbytes, self.run.now)
+        life.name("", value.dtype, value.shape, self.run.now)
+        return Value(value.host, dense_spec(value.dtype, value.shape), life)
+
+
+class _Body(Body):
+    def __init__(
+        self, runner: _Runner, program: Program, outer: Program, values: dict[str, Value]
+    ) -> None:
+        self.inputs, self.outputs = program.parameters, program.results
+        self._runner, self._program, self._outer = runner, program, (outer, values)
+
+    def __call__(self, *arguments: Value) -> list[Value]:
+        run, program, (_, outer) = self._runner.run, self._program, self._outer
+        if self._runner.rounds and run.now > _MOST_STAGES:
+            raise DependsOnDataError(self._runner.layer.name)
+        self._runner.rounds += 1
+        values = {info.name: x for info, x in zip(self.inputs, arguments, strict=True)}
+        for name, value in values.items():
+            if value.data is not None:
+                value.data.name(name, value.dtype, value.shape, run.now + 1)
+        for name in program.captures:
+            values[name] = value = run.get(*self._outer, name)
+            if name in program.device_reads and not value.spec:
+                outer[name] = values[name] = self._runner.place(value)
+                values[name].data.name(name, value.dtype, value.shape, run.now)
+        run.walk(program, values)
+        run.timeline.begin(program)
+        results = [run.get(program, values, name) for name in program.outputs]
+        run.hold([*results, *arguments])
+        return results
