@@ -11,7 +11,7 @@ from wgpu_runtime.cli import arguments
 from wgpu_runtime.cli.output import print_table
 from wgpu_runtime.graph import load
 from wgpu_runtime.memory import MemoryStats, device_or_default, gpu_of
-from wgpu_runtime.profiling import planned_launches, seconds_of
+from wgpu_runtime.profiling import Trace, planned_launches, seconds_of, totals_by_name
 from wgpu_runtime.runtime import Worker
 from wgpu_runtime.sizes import format_bytes
 
@@ -56,15 +56,30 @@ def bench(
             ("Dispatches", worker.stats.dispatches),
             ("Memory", memory_summary(worker.stats)),
         ]
-        print_table(("", ""), rows)
-        layers = worker.storage.layers
-        costs = {i: seconds_of(gpu_of(device), each) for i, each in planned_launches(worker)}
-        total = sum(costs.values())
-        print()
-        print_table(
-            ("Slowest layers, each timed alone", "Operator", "ms", "Share"),
-            (
-                (layers[i].name, layers[i].op_type, f"{cost * 1000:.3f}", f"{cost / total:.0%}")
-                for i, cost in sorted(costs.items(), key=lambda item: -item[1])[:_LISTED_LAYERS]
-            ),
-        )
+        trace = worker.trace(feeds)
+        costs = totals_by_name(trace.layers)
+        if any(seconds for *_, seconds in costs) and trace.latency:
+            rows.insert(4, ("Of which", _parts(trace)))
+        else:  # The device has no timestamps.
+            gpu = gpu_of(device)
+            alone = {x.name: seconds_of(gpu, each) for x, each in planned_launches(worker)}
+            costs = [
+                (x, rounds, rounds * alone[x.name]) for x, rounds, _ in costs if x.name in alone
+            ]
+    print_table(("", ""), rows)
+    print()
+    total = sum(seconds for *_, seconds in costs)
+    print_table(
+        ("Slowest layers, each timed alone", "Operator", "Rounds", "ms", "Share"),
+        (
+            (layer.name, layer.op_type, rounds, f"{seconds * 1000:.3f}", f"{seconds / total:.0%}")
+            for layer, rounds, seconds in sorted(costs, key=lambda x: -x[2])[:_LISTED_LAYERS]
+        ),
+    )
+
+
+def _parts(trace: Trace) -> str:
+    assert trace.latency is not None
+    total, *parts = trace.latency
+    names = "GPU", "other waits", "transfers", "host"
+    return ", ".join(f"{name} {x / total:.0%}" for name, x in zip(names, parts, strict=True))

@@ -1,6 +1,5 @@
 """`wgpu-runtime inspect`"""
 
-import dataclasses
 import json
 from collections import Counter
 from typing import Annotated, Any
@@ -55,15 +54,23 @@ def _report(model: Model, shape_options: list[str] | None) -> dict[str, Any]:
         trace = plan(model, shapes)
     except (UnsupportedError, OutOfMemoryError) as error:
         return {**report, "no_plan_because": str(error)}
-    fields = "name", "shape", "dtype", "nbytes"
-    alive = map(dataclasses.asdict, trace.alive_at(trace.peak_layer))
+    alive = [
+        {
+            **{key: getattr(x.tensor, key) for key in ("name", "shape", "dtype", "nbytes")},
+            "reason": x.reason,
+            "kept_by": None if x.kept_by is None else trace.layers[x.kept_by].name,
+            "peak_without": x.peak_without,
+        }
+        for x in trace.peak_tensors
+    ]
     report["plan"] = {
         "shapes": shapes,
         "weight_bytes": trace.weight_bytes,
         "peak_bytes": trace.peak_bytes,
         "no_reuse_bytes": sum(tensor.nbytes for tensor in trace.tensors),
         "peak_layer": trace.layers[trace.peak_layer].name if trace.layers else None,
-        "peak_tensors": [{field: tensor[field] for field in fields} for tensor in alive],
+        "peak_tensors": alive,
+        "notes": trace.notes,
     }
     return report
 
@@ -87,6 +94,8 @@ def _print(report: dict[str, Any]) -> None:
         return
     shapes = ", ".join(f"{name} {shape}" for name, shape in planned["shapes"].items())
     print(printable(f"Planned for {shapes or 'no inputs'}, with WebGPU's baseline limits"))
+    for note in planned["notes"]:
+        print(printable(note))
     print(f"Weights on the device: {format_bytes(planned['weight_bytes'])}")
     print(
         f"Peak of activations: {format_bytes(planned['peak_bytes'])} "
@@ -94,9 +103,13 @@ def _print(report: dict[str, Any]) -> None:
         f"at the layer {printable(planned['peak_layer'])}\n"
     )
     print_table(
-        ("Alive at the peak", "Type", "Shape", "Size"),
+        ("Alive at the peak", "Type", "Shape", "Size", "Live peak without", "Kept by"),
         (
-            (tensor["name"], tensor["dtype"], tensor["shape"], format_bytes(tensor["nbytes"]))
-            for tensor in planned["peak_tensors"][:_LISTED_TENSORS]
+            (
+                *(x[key] for key in ("name", "dtype", "shape")),
+                *(format_bytes(x[key]) for key in ("nbytes", "peak_without")),
+                x["kept_by"] or x["reason"],
+            )
+            for x in planned["peak_tensors"][:_LISTED_TENSORS]
         ),
     )
