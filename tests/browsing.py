@@ -1,6 +1,7 @@
 """Chromium, and the ways a user handles the explorer in it."""
 
 import contextlib
+import re
 import shutil
 
 from playwright.sync_api import expect, sync_playwright
@@ -35,7 +36,7 @@ def watched_page(browser, allowed_prefix, **options):
     try:
         yield page
         assert page.locator("img[src=x]").count() == 0
-        assert problems == []
+        assert not problems, problems
     finally:
         page.close()
 
@@ -61,7 +62,11 @@ def click_on(explorer, trace, name):
 
 
 def expect_layer(explorer, index):
-    expect(explorer.locator(".wr-alive .wr-heading")).to_contain_text(f"Alive at layer {index} ")
+    expect(explorer.locator(".wr-layer b")).to_have_text(re.compile(f"^{index} · "))
+
+
+def open_tab(explorer, name):
+    explorer.get_by_role("group", name="Details").get_by_role("button", name=name).click()
 
 
 def statistic(explorer, label):

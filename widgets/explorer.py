@@ -7,9 +7,10 @@ import anywidget
 import traitlets
 
 from wgpu_runtime.errors import InputError, suggest
-from wgpu_runtime.profiling import Trace, digest, recompute_of, trace_json
+from wgpu_runtime.profiling import Trace, digest, rerun_of, snapshots_of
 
 from .assets import PALETTE, asset, bundle
+from .page import explorer_json
 from .picture import picture
 
 #: A larger tensor's heat map shows blocks of values.
@@ -40,11 +41,12 @@ class LifetimeExplorer(anywidget.AnyWidget):
             )
         self._shown = trace
         self._names = {name for x in trace.tensors for name in (x.name, *x.aliases)}
-        self._wanted: str | None = None
+        self._names.update(snapshots_of(trace))
+        self._wanted: object = None
         super().__init__(
             **{"layer": trace.peak_layer, **traits},
-            _trace=trace_json.dumps(trace),
-            _live=recompute_of(trace) is not None,
+            _trace=explorer_json(trace),
+            _live=rerun_of(trace) is not None,
         )
         self.on_msg(self._on_request)
 
@@ -61,25 +63,26 @@ class LifetimeExplorer(anywidget.AnyWidget):
         if name is not None and name not in self._names:
             raise InputError(
                 f"The trace has no tensor {name!r}.{suggest(name, self._names)} If it was fused "
-                "away, trace a worker that has optimize=False."
+                "away, name it in worker.trace(inputs, values=[...])."
             )
         return name
 
     def _on_request(self, _: object, request: dict[str, Any], buffers: object) -> None:
-        self._wanted = name = str(request.get("name"))
-        _RECOMPUTING.submit(self._answer, name)
+        self._wanted = request
+        # At once, so that the page can tell a long run from a kernel that is not there.
+        self.send({"id": request["id"], "started": True})
+        _RECOMPUTING.submit(self._answer, request)
 
-    def _answer(self, name: str) -> None:
-        recompute = recompute_of(self._shown)
-        if name != self._wanted or recompute is None:
-            self.send({"name": name, "error": "Another tensor was asked for. Select it again."})
-            return
-        try:
-            answer = {"digest": digest(name, recompute([name])[name], _MOST_CELLS)}
-        except Exception as error:  # Nobody else would see what a thread raises.
-            self.send({"name": name, "error": str(error)})
-        else:
-            self.send({"name": name, **answer})
+    def _answer(self, request: dict[str, Any]) -> None:
+        rerun, name = rerun_of(self._shown), request["name"]
+        answer: dict[str, Any] = {"error": "Another tensor was asked for. Select it again."}
+        if request is self._wanted and rerun is not None:
+            try:
+                layer, array = rerun.values([name], request["layer"])[name]
+                answer = {"digest": digest(name, array, _MOST_CELLS, layer)}
+            except Exception as error:  # Nobody else would see what a thread raises.
+                answer = {"error": str(error)}
+        self.send({"id": request["id"], **answer})
 
     def __repr__(self) -> str:
         return f"LifetimeExplorer({self._shown!r})"

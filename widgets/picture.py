@@ -1,11 +1,20 @@
 """Static SVG pictures, for where widgets do not render."""
 
+import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from wgpu_runtime.profiling import Comparison, Trace, TracedTensor, reserved_bytes, title_of_trace
-from wgpu_runtime.sizes import format_bytes
+from wgpu_runtime.profiling import (
+    Comparison,
+    Trace,
+    TracedTensor,
+    details_of,
+    reserved_bytes,
+    title_of_trace,
+    totals_by_name,
+)
+from wgpu_runtime.sizes import format_bytes, format_seconds
 
 from .assets import PALETTE
 from .markup import Markup, tag
@@ -15,34 +24,60 @@ _INK, _GRID = "#1c2128", "#d5dbe1"
 
 
 def picture(trace: Trace) -> str:
-    """The memory map over the live bytes, on white so that it reads in any theme."""
-    live = trace.live_bytes
+    """The findings, the memory map and the live bytes, on white so that it reads in any theme."""
+    live, edges = trace.live_bytes, _edges(trace)
     without_reuse = sum(tensor.nbytes for tensor in trace.tensors)
     summary = (
         f"{format_bytes(trace.peak_bytes)} reserved · live peak "
         f"{format_bytes(max(live, default=0))} at layer {trace.peak_layer} · "
         f"{format_bytes(without_reuse)} without reuse"
-    )
+    ) + f" · {format_bytes(trace.weight_bytes)} of weights" * bool(trace.weight_bytes)
     return _svg(
-        456,
+        474,
         summary,
         tag("rect", width="100%", height="100%", fill="#fff"),
         tag(
             "g",
             _label(12, 22, title_of_trace(trace)[-90:] or "Trace", font_weight=600, font_size=15),
             _label(12, 41, summary),
-            *_memory_map(trace, floor=310, height=230),
-            *_live_bytes(trace, floor=428, height=84),
-            _label(_LEFT, 446, "layer 0"),
-            _label(_LEFT + _ACROSS, 446, max(len(live) - 1, 0), text_anchor="end"),
+            _label(12, 58, " · ".join(_findings(trace))),
+            *_memory_map(trace, edges, floor=328, height=230),
+            *_live_bytes(trace, edges, floor=446, height=84),
+            _label(_LEFT, 464, "layer 0"),
+            _label(_LEFT + _ACROSS, 464, max(len(live) - 1, 0), text_anchor="end"),
             fill=_INK,
         ),
     )
 
 
-def _memory_map(trace: Trace, floor: int, height: int) -> Iterator[Markup]:
+def _findings(trace: Trace) -> Iterator[str]:
+    if trace.latency:
+        yield f"{format_seconds(trace.latency.total)} a run"
+    for layer, _, seconds in totals_by_name(trace.layers)[:1]:
+        if seconds:
+            cost = format_seconds(seconds) + " with warm-up" * layer.warm_up
+            yield f"slowest layer {layer.name[-48:]} ({layer.op_type}, {cost})"
+    details = details_of(trace)
+    if details["first_nan"]:
+        yield f"first NaN at layer {details['first_nan']['layer']}"
+    elif details["nan_outputs"] is not None:
+        yield f"{'NaN' if details['nan_outputs'] else 'no NaN'} in the outputs"
+
+
+def _edges(trace: Trace) -> list[float]:
+    """Where each layer starts, and the last ends. As in the explorer, idle ones have no width."""
+    starts = {tensor.first for tensor in trace.tensors}
+    layers = enumerate(trace.layers)
+    widths = [bool(x.dispatches or not x.sources or at in starts) for at, x in layers]
+    scale = _ACROSS / max(sum(widths), 1)
+    return [_LEFT + scale * before for before in itertools.accumulate(widths, initial=0)]
+
+
+def _memory_map(trace: Trace, edges: Sequence[float], floor: int, height: int) -> Iterator[Markup]:
     def operator(tensor: TracedTensor) -> str:
-        return "upload" if tensor.producer is None else trace.layers[tensor.producer].op_type
+        if tensor.producer is None:
+            return "input" if tensor.scope == "input" else "upload or copy"
+        return trace.layers[tensor.producer].op_type
 
     areas: Counter[str] = Counter()
     for x in trace.tensors:
@@ -51,18 +86,18 @@ def _memory_map(trace: Trace, floor: int, height: int) -> Iterator[Markup]:
     colours = dict(zip(named, PALETTE, strict=False))
     left = _LEFT
     for name in named + ["other"] * (len(areas) > len(named)):
-        yield tag("rect", x=left, y=56, width=10, height=10, fill=colours.get(name, PALETTE[-1]))
-        yield _label(left + 14, 65, name[:18])
+        yield tag("rect", x=left, y=74, width=10, height=10, fill=colours.get(name, PALETTE[-1]))
+        yield _label(left + 14, 83, name[:18])
         left += 28 + 7 * len(name[:18])
     bases = [0]
     for size in trace.buffer_sizes:
         bases.append(bases[-1] + size)
     yield from _byte_axis(bases[-1], floor, height)
-    per_layer, per_byte = _ACROSS / max(len(trace.layers), 1), height / max(bases[-1], 1)
+    per_byte = height / max(bases[-1], 1)
     # As keys, rectangles that cover the same pixels are drawn once.
     boxes = {}
     for x in trace.tensors:
-        start, stop = (round(_LEFT + at * per_layer) for at in (x.first, x.last + 1))
+        start, stop = round(edges[x.first]), round(edges[x.last + 1])
         low, high = (round((bases[x.buffer] + x.offset + at) * per_byte) for at in (0, x.nbytes))
         wide, tall = (max(size - (size > 3), 1) for size in (stop - start, high - low))
         boxes[f"M{start} {floor - low}h{wide}v-{tall}h-{wide}z"] = operator(x)
@@ -71,17 +106,15 @@ def _memory_map(trace: Trace, floor: int, height: int) -> Iterator[Markup]:
         yield tag("path", d="".join(outlines), fill=colour)
 
 
-def _live_bytes(trace: Trace, floor: int, height: int) -> Iterator[Markup]:
+def _live_bytes(trace: Trace, edges: Sequence[float], floor: int, height: int) -> Iterator[Markup]:
     live = trace.live_bytes
     top = max(*live, *reserved_bytes(trace), 1, 1)
-    stride = max(len(live) // _ACROSS, 1)
 
     def steps(values: list[int]) -> str:
-        return "".join(
-            f"V{floor - max(values[at : at + stride]) / top * height:.1f}"
-            f"H{_LEFT + min(at + stride, len(values)) / len(values) * _ACROSS:.1f}"
-            for at in range(0, len(values), stride)
-        )
+        """One for each pixel at most, at its highest value."""
+        pixels = itertools.groupby(enumerate(values), lambda pair: math.ceil(edges[pair[0] + 1]))
+        levels = ((x, max(value for _, value in pairs)) for x, pairs in pixels)
+        return "".join(f"V{floor - level / top * height:.1f}H{x}" for x, level in levels)
 
     yield _label(_LEFT, floor - height - 8, "Live bytes, and reserved bytes (dashed)")
     yield from _byte_axis(top, floor, height)
@@ -90,7 +123,7 @@ def _live_bytes(trace: Trace, floor: int, height: int) -> Iterator[Markup]:
     reserved = start + steps(list(reserved_bytes(trace)))
     yield tag("path", d=reserved, fill="none", stroke=_INK, stroke_dasharray="5 3")
     if live:
-        x = _LEFT + (trace.peak_layer + 0.5) / len(live) * _ACROSS
+        x = (edges[trace.peak_layer] + edges[trace.peak_layer + 1]) / 2
         yield tag("circle", cx=f"{x:.1f}", cy=f"{floor - max(live) / top * height:.1f}", r=3.5)
 
 

@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from browsing import chromium, click_on, expect_layer, point_at, statistic, watched_page
+from browsing import chromium, click_on, expect_layer, open_tab, point_at, statistic, watched_page
 from playwright.sync_api import expect
 from traced import HOSTILE, hidden, layered, with_nan
 
@@ -63,7 +63,7 @@ def test_hover_click_and_walk(show, trace):
     click_on(explorer, trace, "h0")
     graph = explorer.locator(".wr-graph")
     expect(graph.locator(".wr-operator")).to_have_text(["0 · MatMul", "1 · MatMul", "7 · Add"])
-    expect(explorer.locator(".wr-values")).to_contain_text("Not captured")
+    expect(explorer.locator(".wr-values")).to_contain_text("This trace was saved")
     graph.get_by_role("button", name=HOSTILE, exact=True).click()
     expect(explorer.locator(".wr-selection")).to_have_text(HOSTILE)
     expect(explorer.locator(".wr-layer .wr-name")).to_have_text(HOSTILE)
@@ -72,24 +72,25 @@ def test_hover_click_and_walk(show, trace):
 
 def test_scrub_sort_play_and_peak(show, trace):
     explorer = show(trace)
+    open_tab(explorer, "Tensors")
     explorer.get_by_role("slider", name="Layer").fill("4")
     expect_layer(explorer, 4)
     explorer.get_by_role("button", name="Tensor", exact=True).click()
     expect(names_alive(explorer)).to_have_text(["h0", "h3", "h4"])
-    explorer.get_by_role("button", name=re.compile("^Tensor")).click()
+    explorer.get_by_role("button", name=re.compile("^Tensor ")).click()
     expect(names_alive(explorer)).to_have_text(["h4", "h3", "h0"])
     explorer.get_by_role("button", name="Play").click()
     expect_layer(explorer, len(trace.layers) - 1)
     expect(explorer.locator(".wr-play")).to_have_text("Play")
     explorer.locator(".wr-peak").click()
     expect_layer(explorer, trace.peak_layer)
+    open_tab(explorer, "Tensors")
+    expect(explorer.locator(".wr-alive")).to_contain_text(f"Alive at layer {trace.peak_layer} ")
     assert set(names_alive(explorer).all_inner_texts()) == {
         tensor.name for tensor in trace.alive_at(trace.peak_layer)
     }
     explorer.locator(".wr-live").click(position={"x": 70, "y": 40})
     expect_layer(explorer, 0)
-    explorer.locator(".wr-costs select").select_option("layer")
-    expect(explorer.locator(".wr-bar")).to_have_count(len(trace.layers))
 
 
 def test_search_colour_zoom_and_pan(show, trace):
@@ -97,7 +98,7 @@ def test_search_colour_zoom_and_pan(show, trace):
     mouse, whole = explorer.page.mouse, map_pixels(explorer)
     search = explorer.get_by_role("searchbox")
     search.fill("H3")
-    expect(explorer.locator(".wr-found")).to_have_text("1 found")
+    expect(explorer.locator(".wr-found")).to_have_text("1 tensor")
     assert map_pixels(explorer) != whole
     search.press("Enter")
     expect(explorer.locator(".wr-selection")).to_have_text("h3")
@@ -118,7 +119,7 @@ def test_search_colour_zoom_and_pan(show, trace):
     assert map_pixels(explorer) not in (whole, zoomed)
     explorer.get_by_role("button", name="Show everything").click()
     assert map_pixels(explorer) == whole
-    explorer.get_by_role("combobox", name="Colour by").select_option("scope")
+    explorer.get_by_role("combobox", name="Colour").select_option("scope")
     expect(explorer.locator(".wr-legend").first).to_have_text("intermediateinputoutput")
 
 
@@ -146,6 +147,8 @@ def test_the_keyboard(show, trace):
 def test_values_and_slices(show, trace):
     explorer = show(trace)
     expected = hidden(layered()[1], 1)
+    open_tab(explorer, "Snapshots")
+    explorer.locator(".wr-snapshots").get_by_role("button", name=HOSTILE).click()
     expect(explorer.locator(".wr-selection")).to_have_text(HOSTILE)
     for label, value in {"min": expected.min(), "max": expected.max(), "NaN": 0}.items():
         assert statistic(explorer, label) == pytest.approx(value, rel=1e-3)
@@ -163,6 +166,8 @@ def test_nans_are_counted(show, software_device):
     model, inputs = with_nan()
     with wr.Worker(model, device=software_device, optimize=False) as worker:
         explorer = show(worker.trace(inputs, values=["ratio"]))
+    expect(explorer.locator(".wr-nan")).to_contain_text("First at layer 2, Sub")
+    explorer.locator(".wr-nan").click()
     assert (statistic(explorer, "NaN"), statistic(explorer, "infinite")) == (2, 0)
 
 

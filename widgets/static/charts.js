@@ -1,5 +1,5 @@
 // The memory map, the live bytes and the time of each layer, over one axis of layers.
-import { bytes, count, duration, fill, h, largest, line, surface, typeText } from "./dom.js";
+import { bytes, count, duration, fill, h, largest, line, scaled, surface, typeText } from "./dom.js";
 
 const LEFT = 62;
 const RIGHT = 6;
@@ -21,7 +21,8 @@ class Chart {
     const { view } = this.store;
     const { g, width, height, ink } = surface(canvas);
     const [across, up] = [width - LEFT - RIGHT, height - TOP - this.bottom];
-    const x = (layer) => LEFT + ((layer - view.x) / view.width) * across;
+    const x = (position) => LEFT + ((position - view.x) / view.width) * across;
+    const edge = (layer) => x(this.store.axis.edges[layer]);
     const y = (value) => TOP + up - ((value - low) / (span || 1)) * up;
     const clipped = (draw) => {
       g.save();
@@ -31,17 +32,18 @@ class Chart {
       draw();
       g.restore();
     };
-    return { g, ink, x, y, clipped, across, right: LEFT + across, floor: TOP + up };
+    return { g, ink, x, edge, y, clipped, across, right: LEFT + across, floor: TOP + up };
   }
 
-  /** Where a pointer is, in layers and as a fraction of the height. */
+  /** Where a pointer is, on the axis, in layers, and as a fraction of the height. */
   locate(event) {
     const box = this.base.getBoundingClientRect();
     const { view } = this.store;
     const perPixel = view.width / (box.width - LEFT - RIGHT);
     const pixels = box.height - TOP - this.bottom;
-    const layer = view.x + (event.clientX - box.left - LEFT) * perPixel;
-    return { layer, up: 1 - (event.clientY - box.top - TOP) / pixels, perPixel, pixels };
+    const position = view.x + (event.clientX - box.left - LEFT) * perPixel;
+    const up = 1 - (event.clientY - box.top - TOP) / pixels;
+    return { position, layer: this.store.axis.layerAt(position), up, perPixel, pixels };
   }
 
   showTip(event, ...lines) {
@@ -55,8 +57,8 @@ class Chart {
     this.tip.style.top = `${y + 14 + height > box.height ? y - 8 - height : y + 14}px`;
   }
 
-  drawCursor({ g, x, clipped, floor }) {
-    const [left, right] = [x(this.store.layer), x(this.store.layer + 1)];
+  drawCursor({ g, edge, clipped, floor }) {
+    const [left, right] = [edge(this.store.layer), edge(this.store.layer + 1)];
     clipped(() => {
       g.globalAlpha = 0.12;
       g.fillRect(left, TOP, right - left, floor - TOP);
@@ -68,7 +70,7 @@ class Chart {
   /** Pressing or dragging picks the layer. */
   scrubs(describe) {
     const point = (event) => {
-      const index = Math.floor(this.locate(event).layer);
+      const index = this.locate(event).layer;
       const layer = this.store.layers[index];
       if (!layer) return this.showTip(null);
       if (event.buttons === 1) this.store.goTo(index);
@@ -98,41 +100,38 @@ function byteAxis(pen, low, span, ticks) {
   }
 }
 
-function layerAxis({ g, x, across, floor }, view) {
-  const least = (view.width * 56) / across;
-  const decade = 10 ** Math.max(Math.floor(Math.log10(least)), 0);
-  const step = decade * [1, 2, 5, 10].find((multiple) => decade * multiple >= least);
+function layerAxis({ g, x, across, floor }, { view, axis }) {
   Object.assign(g, { globalAlpha: 0.75, textAlign: "right" });
   g.fillText("layer", LEFT - 12, floor + 11);
   g.textAlign = "center";
-  for (let at = Math.ceil(view.x / step) * step; at + 0.5 < view.x + view.width; at += step) {
-    if (x(at + 0.5) < LEFT + across - 10) g.fillText(at, x(at + 0.5), floor + 11);
+  let free = LEFT;
+  for (const layer of axis.within(view)) {
+    const at = x(axis.middle(layer));
+    if (at < free || at > LEFT + across - 12) continue;
+    g.fillText(layer, at, floor + 11);
+    free = at + 64;
   }
-}
-
-function visibleLayers({ view, layers }) {
-  return [Math.floor(view.x), Math.min(Math.ceil(view.x + view.width), layers.length)];
 }
 
 export function memoryMap(store) {
   const chart = new Chart(store, "map", "Memory map: layers across, buffer offsets up", 4);
   const { element } = chart;
   const begin = (canvas) => chart.begin(canvas, store.view.y, store.view.height);
-  const box = ({ x, y }, tensor) => {
-    const [left, floor] = [x(tensor.first), y(tensor.bottom)];
+  const box = ({ edge, y }, tensor, { first, last } = tensor) => {
+    const [left, floor] = [edge(first), y(tensor.bottom)];
     const height = Math.max(floor - y(tensor.bottom + tensor.nbytes), 1.5);
-    return [left, floor - height, Math.max(x(tensor.last + 1) - left, 1), height];
+    return [left, floor - height, Math.max(edge(last + 1) - left, 1), height];
   };
 
   function drawTensor(pen, tensor) {
     const { g } = pen;
     const [left, top, width, height] = box(pen, tensor);
     if (left > pen.right || left + width < LEFT || top > pen.floor || top + height < 0) return;
-    const isDimmed = store.matches && !store.matches.has(tensor);
+    const isDimmed = store.marked && !store.marked.tensors.has(tensor);
     g.globalAlpha = isDimmed ? 0.15 : 1;
     for (const part of tensor.parts) {
-      const start = pen.x(part.first);
-      const stop = part.last < tensor.last ? pen.x(part.last + 1) : left + width - (width > 3);
+      const start = pen.edge(part.first);
+      const stop = part.last < tensor.last ? pen.edge(part.last + 1) : left + width - (width > 3);
       g.fillStyle = store.colour(tensor, part);
       g.fillRect(start, top, stop - start, height - (height > 3));
       if (isDimmed || height < 15) continue;
@@ -150,7 +149,7 @@ export function memoryMap(store) {
     g.fillText(text.length > room ? `…${text.slice(1 - room)}` : text, left, middle, right - left);
   }
 
-  store.watch(["view", "size", "colourBy", "matches"], () => {
+  store.watch(["view", "size", "colourBy", "marked"], () => {
     const pen = begin(chart.base);
     byteAxis(pen, store.view.y, store.view.height, 6);
     pen.clipped(() => {
@@ -165,24 +164,28 @@ export function memoryMap(store) {
     });
   });
 
-  store.watch(["view", "size", "layer", "selected", "hovered"], () => {
+  store.watch(["view", "size", "layer", "selected", "name", "hovered"], () => {
     const pen = begin(chart.overlay);
     chart.drawCursor(pen);
     pen.clipped(() => {
       if (store.hovered) pen.g.strokeRect(...box(pen, store.hovered));
+      if (!store.selected) return;
+      // The allocation, and within it the stretch in which the selected name is in use.
+      pen.g.strokeRect(...box(pen, store.selected));
       pen.g.lineWidth = 2.5;
-      if (store.selected) pen.g.strokeRect(...box(pen, store.selected));
+      pen.g.strokeRect(...box(pen, store.selected, store.describe(store.selected, store.name)));
     });
   });
 
   /** The tensor under the pointer, or one within two pixels, so that slivers can be hit. */
-  function tensorAt({ layer, up, perPixel, pixels }) {
+  function tensorAt({ position, up, perPixel, pixels }) {
     const perByte = pixels / store.view.height;
     const offset = store.view.y + up * store.view.height;
     let [nearest, least] = [null, 2];
+    const { edges } = store.axis;
     for (const tensor of store.tensors) {
       const distance = Math.max(
-        Math.max(tensor.first - layer, layer - tensor.last - 1) / perPixel,
+        Math.max(edges[tensor.first] - position, position - edges[tensor.last + 1]) / perPixel,
         Math.max(tensor.bottom - offset, offset - tensor.bottom - tensor.nbytes) * perByte,
       );
       if (distance < least) [nearest, least] = [tensor, distance];
@@ -210,39 +213,40 @@ export function memoryMap(store) {
     const tensor = tensorAt(at);
     store.set({ hovered: tensor });
     if (!tensor) return chart.showTip(null);
-    const name = store.nameAt(tensor, at.layer);
-    const { operator } = store.partAt(tensor, at.layer);
+    const { name, operator } = store.partAt(tensor, at.layer);
+    const own = store.describe(tensor, name);
     chart.showTip(
       event,
       name,
-      `${typeText(tensor.dtype, store.shapeOf(tensor, name))} · ${bytes(tensor.nbytes)}`,
-      `${operator} · ${tensor.scope} · layers ${tensor.first}–${tensor.last}`,
+      [typeText(own.dtype, own.shape), own.nbytes !== null && bytes(own.nbytes)].filter(Boolean).join(" · "),
+      `${operator} · ${own.scope} · layers ${own.first}–${own.last}`,
       `buffer ${tensor.buffer}, offset ${count(tensor.offset)}`,
-      name !== tensor.name && `in the bytes of ${tensor.name}`,
+      name !== tensor.name && `in the ${bytes(tensor.nbytes)} of ${tensor.name}`,
     );
   });
   element.addEventListener("pointerup", (event) => {
     if (drag && !drag.moved) {
       const at = chart.locate(event);
       const tensor = tensorAt(at);
-      store.select(tensor, tensor && store.nameAt(tensor, at.layer));
+      store.select(tensor, tensor && store.partAt(tensor, at.layer).name);
+      if (tensor) store.set({ tab: "Tensors" });
       store.goTo(at.layer);
     }
     drag = null;
   });
   element.addEventListener("pointercancel", () => (drag = null));
   element.addEventListener("pointerleave", () => store.set({ hovered: null }));
-  element.addEventListener("dblclick", () => store.setView(store.wholeView()));
+  element.addEventListener("dblclick", () => store.showAll());
   element.addEventListener(
     "wheel",
     (event) => {
       // A plain wheel scrolls the notebook, until the map is clicked.
       if (!(event.ctrlKey || event.metaKey || document.activeElement === element)) return;
       event.preventDefault();
-      const { layer, up } = chart.locate(event);
+      const { position, up } = chart.locate(event);
       const factor = Math.exp(-(event.deltaY || event.deltaX) * (event.deltaMode ? 0.06 : 0.003));
       if (event.shiftKey) store.zoom("y", factor, store.view.y + up * store.view.height);
-      else store.zoom("x", factor, layer);
+      else store.zoom("x", factor, position);
     },
     { passive: false },
   );
@@ -252,37 +256,42 @@ export function memoryMap(store) {
 export function liveChart(store) {
   const chart = new Chart(store, "live", "Live bytes against reserved bytes, by layer", 4);
   const reserved = store.trace.reserved_bytes;
-  const top = Math.max(largest(reserved), largest(store.live), 1) * 1.2;
   store.watch(["view", "size"], () => {
+    const { axis, live, view } = store;
+    const shown = axis.within(view);
+    const most = (values) => largest(shown.map((index) => values[index]));
+    // A part of the model gets a scale of its own, or a small one would be a flat line.
+    const top = Math.max(view.width < axis.width ? 0 : most(reserved), most(live), 1) * 1.25;
     const pen = chart.begin(chart.base, 0, top);
-    const { g, x, y } = pen;
-    const [from, to] = visibleLayers(store);
+    const { g, x, y, edge } = pen;
     // One step for each pixel at most, at its highest value: a long jagged path is slow to fill.
-    const stride = Math.max(Math.floor((to - from) / pen.across), 1);
     const steps = (values) => {
       g.beginPath();
-      for (let index = from; index < to; index += stride) {
-        const level = y(largest(values.slice(index, index + stride)));
-        g.lineTo(x(index), level);
-        g.lineTo(x(index + stride), level);
+      let [left, highest] = [edge(shown[0]), 0];
+      for (const index of shown) {
+        highest = Math.max(highest, values[index]);
+        if (edge(index + 1) - left < 1 && index !== shown.at(-1)) continue;
+        g.lineTo(left, y(highest));
+        g.lineTo((left = edge(index + 1)), y(highest));
+        highest = 0;
       }
     };
-    byteAxis(pen, 0, top, 3.5);
+    byteAxis(pen, 0, top, 3);
     pen.clipped(() => {
       g.strokeStyle = g.fillStyle = getComputedStyle(chart.base).getPropertyValue("--wr-accent");
-      steps(store.live);
+      steps(live);
       g.stroke();
-      g.lineTo(x(to), y(0));
-      g.lineTo(x(from), y(0));
+      g.lineTo(x(axis.width), y(0));
+      g.lineTo(x(0), y(0));
       g.globalAlpha = 0.3;
       g.fill();
       Object.assign(g, { strokeStyle: pen.ink, fillStyle: pen.ink, globalAlpha: 0.8 });
       g.setLineDash([5, 3]);
       steps(reserved);
       g.stroke();
-      if (store.peakLayer < from || store.peakLayer >= to) return;
+      if (!shown.includes(store.peakLayer)) return;
       const peak = store.live[store.peakLayer];
-      const at = x(store.peakLayer + 0.5);
+      const at = x(axis.middle(store.peakLayer));
       const isLeft = at < LEFT + pen.across / 2;
       Object.assign(g, { globalAlpha: 1, textAlign: isLeft ? "left" : "right" });
       g.beginPath();
@@ -295,32 +304,36 @@ export function liveChart(store) {
   return chart.element;
 }
 
-export function costText(store, cost) {
-  return store.timed ? duration(cost) : count(cost);
-}
-
 export function timeChart(store) {
-  const chart = new Chart(store, "time", store.timed ? "GPU time by layer" : "Dispatches", 20);
-  const top = largest(store.costs);
-  store.watch(["view", "size"], () => {
+  const { cost, costs } = store;
+  const chart = new Chart(store, "time", `${cost.title} by layer`, 20);
+  store.watch(["view", "size", "marked"], () => {
+    const shown = store.axis.within(store.view);
+    const top = largest(shown.map((index) => costs[index]));
     const pen = chart.begin(chart.base, 0, top);
-    const { g, x, y } = pen;
+    const { g, edge, y } = pen;
     gridLine(pen, y(0), "0");
-    if (top) gridLine(pen, y(top), costText(store, top));
+    if (top) gridLine(pen, y(top), cost.text(top).replace("FLOP", ""));
     pen.clipped(() => {
-      const [from, to] = visibleLayers(store);
-      const width = x(1) - x(0);
-      for (let index = from; index < to; index++) {
+      for (const index of shown) {
         g.fillStyle = store.operatorColour(store.layers[index].op_type);
-        const level = y(store.costs[index]);
-        g.fillRect(x(index), level, Math.max(width - (width > 3), 1), pen.floor - level);
+        g.globalAlpha = store.marked && !store.marked.layers.has(index) ? 0.15 : 1;
+        const [level, width] = [y(costs[index]), edge(index + 1) - edge(index)];
+        g.fillRect(edge(index), level, Math.max(width - (width > 3), 1), pen.floor - level);
       }
     });
-    layerAxis(pen, store.view);
+    layerAxis(pen, store);
   });
-  chart.scrubs((index) => {
-    const { seconds, dispatches } = store.layers[index];
-    return `${seconds === null ? "" : `${duration(seconds)}, `}dispatches: ${dispatches}`;
-  });
+  chart.scrubs((index) => workText(store.layers[index]));
   return chart.element;
+}
+
+export function workText({ seconds, flops, bytes_moved: moved, dispatches, warm_up: isCold }) {
+  if (!dispatches) return "no device work";
+  return [
+    seconds !== null && duration(seconds) + (isCold ? " with warm-up" : ""),
+    flops && scaled(flops, "FLOP"),
+    moved && `${bytes(moved)} moved`,
+    dispatches > 1 && `${count(dispatches)} dispatches`,
+  ].filter(Boolean).join(" · ");
 }

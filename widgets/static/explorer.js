@@ -1,69 +1,31 @@
 // Puts the views together, with their controls and keys.
-import { liveChart, memoryMap, timeChart } from "./charts.js";
-import { bytes, choice, clamp, count, duration, fill, h, sum } from "./dom.js";
-import { alivePanel, nameText, swatch, tensorPanel, timePanel } from "./panels.js";
+import { liveChart, memoryMap, timeChart, workText } from "./charts.js";
+import { choice, clamp, count, fill, followTheme, frame, h, nameText, panel, placed, plural, swatch } from "./dom.js";
+import { findings } from "./findings.js";
+import { modulesPanel, weightsPanel } from "./modules.js";
+import { searchBox } from "./search.js";
+import { speedPanels } from "./speed.js";
 import { Store } from "./store.js";
-import { valuesPanel } from "./values.js";
+import { alivePanel, peakPanel, tensorPanel } from "./tensors.js";
+import { snapshotsPanel, valuesPanel } from "./values.js";
 
 const ZOOM_STEP = 1.6;
 const PLAY_TICK_MILLISECONDS = 120;
 const MOST_PLAY_TICKS = 250;
-const KEYS =
-  "←/→ layer · ↑/↓ tensor · Space play · P peak · / search · +/− zoom, with Alt for offsets · " +
-  "Shift+arrows pan · 0 fit · Drag to pan · Ctrl+wheel to zoom, with Shift for offsets";
-
-function summary(store) {
-  const { trace } = store;
-  const tile = (label, value, note, selector = "div.tile", attributes = {}) =>
-    h(selector, attributes, h("small", {}, label), h("b", {}, value), h("small", {}, note));
-  const dispatches = count(sum(store.layers.map((layer) => layer.dispatches)));
-  const buffers = trace.buffer_sizes.length;
-  const saving = (store.withoutReuse / (trace.peak_bytes || 1)).toFixed(1);
-  const toPeak = { onclick: () => store.goTo(store.peakLayer), title: "Show the peak's tensors" };
-  const peak = bytes(store.live[store.peakLayer] ?? 0);
-  return h(
-    "div.tiles",
-    {},
-    tile("Reserved", bytes(trace.peak_bytes), `in ${buffers} buffer${buffers === 1 ? "" : "s"}`),
-    tile("Live peak", peak, `go to layer ${store.peakLayer} →`, "button.tile.peak", toPeak),
-    tile("Without reuse", bytes(store.withoutReuse), `${saving}× as much`),
-    trace.weight_bytes > 0 && tile("Weights", bytes(trace.weight_bytes), "not in the map"),
-    store.timed
-      ? tile("GPU time", duration(sum(store.costs)), `dispatches: ${dispatches}`)
-      : tile("Dispatches", dispatches, "not timed"),
-  );
-}
-
-function searchBox(store) {
-  const status = h("small.found", { "aria-live": "polite" });
-  let [found, current] = [[], -1];
-  const oninput = () => {
-    const query = input.value.trim().toLowerCase();
-    const hits = ([name, tensors]) =>
-      query && name.toLowerCase().includes(query) ? tensors.map((tensor) => [tensor, name]) : [];
-    const isExact = ([, name]) => name.toLowerCase() === query;
-    [found, current] = [[...store.holders].flatMap(hits), -1];
-    found.sort((a, b) => isExact(b) - isExact(a));
-    store.set({ matches: query ? new Set(found.map(([tensor]) => tensor)) : null });
-    fill(status, query && `${count(found.length)} found`);
-  };
-  const onkeydown = (event) => {
-    if (event.key !== "Enter" || !found.length) return;
-    const next = event.shiftKey ? Math.max(current, 0) - 1 : current + 1;
-    current = (next + found.length) % found.length;
-    store.select(...found[current]);
-    store.goTo(store.born);
-    fill(status, `${current + 1} of ${count(found.length)}`);
-  };
-  const labels = { placeholder: "Search tensors, then Enter", "aria-label": "Search tensors" };
-  const input = h("input.search", { type: "search", ...labels, oninput, onkeydown });
-  return [input, status];
-}
+const KEYS = [
+  ["← → Home End PageUp PageDown", "Change the layer"],
+  ["↑ ↓, Esc", "Select a tensor that is alive, or none"],
+  ["Space, P", "Play; go to the peak"],
+  ["/, then Enter", "Search, and step through the matches"],
+  ["+ −, or Ctrl+wheel", "Zoom. With Alt, or Shift+wheel, zoom the offsets"],
+  ["Shift+arrows, or drag", "Pan"],
+  ["0, or double-click", "Show everything"],
+];
 
 function zoomBy(store, factor, axis = "x") {
   const { view, selected } = store;
   const offset = selected ? selected.bottom + selected.nbytes / 2 : view.y;
-  const at = clamp(store.layer + 0.5, view.x, view.x + view.width);
+  const at = clamp(store.axis.middle(store.layer), view.x, view.x + view.width);
   store.zoom(axis, factor, axis === "x" ? at : offset);
 }
 
@@ -71,18 +33,35 @@ function toolbar(store) {
   const button = (text, label, onclick) =>
     h("button", { "aria-label": label, title: label, onclick }, text);
   const colours = [["operator", "operator"], ["scope", "scope"]];
+  const widths = [["equal", "equal"], ["live", "bytes alive"], ["costs", store.cost.title]];
+  const idle = store.isBusy.filter((isBusy) => !isBusy).length;
+  const onchange = ({ target }) => store.arrange({ isFolded: target.checked });
+  const folding = h(
+    "label",
+    { title: "Layers that only compute shapes or make views, with no work on the device" },
+    h("input", { type: "checkbox", checked: "", onchange }),
+    `Fold ${plural(idle, "idle layer")}`,
+  );
+  const chip = h("span.chip");
+  store.watch(["marked"], () => {
+    const label = store.marked?.label;
+    fill(chip, label && button([nameText(label), "✕"], `Leave the module ${label}`, () => store.showAll()));
+  });
   return h(
     "div.controls",
     {},
     searchBox(store),
+    chip,
     h("span.spring"),
-    choice("Colour by", colours, store.colourBy, (colourBy) => store.set({ colourBy })),
+    idle > 0 && folding,
+    choice("Width", widths, store.widths, (chosen) => store.arrange({ widths: chosen })),
+    choice("Colour", colours, store.colourBy, (colourBy) => store.set({ colourBy })),
     h(
       "span.group",
       {},
       button("−", "Zoom out", () => zoomBy(store, 1 / ZOOM_STEP)),
       button("+", "Zoom in", () => zoomBy(store, ZOOM_STEP)),
-      button("Fit", "Show everything", () => store.setView(store.wholeView())),
+      button("Fit", "Show everything", () => store.showAll()),
     ),
   );
 }
@@ -95,31 +74,66 @@ function legend(store) {
 }
 
 function scrubber(store) {
-  const last = Math.max(store.layers.length - 1, 0);
-  const oninput = () => store.goTo(slider.valueAsNumber);
-  const slider = h("input", { type: "range", min: 0, max: last, "aria-label": "Layer", oninput });
+  const last = () => Math.max(store.axis.columns.length - 1, 0);
+  const isAtEnd = () => store.axis.ranks[store.layer] >= last();
+  const oninput = () => store.goTo(store.axis.columns[slider.valueAsNumber] ?? 0);
+  const slider = h("input", { type: "range", min: 0, "aria-label": "Layer", oninput });
   const play = h("button.play", { onclick: () => store.set({ playing: !store.playing }) });
-  const label = h("div.layer");
+  const [label, work] = [h("div.layer"), h("small.work")];
   let timer;
   store.watch(["playing"], () => {
     clearInterval(timer);
     fill(play, store.playing ? "Pause" : "Play");
     if (!store.playing) return;
-    if (store.layer === last) store.goTo(0);
+    if (isAtEnd()) store.goTo(0);
     timer = setInterval(() => {
-      store.goTo(store.layer + Math.ceil(last / MOST_PLAY_TICKS));
-      if (store.layer === last) store.set({ playing: false });
+      store.step(Math.ceil(last() / MOST_PLAY_TICKS));
+      if (isAtEnd()) store.set({ playing: false });
     }, PLAY_TICK_MILLISECONDS);
   });
-  store.watch(["layer"], () => {
+  store.watch(["layer", "isFolded"], () => {
     const layer = store.layers[store.layer];
     if (!layer) return fill(label, "Nothing was recorded.");
-    slider.value = store.layer;
+    Object.assign(slider, { max: last(), value: store.axis.ranks[store.layer] });
     slider.setAttribute("aria-valuetext", `${store.layer}, ${layer.op_type}`);
-    const time = layer.seconds !== null && h("small", {}, duration(layer.seconds));
-    fill(label, h("b", {}, `${store.layer} · ${layer.op_type}`), nameText(layer.name), time);
+    fill(label, h("b", {}, `${store.layer} · ${layer.op_type}`), nameText(placed(layer)));
+    const nodes = layer.sources.map((name) => name.slice(name.lastIndexOf("/") + 1));
+    const fused = nodes.length > 1 && `fused from ${nodes.join(", ")}`;
+    fill(work, [store.roundText(store.layer), workText(layer), fused].filter(Boolean).join(" · "));
+    work.title = layer.sources.join("\n");
   });
-  return [h("div.scrubber", {}, play, slider), label];
+  return [h("div.scrubber", {}, play, slider), label, work];
+}
+
+/** All start closed, and each is built when it is first opened. */
+function tabs(store, recompute) {
+  const { trace } = store;
+  const keys = KEYS.map(([key, meaning]) => [h("dt", {}, key), h("dd", {}, meaning)]);
+  const tensors = () => {
+    const left = h("div.column", {}, alivePanel(store), tensorPanel(store));
+    return h("div.pair", {}, left, valuesPanel(store, recompute));
+  };
+  const builders = Object.entries({
+    Tensors: tensors,
+    Peak: trace.peak_tensors.length && (() => peakPanel(store)),
+    Speed: store.totalCost && (() => speedPanels(store)),
+    Modules: trace.kind !== "record" && (() => modulesPanel(store)),
+    Weights: trace.weight_bytes && (() => weightsPanel(store)),
+    Snapshots: trace.values.length && (() => snapshotsPanel(store)),
+    Keys: () => panel("keys", "With the map in focus", h("dl", {}, keys)),
+  }).filter(([, build]) => build);
+  const parts = builders.map(([name, build]) => {
+    const onclick = () => store.set({ tab: store.tab === name ? null : name });
+    const [button, body] = [h("button.plain", { onclick }, name), h("div.column")];
+    store.watch(["tab"], () => {
+      button.setAttribute("aria-expanded", store.tab === name);
+      body.hidden = store.tab !== name;
+      if (!body.hidden && !body.firstChild) fill(body, build());
+    });
+    return [button, body];
+  });
+  const bar = h("div.tabs", { role: "group", "aria-label": "Details" }, parts.map(([button]) => button));
+  return [bar, parts.map(([, body]) => body)];
 }
 
 /** Whether the key meant something. */
@@ -127,29 +141,29 @@ function obey(store, root, { key, shiftKey, altKey }) {
   const { view } = store;
   const across = { ArrowLeft: -1, ArrowRight: 1 }[key] ?? 0;
   const up = { ArrowDown: -1, ArrowUp: 1 }[key] ?? 0;
-  const jump = Math.ceil(view.width / 10);
+  const jump = Math.ceil(store.axis.within(view).length / 10);
   const actions = {
     Home: () => store.goTo(0),
     End: () => store.goTo(store.layers.length),
-    PageUp: () => store.goTo(store.layer - jump),
-    PageDown: () => store.goTo(store.layer + jump),
+    PageUp: () => store.step(-jump),
+    PageDown: () => store.step(jump),
     " ": () => store.set({ playing: !store.playing }),
     p: () => store.goTo(store.peakLayer),
     "/": () => root.querySelector(".wr-search").focus(),
     "+": () => zoomBy(store, ZOOM_STEP, altKey ? "y" : "x"),
     "=": () => actions["+"](),
     "-": () => zoomBy(store, 1 / ZOOM_STEP, altKey ? "y" : "x"),
-    0: () => store.setView(store.wholeView()),
+    0: () => store.showAll(),
     Escape: () => store.select(null),
   };
   if (shiftKey && (across || up)) {
     store.setView({ x: view.x + (across * view.width) / 5, y: view.y + (up * view.height) / 5 });
   } else if (across) {
-    store.goTo(store.layer + across);
+    store.step(across);
   } else if (up) {
     const alive = store.alive().sort((a, b) => up * (a.bottom - b.bottom));
     const next = alive[(alive.indexOf(store.selected) + 1) % alive.length];
-    if (next) store.select(next, store.nameAt(next, store.layer));
+    if (next) store.select(next, store.partAt(next, store.layer).name);
   } else {
     const action = actions[key] ?? actions[key.toLowerCase()];
     action?.();
@@ -158,68 +172,49 @@ function obey(store, root, { key, shiftKey, altKey }) {
   return true;
 }
 
-/** Follow the theme of JupyterLab or VS Code, or else the system's. */
-function followTheme(store, root) {
-  const system = matchMedia("(prefers-color-scheme: dark)");
-  const update = () => {
-    const { jpThemeLight, vscodeThemeKind } = document.body.dataset;
-    const isLight = jpThemeLight ? jpThemeLight === "true" : vscodeThemeKind?.endsWith("light");
-    root.dataset.theme = (isLight ?? !system.matches) ? "light" : "dark";
-    store.touch("size");
-  };
-  const observer = new MutationObserver(update);
-  const attributeFilter = ["data-jp-theme-light", "data-vscode-theme-kind"];
-  observer.observe(document.body, { attributeFilter });
-  system.addEventListener("change", update);
-  update();
-  return () => {
-    observer.disconnect();
-    system.removeEventListener("change", update);
-  };
+/** In a table, ↑ and ↓ go from row to row. */
+function walkRows({ key, target }) {
+  const row = target.closest("tbody tr");
+  const next = { ArrowUp: "previousElementSibling", ArrowDown: "nextElementSibling" }[key];
+  if (row && next) row[next]?.querySelector(".wr-row")?.focus();
+  return Boolean(row && next);
 }
 
 /** Draw a trace in `parent`. Gives its store, and the function that takes it down again. */
 export function mount(parent, trace, palette, recompute = null) {
   const store = new Store(trace, palette);
   const sizes = `${count(store.layers.length)} layers, ${count(store.tensors.length)} tensors`;
+  const origin = trace.kind === "plan" ? "a plan, with nothing run" : trace.adapter;
   const caption = (text, ...more) => h("div.caption", {}, h("b", {}, text), more);
   const key = (name, text) => h("span", {}, h(`i.swatch.${name}`), text);
-  const root = h(
+  const root = frame(
     "div.explorer",
-    // Or else JupyterLab would take the arrow keys for moving between cells.
-    { "data-lm-suppress-shortcuts": "true" },
     h(
       "div.title",
       {},
       h("b", {}, trace.title || "Trace"),
-      h("small", {}, [sizes, trace.adapter].filter(Boolean).join(" · ")),
+      h("small", {}, [sizes, origin].filter(Boolean).join(" · ")),
     ),
-    summary(store),
+    findings(store),
     toolbar(store),
     caption("Memory map", legend(store)),
     memoryMap(store),
     caption("Bytes", h("span.legend", {}, key("area", "live"), key("dashes", "reserved"))),
     liveChart(store),
-    caption(store.timed ? "GPU time" : "Dispatches"),
+    caption(store.cost.title),
     timeChart(store),
     scrubber(store),
-    h(
-      "div.panels",
-      {},
-      h("div.column", {}, alivePanel(store), tensorPanel(store)),
-      h("div.column", {}, valuesPanel(store, recompute), timePanel(store)),
-    ),
-    h("small.keys", {}, KEYS),
+    tabs(store, recompute),
   );
-  root.classList.add("mathjax_ignore", "tex2jax_ignore");
   root.addEventListener("keydown", (event) => {
     const isTheirs = event.target.matches(`input, select${event.key === " " ? ", button" : ""}`);
-    if (isTheirs || event.ctrlKey || event.metaKey || !obey(store, root, event)) return;
+    if (isTheirs || event.ctrlKey || event.metaKey) return;
+    if (!walkRows(event) && !obey(store, root, event)) return;
     event.preventDefault();
     event.stopPropagation();
   });
   parent.append(root);
-  const stopFollowing = followTheme(store, root);
+  const stopFollowing = followTheme(root, () => store.touch("size"));
   const map = root.querySelector(".wr-map");
   let drawnWidth = 0;
   const resizes = new ResizeObserver(() => map.clientWidth !== drawnWidth && store.touch("size"));

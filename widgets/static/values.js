@@ -1,6 +1,6 @@
 // The selected tensor's statistics, histogram and heat map.
-import { choice, clamp, count, fill, h, largest, number } from "./dom.js";
-import { panel } from "./panels.js";
+import { choice, clamp, count, fill, h, hint, largest, number, panel, plural, shapeText } from "./dom.js";
+import { rowButton, Table } from "./table.js";
 
 // Blue against orange, and lightness, are what every kind of colour vision keeps.
 const DIVERGING = [[5, 48, 97], [67, 147, 195], [247, 247, 247], [230, 145, 40], [127, 59, 8]];
@@ -159,39 +159,86 @@ function heatMap(digest) {
   return [controls, canvas, scale, readout];
 }
 
-/** `recompute(name)` promises a digest. It is null where there is no kernel to ask. */
+const SILENT_KERNEL =
+  "The kernel has not answered. If it is running a cell, the values follow when that ends. " +
+  "If it was restarted, run this cell again.";
+
+/** Why a view that has no kernel to ask shows no values. */
+function whyNoValues(store) {
+  const { kind, values } = store.trace;
+  if (kind === "plan") return ["A plan has no values, since nothing ran."];
+  if (kind === "record") return ["A recording keeps no values."];
+  const list = () => store.set({ tab: "Snapshots" });
+  return [
+    "This trace was saved, so it cannot run the model again. It holds ",
+    values.length
+      ? h("button.plain.link", { onclick: list }, plural(values.length, "snapshot"))
+      : "no snapshots",
+    ". To keep these values too, name the tensor in ",
+    h("code", {}, "worker.trace(inputs, values=[…])"),
+    ".",
+  ];
+}
+
+/** `recompute(name, layer, onSilence)` promises a digest. It is null where there is no kernel. */
 export function valuesPanel(store, recompute) {
   const [body, origin] = [h("div", { "aria-live": "polite" }), h("small")];
-  const snapshots = new Map(store.trace.values.map((digest) => [digest.name, digest]));
   const cache = new Map();
-  const hint = (...text) => fill(body, h("p.hint", {}, text));
+  let wanted;
+  const say = (...text) => fill(body, hint(text));
   const show = (digest, how) => {
-    fill(origin, how);
+    fill(origin, [how, store.roundText(digest.layer, digest.name)].filter(Boolean).join(", "));
     fill(body, statistics(digest), histogram(digest), heatMap(digest));
   };
 
-  async function fetchAndShow(name) {
-    hint("Computing…");
+  async function fetchAndShow(key, name, layer) {
+    say("Computing…");
     await new Promise((resolve) => setTimeout(resolve, SETTLE_MILLISECONDS));
-    if (store.name !== name) return;
+    if (wanted !== key) return;
     try {
-      const digest = cache.get(name) ?? (await recompute(name));
-      cache.set(name, digest);
+      const onSilence = () => wanted === key && say(SILENT_KERNEL);
+      const digest = cache.get(key) ?? (await recompute(name, layer, onSilence));
+      cache.set(key, digest);
       if (cache.size > CACHED_DIGESTS) cache.delete(cache.keys().next().value);
-      if (store.name === name) show(digest, "recomputed from the inputs");
+      if (wanted === key) show(digest, "recomputed from the inputs");
     } catch (error) {
-      if (store.name === name) hint(`Not captured. ${error.message}`);
+      if (wanted === key) say(`No values. ${error.message}`);
     }
   }
 
-  store.watch(["name"], () => {
+  store.watch(["name", "selected", "tab"], () => {
     const { name, selected } = store;
+    const layer = selected && (store.describe(selected, name).producer ?? selected.first);
+    const key = JSON.stringify([name, layer]);
+    if (key === wanted || store.tab !== "Tensors") return;
+    wanted = key;
     fill(origin);
-    if (!selected) hint("Click a tensor to see its values.");
-    else if (snapshots.has(name)) show(snapshots.get(name), "snapshot");
-    else if (selected.scope === "scratch") hint("Not captured: scratch is no tensor of the model.");
-    else if (recompute) fetchAndShow(name);
-    else hint("Not captured. Name it in ", h("code", {}, "worker.trace(inputs, values=[…])"), ".");
+    const snapshot = store.snapshots.get(name);
+    const isOtherRound = selected && store.roundText(layer, name) && snapshot?.layer !== layer;
+    if (name === null) say("Click a tensor to see its values.");
+    else if (snapshot && !(isOtherRound && recompute)) show(snapshot, "snapshot");
+    else if (selected.scope === "scratch") say("Scratch is a kernel's working memory. It has no values to show.");
+    else if (recompute) fetchAndShow(key, name, layer);
+    else say(whyNoValues(store));
   });
   return panel("values", ["Values", origin], body);
+}
+
+export function snapshotsPanel(store) {
+  const figure = (title, key, isWide) => ({ title, key: (x) => x[key], text: number, isWide });
+  const table = new Table({
+    columns: [
+      { title: "Tensor", key: (x) => x.name, cell: (x) => rowButton(x.name) },
+      { title: "Shape", cell: (x) => shapeText(x.shape), width: 120, isWide: true },
+      figure("Min", "min", true),
+      figure("Max", "max"),
+      figure("NaN", "nans"),
+    ],
+    rows: () => store.trace.values,
+    onclick: ({ name, layer }) => {
+      store.showName(name, layer ?? store.layer);
+      store.set({ tab: "Tensors" });
+    },
+  });
+  return panel("snapshots", "Values that this trace holds", table.draw());
 }

@@ -1,20 +1,24 @@
 // The explorer as a Jupyter widget.
 import { mount } from "./explorer.js";
 
-const ANSWER_MILLISECONDS = 300_000;
+// A kernel that is there and idle says within this time that it has started.
+const SILENCE_MILLISECONDS = 2000;
 
 function render({ model, el }) {
   const waiting = new Map();
-  const recompute = (name) =>
+  const recompute = (name, layer, onSilence) =>
     new Promise((resolve, reject) => {
-      waiting.set(name, { resolve, reject });
-      setTimeout(() => reject(new Error("The kernel did not answer.")), ANSWER_MILLISECONDS);
-      model.send({ name });
+      const id = Math.random(); // All views of the widget hear each answer.
+      waiting.set(id, { resolve, reject, timer: setTimeout(onSilence, SILENCE_MILLISECONDS) });
+      model.send({ id, name, layer });
     });
-  const onAnswer = ({ name, digest, error }) => {
-    if (digest) waiting.get(name)?.resolve(digest);
-    else waiting.get(name)?.reject(new Error(error));
-    waiting.delete(name);
+  const onAnswer = ({ id, started, digest, error }) => {
+    const request = waiting.get(id);
+    clearTimeout(request?.timer);
+    if (started) return;
+    if (digest) request?.resolve(digest);
+    else request?.reject(new Error(error));
+    waiting.delete(id);
   };
 
   const trace = JSON.parse(model.get("_trace"));
