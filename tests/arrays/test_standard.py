@@ -105,3 +105,11 @@ def test_dlpack_copies_and_says_when_it_must(software_device, hardware_device):
 def test_scikit_learn_scipy_and_einops_take_tensors():
     result = python(Path(__file__).with_name("clients.py"), SCIPY_ARRAY_API="1")
     assert result.returncode == 0, result.stderr
+
+
+def test_zeros_have_numpys_signs(software_device):
+    x = np.array([0.0, -0.0, 0.5, -0.5, 2, -2], "f4")
+    y = np.array([[2], [-2], [np.inf], [-np.inf]], "f4")
+    a, b = wr.tensor(x, software_device), wr.tensor(y, software_device)
+    for actual, expected in ((a // b, x // y), (a % b, x % y), (wr.sign(a), np.sign(x))):
+        assert actual.numpy().tobytes() == expected.tobytes()

@@ -161,7 +161,8 @@ def _remainder(a: Element, b: Element) -> Element:
     if not is_real(a.dtype):
         return a.op("Mod", b)
     rest, is_opposite = _truncated_rest(a, b)
-    return is_opposite.choose(rest + b, rest)
+    zero = (b < 0).choose(b.like(-0.0), 0)
+    return rest.equals(0).choose(zero, is_opposite.choose(rest + b, rest))
 
 
 def _floor_divide(a: Element, b: Element) -> Element:
@@ -172,7 +173,8 @@ def _floor_divide(a: Element, b: Element) -> Element:
         return a / b - is_opposite.to(a.dtype)
     # floor(a / b) would be one too large where the division rounds up to a whole number.
     quotient = ((a - rest) / b - is_opposite.to(a.dtype)).op("Round")
-    return b.equals(0).choose(a / b, quotient)
+    ratio = a / b
+    return b.equals(0).choose(ratio, quotient.equals(0).choose(ratio * 0, quotient))
 
 
 def _pow(base: Element, exponent: Element) -> Element:
@@ -207,7 +209,7 @@ def _logical(op_type: str) -> ElementFunction:
 abs = unary("abs", lambda x: x if x.dtype == BOOL else x.op("Abs"))
 negative = unary("negative", _negative)
 positive = unary("positive", lambda x: x)
-sign = unary("sign", _op("Sign"))
+sign = unary("sign", lambda x: x.op("Sign") + 0 if is_real(x.dtype) else x.op("Sign"))  # Not -0.
 square = unary("square", lambda x: x * x)
 sqrt = unary("sqrt", _op("Sqrt"))
 reciprocal = unary("reciprocal", lambda x: 1 / x)
