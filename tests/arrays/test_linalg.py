@@ -68,6 +68,30 @@ def test_float64_keeps_its_digits(software_device):
     same(software_device, "cholesky", a @ a.mT, upper=True)
 
 
+def test_complex_matrices(software_device):
+    a = conditioned(2, 20, 20, dtype="c8")
+    same(software_device, "solve", a, noise(20), compiles=True)
+    for name in ("det", "slogdet", "eigvalsh"):
+        same(software_device, name, a)
+    same(software_device, "cholesky", definite(*a.shape, dtype="c8"), upper=True)
+    same(software_device, "pinv", a[..., :2, :], compiles=True)
+    q, r = run(software_device, "qr", a)
+    assert_close(q @ r, a)
+    assert_close(q.conj().mT @ a, np.triu(r))
+    ones = np.ones_like(a) * (1 + 2j)
+    assert not run(software_device, "det", ones).any()
+    with pytest.raises(linalg.LinAlgError, match="singular"):
+        run(software_device, "inv", ones)
+
+
+@pytest.mark.parametrize("a", [noise(2, 4, 4), noise(3, 3, dtype="c8"), np.eye(2, dtype="f4")])
+def test_eig_is_always_complex(software_device, a):
+    w, v = run(software_device, "eig", a)
+    assert_close(v * w[..., None, :], a @ v)
+    assert np.allclose(np.linalg.norm(v, axis=-2), 1)
+    assert_close(wr.compile(lambda a: linalg.eigvals(a))(a).numpy(), w.astype("c8"))
+
+
 def test_a_matrix_of_several_blocks(software_device):
     """On an old lavapipe, one loop over all of it would be cut short in silence."""
     a = conditioned(600, 600)

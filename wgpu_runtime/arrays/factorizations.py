@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from wgpu_runtime.arrays import namespace as xp
-from wgpu_runtime.arrays.arguments import computable, is_real
+from wgpu_runtime.arrays.arguments import computable, is_complex, is_real
 from wgpu_runtime.arrays.manipulation import together
+from wgpu_runtime.arrays.pairs import from_pairs, pairs_of
 from wgpu_runtime.arrays.primitives import apply, apply_many, array_function, current_builder
 from wgpu_runtime.dtypes import FLOAT32, FLOAT64, FLOATS, DType, Shape
 from wgpu_runtime.errors import InputError, LinAlgError
@@ -15,12 +16,17 @@ from wgpu_runtime.memory import Tensor
 from wgpu_runtime.sizes import ceil_div
 
 __all__ = [
-    "cholesky", "det", "eigh", "eigvalsh", "inv", "qr", "slogdet", "solve", "solve_triangular",
-    "svd", "svdvals",
+    "cholesky", "det", "eig", "eigh", "eigvals", "eigvalsh", "inv", "qr", "slogdet", "solve",
+    "solve_triangular", "svd", "svdvals",
 ]  # fmt: skip
 
 #: A taller matrix is cut into bands of rows, which are factored side by side in short sums.
 _BAND_ROWS = 256
+
+
+class EigResult(NamedTuple):
+    eigenvalues: Tensor
+    eigenvectors: Tensor
 
 
 class EighResult(NamedTuple):
@@ -48,7 +54,7 @@ def inexact(*values: Any) -> tuple[list[Tensor], DType]:
     """In the type in which they are computed, and the type of results. Integers give float64."""
     tensors = together(values)
     dtype = computable(xp.result_type(*tensors))
-    dtype = dtype if is_real(dtype) else FLOAT64
+    dtype = dtype if is_real(dtype) or dtype.kind == "c" else FLOAT64
     return [xp.astype(x, FLOAT32 if dtype in FLOATS else dtype, copy=False) for x in tensors], dtype
 
 
@@ -71,19 +77,22 @@ def _matrix(x: Any, *, square: bool = True) -> tuple[Tensor, DType]:
 
 
 def adjoint(x: Tensor) -> Tensor:
-    return xp.matrix_transpose(x)
+    return xp.matrix_transpose(xp.conj(x) if is_complex(x) else x)
 
 
 def _run(
     op_type: str, *matrices: Tensor, outputs: int = 1, shapes: Sequence[Shape] = (), **options: Any
 ) -> list[Tensor]:
-    """An operator of ours. One that has no shader cannot tell a trace its results' `shapes`."""
-    given = [xp.expand_dims(x, -1) for x in matrices]
+    """An operator of ours, which takes and gives the parts of each number in a last axis.
+
+    One that has no shader cannot tell a trace its results' `shapes`.
+    """
+    given = [pairs_of(x) if is_complex(x) else xp.expand_dims(x, -1) for x in matrices]
     results = apply_many(op_type, given, outputs=outputs, domain=LINALG, **options)
     if shapes and (builder := current_builder()):
         pairs = zip(results, shapes, strict=False)
-        results = [builder.value(builder.name_of(x), x.dtype, (*shape, 1)) for x, shape in pairs]
-    return [xp.squeeze(x, -1) for x in results]
+        results = [builder.value(builder.name_of(x), x.dtype, shape) for x, shape in pairs]
+    return [from_pairs(x) if x.shape[-1] == 2 else xp.squeeze(x, -1) for x in results]
 
 
 def _checked(x: Tensor) -> Tensor:
@@ -95,7 +104,7 @@ def _checked(x: Tensor) -> Tensor:
 
 @array_function
 def cholesky(x: Any, /, *, upper: bool = False) -> Tensor:
-    """The triangular L with `L @ L.mT == x`, from the lower triangle. With `upper`, the mirror."""
+    """L with `L @ conj(L).mT == x`, from the lower triangle. With `upper`, the mirror."""
     a, dtype = _matrix(x)
     lower = _checked(xp.tril(_run("Cholesky", adjoint(a) if upper else a)[0]))
     return as_result(adjoint(lower) if upper else lower, dtype)
@@ -128,17 +137,25 @@ def inv(x: Any, /) -> Tensor:
     return as_result(solve(a, xp.eye(a.shape[-1], dtype=a.dtype, device=a.device)), dtype)
 
 
+def _scaled_det(a: Tensor) -> list[Tensor]:
+    """A fraction, and the power of 2 by which to multiply it."""
+    return [xp.squeeze(y, (-2, -1)) for y in _run("ScaledDet", a, outputs=2)]
+
+
 @array_function
 def det(x: Any, /) -> Tensor:
     a, dtype = _matrix(x)
-    return as_result(apply("Det", a), dtype)
+    if not is_complex(a):
+        return as_result(apply("Det", a), dtype)
+    fraction, exponent = _scaled_det(a)
+    return xp.where(fraction, fraction * 2**exponent, 0)
 
 
 @array_function
 def slogdet(x: Any, /) -> SlogdetResult:
     """The determinant's sign, and the logarithm of its magnitude: 0 and -inf if it is singular."""
     a, dtype = _matrix(x)
-    fraction, exponent = (xp.squeeze(y, (-2, -1)) for y in _run("ScaledDet", a, outputs=2))
+    fraction, exponent = _scaled_det(a)
     logarithm = xp.log(xp.abs(fraction)) + exponent * math.log(2)
     return SlogdetResult(as_result(xp.sign(fraction), dtype), as_result(logarithm, dtype))
 
@@ -174,8 +191,9 @@ def qr(x: Any, /, mode: str = "reduced") -> Any:
 
 def _spectrum(op_type: str, a: Tensor, outputs: int) -> list[Tensor]:
     """Of square matrices, from the host: the values, and then matrices of vectors."""
-    shapes = (*a.shape[:-2], 1, a.shape[-1]), a.shape, a.shape
-    values, *vectors = _run(op_type, a, outputs=outputs, shapes=shapes)
+    parts = 2 if op_type == "Eig" else 1
+    row, square = (*a.shape[:-2], 1, a.shape[-1], parts), (*a.shape, 2 if is_complex(a) else parts)
+    values, *vectors = _run(op_type, a, outputs=outputs, shapes=(row, square, square))
     return [xp.squeeze(values, -2), *vectors]
 
 
@@ -210,7 +228,7 @@ def svdvals(x: Any, /) -> Tensor:
 
 @array_function
 def eigh(x: Any, /) -> EighResult:
-    """Of a symmetric matrix, from its lower triangle, with the smallest first. On the host."""
+    """Of a Hermitian matrix, from its lower triangle, with the smallest first. On the host."""
     a, dtype = _matrix(x)
     return EighResult(*(as_result(y, dtype) for y in _spectrum("Eigh", a, 2)))
 
@@ -220,3 +238,15 @@ def eigvalsh(x: Any, /) -> Tensor:
     """The eigenvalues of `eigh`."""
     a, dtype = _matrix(x)
     return as_result(_spectrum("Eigh", a, 1)[0], dtype)
+
+
+@array_function
+def eig(x: Any, /) -> EigResult:
+    """Of any square matrix, in no order, and always complex. On the host."""
+    return EigResult(*_spectrum("Eig", _matrix(x)[0], 2))
+
+
+@array_function
+def eigvals(x: Any, /) -> Tensor:
+    """The eigenvalues of `eig`."""
+    return _spectrum("Eig", _matrix(x)[0], 1)[0]

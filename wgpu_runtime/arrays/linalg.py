@@ -15,7 +15,9 @@ from wgpu_runtime.arrays.factorizations import (
     check_matrix,
     cholesky,
     det,
+    eig,
     eigh,
+    eigvals,
     eigvalsh,
     inexact,
     inv,
@@ -33,10 +35,10 @@ from wgpu_runtime.errors import InputError, LinAlgError
 from wgpu_runtime.memory import Tensor
 
 __all__ = [
-    "LinAlgError", "cholesky", "cross", "det", "diagonal", "eigh", "eigvalsh", "inv", "lstsq",
-    "matmul", "matrix_norm", "matrix_power", "matrix_rank", "matrix_transpose", "norm", "outer",
-    "pinv", "qr", "slogdet", "solve", "solve_triangular", "svd", "svdvals", "tensordot", "trace",
-    "vecdot", "vector_norm",
+    "LinAlgError", "cholesky", "cross", "det", "diagonal", "eig", "eigh", "eigvals", "eigvalsh",
+    "inv", "lstsq", "matmul", "matrix_norm", "matrix_power", "matrix_rank", "matrix_transpose",
+    "norm", "outer", "pinv", "qr", "slogdet", "solve", "solve_triangular", "svd", "svdvals",
+    "tensordot", "trace", "vecdot", "vector_norm",
 ]  # fmt: skip
 
 Axes = int | Sequence[int] | None

@@ -59,6 +59,12 @@ def _eigh(outputs: int, a: Array) -> list[Array]:
     return [values[..., None, :], vectors]
 
 
+def _eig(outputs: int, a: Array) -> list[Array]:
+    """NumPy's results are real wherever they can be, but a graph's types are fixed."""
+    values, vectors = np.linalg.eig(a) if outputs > 1 else (np.linalg.eigvals(a), a)
+    return [x.astype(np.result_type(a, 1j)) for x in (values[..., None, :], vectors)]
+
+
 _register("ScaledDet", _scaled_det)
 _register("Cholesky", lambda _, a: [np.linalg.cholesky(a)], NOT_DEFINITE)
 _register("Solve", lambda _, a, b: [np.linalg.solve(a, b)], SINGULAR)
@@ -66,3 +72,4 @@ _register("SolveTriangular", _solve_triangular, SINGULAR)
 _register("Qr", _qr)
 _register("Svd", _svd, _DIVERGED)
 _register("Eigh", _eigh, _DIVERGED)
+_register("Eig", _eig, _DIVERGED)
