@@ -14,6 +14,7 @@ from wgpu_runtime.ops.elementwise.epilogue import Epilogue
 from wgpu_runtime.ops.elementwise.expression import as_epilogue, cast, compute
 from wgpu_runtime.ops.elementwise.formula import Input
 from wgpu_runtime.ops.elementwise.kernel import apply, reshape
+from wgpu_runtime.ops.linalg.exact_products import BEYOND_FLOAT32
 from wgpu_runtime.ops.linalg.matmul import product
 from wgpu_runtime.ops.reduce.kernel import Reduction, reduce
 from wgpu_runtime.ops.registry import operator
@@ -116,7 +117,7 @@ def _contract(
     rows = [label for label in a.labels if label not in b.labels]
     columns = [label for label in b.labels if label not in a.labels]
     labels = (*batch, *rows, *columns)
-    if not summed or a.view.dtype not in FLOATS:
+    if not summed or a.view.dtype not in FLOATS | BEYOND_FLOAT32:
         every = (*labels, *summed)
         return _sum_out(
             ctx, _Factor(apply(ctx, "Mul", a.arranged(every), b.arranged(every)), every), kept
@@ -127,6 +128,7 @@ def _contract(
         return reshape(ctx, factor.arranged([*batch, *itertools.chain(*sides)]), tuple(shape))
 
     left, right = matrices(a, rows, summed), matrices(b, summed, columns)
-    widen = Epilogue() if left.dtype == FLOAT32 else as_epilogue(cast(Input(0), FLOAT32))
+    is_narrow = left.dtype.itemsize < 4
+    widen = as_epilogue(cast(Input(0), FLOAT32)) if is_narrow else Epilogue()
     out = product(ctx, left, right, right.shape, widen, Epilogue())
     return _Factor(reshape(ctx, out, tuple(lengths[label] for label in labels)), labels)
