@@ -26,6 +26,8 @@ def keep_still_outputs(book: nbformat.NotebookNode) -> None:
         for output in cell.outputs:
             data = output.get("data", {})
             data.pop(WIDGET, None)
+            if "image/jpeg" in data:
+                data.pop("image/png", None)  # The same picture, at five times the size.
             if "text/html" in data:
                 data.pop("text/plain", None)  # It may name a local path.
         cell.outputs = [

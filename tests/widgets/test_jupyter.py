@@ -18,7 +18,7 @@ from traced import HOSTILE, hidden, layered
 import wgpu_runtime as wr
 
 TESTS = Path(__file__).parents[1]
-#: The others need a large model, and are run by benchmarks/notebooks.py.
+#: The others need a large model or run for long, and are run by benchmarks/notebooks.py.
 SMALL_NOTEBOOKS = ["quick_start", "tensors_and_the_allocator", "hunting_a_nan", "scripting"]
 
 
