@@ -44,9 +44,11 @@ else:
             return _import_module(f"wgpu_runtime.{name}")
         if name == "__all__" or not name.startswith("_"):
             _load_api()
-        if name not in globals():
-            raise AttributeError(f"module 'wgpu_runtime' has no attribute {name!r}")
-        return globals()[name]
+        if name in globals():
+            return globals()[name]
+        if not name.startswith("_"):
+            _import_module("wgpu_runtime.arrays").refuse_name(__name__, name)
+        raise AttributeError(f"module 'wgpu_runtime' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
         _load_api()

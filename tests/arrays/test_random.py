@@ -1,6 +1,7 @@
 """`wr.random`: exact numbers, distributions, and state through `compile`."""
 
 import copy
+import functools
 import pickle
 
 import numpy as np
@@ -126,6 +127,12 @@ def test_a_generator_that_is_replaced_or_made_inside():
     assert compiled()[0].tolist() == first[0]
 
 
+def test_a_generator_that_is_memoized_inside_goes_on_drawing():
+    shared, twin = functools.cache(lambda: default_rng(1)), default_rng(1)
+    compiled = wr.compile(lambda: shared().random(8))
+    assert [compiled().tolist() for _ in range(2)] == twin.random((2, 8)).tolist()
+
+
 def test_a_copy_goes_on_from_the_same_state():
     wr.compile(draws)(rng := default_rng(3))
     twins = pickle.loads(pickle.dumps(rng)), copy.deepcopy(rng), rng
@@ -159,6 +166,8 @@ def test_a_saved_function_gives_the_same_numbers_in_onnx_runtime(rng):
         (lambda rng: rng.choice(3, 4, replace=False), "4 of 3"),
         (lambda rng: rng.choice(2, p=[0.5, 0.6]), "sum to 1"),
         (lambda rng: rng.choice(2, 2, False, [0, 1]), "2 or more"),
+        (wr.compile(lambda rng: copy.deepcopy(rng).random()), "cannot copy"),
+        (wr.compile(lambda rng: (rng.random(), default_rng(0))), "keeps it"),
         (lambda rng: rng.shuffle([1, 2]), "permutation"),
     ],
 )

@@ -5,6 +5,7 @@ from wgpu_runtime.arrays.creation import astype
 from wgpu_runtime.arrays.indexing import read_part, write_part
 from wgpu_runtime.arrays.manipulation import sliced
 from wgpu_runtime.arrays.namespace import *
+from wgpu_runtime.arrays.numpy_names import refuse_name
 from wgpu_runtime.arrays.operations import update
 from wgpu_runtime.arrays.pairs import apply_to_parts, from_pairs, pairs_of, place_complex
 from wgpu_runtime.arrays.primitives import (

@@ -20,6 +20,7 @@ from wgpu_runtime.arrays.elementwise import (
     log1p_of,
 )
 from wgpu_runtime.arrays.expressions import Element
+from wgpu_runtime.arrays.out import with_out
 from wgpu_runtime.arrays.pairs import part_of
 from wgpu_runtime.arrays.primitives import apply, array_function, as_operand
 from wgpu_runtime.arrays.ufuncs import COMPLEX_RULES
@@ -49,7 +50,7 @@ def imag(x: Any, /) -> Tensor:
     return apply("Identity", part_of(x, 1)) if x.dtype in REAL_OF else zeros_like(x)
 
 
-@array_function
+@with_out
 def conj(x: Any, /) -> Tensor:
     """With the signs of the imaginary parts changed."""
     x = as_operand(x)

@@ -8,6 +8,7 @@ import numpy as np
 from wgpu_runtime.arrays.arguments import computable, is_complex, is_real, result_type
 from wgpu_runtime.arrays.complex_expressions import choose, compute_complex
 from wgpu_runtime.arrays.expressions import Element, compute
+from wgpu_runtime.arrays.out import with_out
 from wgpu_runtime.arrays.primitives import array_function, as_operand
 from wgpu_runtime.arrays.ufuncs import (
     COMPLEX_RULES,
@@ -269,7 +270,7 @@ greater = comparison("greater", "Greater")
 greater_equal = comparison("greater_equal", "GreaterOrEqual")
 
 
-@array_function
+@with_out
 def round(x: Any, /) -> Tensor:
     """To the nearest whole number, and halves to the even one."""
     x = as_operand(x)
@@ -293,7 +294,7 @@ def where(condition: Any, x1: Any = None, x2: Any = None, /) -> Any:
     return compute(Element.choose, [condition, *choices], [BOOL, dtype, dtype])
 
 
-@array_function
+@with_out
 def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
     """Each element moved into the range from `min` to `max`, either of which may be None."""
     x = as_operand(x)

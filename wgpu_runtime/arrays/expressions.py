@@ -174,7 +174,7 @@ def evaluate_now(
     kernel: PreparedFormula, operands: Sequence[Operand], out: Tensor | None
 ) -> Tensor:
     if kernel.has_shader and not current_builder():
-        replayer = replayer_for("an elementwise function", operands)
+        replayer = replayer_for("an elementwise function", [*operands, out])
         if replayer.gpu.target.float64 or not kernel.needs_float64:
             given = [value_of(replayer, operand) for operand in operands]
             if out is None or not _may_write_at_once(out, operands):

@@ -8,7 +8,8 @@ import onnx
 from wgpu_runtime.arrays.creation import astype, in_type
 from wgpu_runtime.arrays.elementwise import isnan, less, logical_or
 from wgpu_runtime.arrays.expressions import Element, compute
-from wgpu_runtime.arrays.primitives import apply, array_function, as_operand, device_of
+from wgpu_runtime.arrays.out import with_out
+from wgpu_runtime.arrays.primitives import apply, as_operand, device_of
 from wgpu_runtime.arrays.ufuncs import loop_types, operands_and_numbers
 from wgpu_runtime.dtypes import BOOL, DType
 from wgpu_runtime.memory import Tensor
@@ -42,14 +43,14 @@ def _with_sign(magnitude: Element, is_negative: Element) -> Element:
     return is_negative.choose(magnitude.op("BitwiseOr", lowest), magnitude)
 
 
-@array_function
+@with_out
 def signbit(x: Any, /) -> Tensor:
     """Whether the sign is set, as it is in -0."""
     x = as_operand(x)
     return less(_bits(astype(x, loop_types("signbit", [x])[0], copy=False)), 0)
 
 
-@array_function
+@with_out
 def copysign(x1: Any, x2: Any, /) -> Tensor:
     """The magnitude of `x1` with the sign of `x2`."""
     floats = _floats("copysign", x1, x2)
@@ -58,7 +59,7 @@ def copysign(x1: Any, x2: Any, /) -> Tensor:
     return _viewed(result, floats[0].dtype)
 
 
-@array_function
+@with_out
 def nextafter(x1: Any, x2: Any, /) -> Tensor:
     """The float next to `x1` in the direction of `x2`."""
     floats = _floats("nextafter", x1, x2)

@@ -15,6 +15,7 @@ from wgpu_runtime.arrays.arguments import (
 )
 from wgpu_runtime.arrays.creation import astype, in_type, made_by_numpy
 from wgpu_runtime.arrays.elementwise import minimum
+from wgpu_runtime.arrays.out import with_out
 from wgpu_runtime.arrays.primitives import (
     Operand,
     apply,
@@ -137,7 +138,7 @@ def meshgrid(*arrays: Any, indexing: str = "xy") -> tuple[Tensor, ...]:
     return broadcast_arrays(*map(reshape, vectors, shapes))
 
 
-@array_function
+@with_out
 def concat(arrays: Sequence[Any], /, axis: int | None = 0) -> Tensor:
     """Joined along an axis that they have, or flattened and joined if it is None."""
     tensors = together(arrays)
@@ -150,7 +151,7 @@ def concat(arrays: Sequence[Any], /, axis: int | None = 0) -> Tensor:
     return apply("Concat", *parts, axis=as_axis(0 if axis is None else axis, parts[0].ndim))
 
 
-@array_function
+@with_out
 def stack(arrays: Sequence[Any], /, axis: int = 0) -> Tensor:
     """Joined along a new axis."""
     tensors = together(arrays)
@@ -246,7 +247,7 @@ def as_indices(indices: Any, beside: Operand) -> Tensor:
     return in_type(placed, INT32 if given.dtype == INT32 else INT64, None)
 
 
-@array_function
+@with_out
 def take(x: Any, indices: Any, /, axis: int | None = None) -> Tensor:
     """The entries at these positions of an axis. One out of range raises when it is read."""
     x, indices = together([x, indices])

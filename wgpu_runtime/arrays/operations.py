@@ -3,11 +3,10 @@
 from typing import Any
 
 from wgpu_runtime.arrays.arguments import as_integer
-from wgpu_runtime.arrays.creation import astype
-from wgpu_runtime.arrays.primitives import apply_many, as_operand, assign, in_function
+from wgpu_runtime.arrays.primitives import apply_many, as_operand, in_function
 from wgpu_runtime.arrays.products import matmul
 from wgpu_runtime.arrays.traced import make_node, opset_of
-from wgpu_runtime.arrays.ufuncs import BINARY_RULES, check_update, run
+from wgpu_runtime.arrays.ufuncs import BINARY_RULES, run
 from wgpu_runtime.errors import InputError, ModelError, UnsupportedError
 from wgpu_runtime.graph import to_layers
 from wgpu_runtime.memory import Tensor
@@ -42,11 +41,8 @@ def op(op_type: str, /, *inputs: Any, outputs: int = 1, domain: str = "", **attr
 def update(name: str, target: Tensor, other: Any) -> Tensor:
     """`target += other` and its kin."""
     try:
-        if name != "matmul":
-            return run(name, BINARY_RULES[name], [target, other], target)
-        product = matmul(target, other)
-        check_update(target, product.dtype, product.shape)
-        assign(target, astype(product, target.dtype, copy=False))
-        return target
+        if name == "matmul":
+            return matmul(target, other, out=target)
+        return run(name, BINARY_RULES[name], [target, other], target)
     except (InputError, UnsupportedError) as error:
         raise in_function(error, name, [target, other]) from error.__cause__

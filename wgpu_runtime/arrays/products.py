@@ -8,6 +8,7 @@ from wgpu_runtime.arrays.arguments import as_axes, as_integer, as_integers, resu
 from wgpu_runtime.arrays.complex_math import conj
 from wgpu_runtime.arrays.creation import astype
 from wgpu_runtime.arrays.manipulation import expand_dims, permuted, reshape, squeeze, together
+from wgpu_runtime.arrays.out import with_out
 from wgpu_runtime.arrays.primitives import apply, array_function
 from wgpu_runtime.arrays.statistics import summable
 from wgpu_runtime.errors import InputError
@@ -18,7 +19,7 @@ __all__ = [
 ]  # fmt: skip
 
 
-@array_function
+@with_out
 def matmul(x1: Any, x2: Any, /) -> Tensor:
     """`x1 @ x2`."""
     factors = together([x1, x2])
@@ -53,7 +54,7 @@ def tensordot(x1: Any, x2: Any, /, axes: int | Sequence[Any] = 2) -> Tensor:
     return reshape(flat, rows + columns)
 
 
-@array_function
+@with_out
 def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
     """The dot products along an axis, with `x1` conjugated. The other axes broadcast."""
     along = [as_integer(axis, "axis")]

@@ -26,6 +26,7 @@ from wgpu_runtime.arrays.expressions import (
     formula_of,
     prepare_formula,
 )
+from wgpu_runtime.arrays.out import stored
 from wgpu_runtime.arrays.primitives import (
     Operand,
     apply,
@@ -70,11 +71,8 @@ class Stream:
     It is on the host, unless such a function made it.
     """
 
-    def __init__(self, state: Operand, *, is_seeded: bool) -> None:
+    def __init__(self, state: Operand) -> None:
         self.state = state
-        builder = current_builder()
-        if builder and is_seeded:  # It starts anew in each call of the function that makes it.
-            builder.states[self] = "", builder.constant(np.asarray(state))
 
     def advance(self, count: int, device: Device | None) -> Operand:
         """The state from which to make `count` numbers."""
@@ -99,6 +97,8 @@ class Stream:
             memory.faults = None
 
     def __getstate__(self) -> dict[str, Any]:
+        if is_tracing():
+            raise InputError("A compiled function cannot copy a generator. Copy it outside.")
         return {"state": np.asarray(self.state)}
 
 
@@ -194,7 +194,11 @@ class Generator:
             raise InputError(
                 f"The seed is {seed!r}. Pass None, an integer of 0 or more, or a list of them."
             ) from None
-        self._stream, self._device = Stream(words.reshape(()), is_seeded=seed is not None), device
+        self._stream, self._device = Stream(state := words.reshape(())), device
+        if seed is not None and (builder := current_builder()):
+            # It starts anew in each call of the compiled function that makes it.
+            builder.states[self._stream] = "", builder.constant(state)
+            builder.seeded.add(self)
 
     def __repr__(self) -> str:
         return "Generator(SplitMix64)"
@@ -293,7 +297,7 @@ class Generator:
         """`permutation`, in place."""
         if not isinstance(x, Tensor):
             raise InputError("it changes a tensor in place; use permutation for other values")
-        assign(x, self.permutation(x, axis))
+        stored(self.permutation(x, axis), x)
 
     @array_function
     def choice(

@@ -19,6 +19,7 @@ from wgpu_runtime.arrays.arguments import (
 from wgpu_runtime.arrays.creation import DTypeLike, astype, full
 from wgpu_runtime.arrays.elementwise import abs, multiply, not_equal, sqrt, square, subtract
 from wgpu_runtime.arrays.manipulation import broadcast_to, concat, reshape, sliced, together
+from wgpu_runtime.arrays.out import with_out
 from wgpu_runtime.arrays.primitives import (
     Operand,
     apply,
@@ -119,30 +120,33 @@ def _sums_in_32_bits(x: Operand, axis: Axes) -> bool:
     return count * (1 if x.dtype == BOOL else 255) < 1 << 31
 
 
-@array_function
+@with_out
 def sum(x: Any, /, axis: Axes = None, *, dtype: DTypeLike = None, keepdims: bool = False) -> Tensor:
     """Integers and bools are summed in 64 bits, unless `dtype` says otherwise."""
     return _total("ReduceSum", x, axis, dtype, keepdims)
 
 
-@array_function
+@with_out
 def prod(
     x: Any, /, axis: Axes = None, *, dtype: DTypeLike = None, keepdims: bool = False
 ) -> Tensor:
     return _total("ReduceProd", x, axis, dtype, keepdims)
 
 
-def _as_inexact(x: Any) -> Tensor:
+def as_inexact(x: Any) -> Tensor:
     x = as_operand(x)
     return astype(x, x.dtype if _is_inexact(computable(x.dtype)) else FLOAT64, copy=False)
 
 
-@array_function
+@with_out
 def mean(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    return _reduce("ReduceMean", _as_inexact(x), axis, keepdims)
+    return _reduce("ReduceMean", as_inexact(x), axis, keepdims)
 
 
-def _variance(x: Tensor, axis: Axes, correction: float, keepdims: bool) -> Tensor:
+def _variance(x: Tensor, axis: Axes, correction: float, ddof: float, keepdims: bool) -> Tensor:
+    if ddof != 0 and correction != 0:
+        raise InputError("ddof is another name for correction, so give only one")
+    correction = correction if ddof == 0 else ddof
     if not is_number(correction) and not isinstance(correction, np.number):
         raise InputError(f"correction is {correction!r}, but it must be a number")
     x = astype(x, FLOAT32 if x.dtype in FLOATS else x.dtype, copy=False)
@@ -153,20 +157,26 @@ def _variance(x: Tensor, axis: Axes, correction: float, keepdims: bool) -> Tenso
     return squares / builtins.max(count - float(correction), 0.0)
 
 
-@array_function
-def var(x: Any, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
-    """The squared deviations are divided by their count less `correction`."""
-    x = _as_inexact(x)
+@with_out
+def var(
+    x: Any, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False, ddof: float = 0
+) -> Tensor:
+    """The squared deviations are divided by their count less `correction`, alias `ddof`."""
+    x = as_inexact(x)
     return astype(
-        _variance(x, axis, correction, keepdims), REAL_OF.get(x.dtype, x.dtype), copy=False
+        _variance(x, axis, correction, ddof, keepdims), REAL_OF.get(x.dtype, x.dtype), copy=False
     )
 
 
-@array_function
-def std(x: Any, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
-    x = _as_inexact(x)
+@with_out
+def std(
+    x: Any, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False, ddof: float = 0
+) -> Tensor:
+    x = as_inexact(x)
     return astype(
-        sqrt(_variance(x, axis, correction, keepdims)), REAL_OF.get(x.dtype, x.dtype), copy=False
+        sqrt(_variance(x, axis, correction, ddof, keepdims)),
+        REAL_OF.get(x.dtype, x.dtype),
+        copy=False,
     )
 
 
@@ -177,12 +187,12 @@ def _extreme(op_type: str, x: Any, axis: Axes, keepdims: bool) -> Tensor:
     return astype(_reduce(op_type, summable(x), axis, keepdims), x.dtype, copy=False)
 
 
-@array_function
+@with_out
 def max(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     return _extreme("ReduceMax", x, axis, keepdims)
 
 
-@array_function
+@with_out
 def min(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     return _extreme("ReduceMin", x, axis, keepdims)
 
@@ -195,23 +205,23 @@ def _position(op_type: str, x: Any, axis: int | None, keepdims: bool) -> Tensor:
     return reshape(apply(op_type, reshape(x, x.size), axis=0), (1,) * x.ndim if keepdims else ())
 
 
-@array_function
+@with_out
 def argmax(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """The first position of the largest value: along the axis, or in the flattened tensor."""
     return _position("ArgMax", x, axis, keepdims)
 
 
-@array_function
+@with_out
 def argmin(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     return _position("ArgMin", x, axis, keepdims)
 
 
-@array_function
+@with_out
 def all(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     return _reduce("ReduceMin", astype(x, BOOL, copy=False), axis, keepdims)
 
 
-@array_function
+@with_out
 def any(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     return _reduce("ReduceMax", astype(x, BOOL, copy=False), axis, keepdims)
 
@@ -236,14 +246,14 @@ def _running(
     return totals if initial is None else concat([_edge(x, along, initial), totals], along)
 
 
-@array_function
+@with_out
 def cumulative_sum(
     x: Any, /, axis: int | None = None, *, dtype: DTypeLike = None, include_initial: bool = False
 ) -> Tensor:
     return _running("CumSum", 0 if include_initial else None, x, axis, dtype)
 
 
-@array_function
+@with_out
 def cumulative_prod(
     x: Any, /, axis: int | None = None, *, dtype: DTypeLike = None, include_initial: bool = False
 ) -> Tensor:

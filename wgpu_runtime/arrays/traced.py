@@ -120,6 +120,8 @@ class Builder:
         self.graph: Subgraph | None = None
         #: Of each random stream: the name of its input, or "" if it has none, and its state.
         self.states: dict[Any, tuple[str, Traced]] = {}
+        #: The generators that were seeded in this trace, for as long as anything keeps them.
+        self.seeded: weakref.WeakSet[Any] = weakref.WeakSet()
         self.weights: dict[str, Weight] = {}
         #: The weights' names, by keys under which all traces and models share their uploads.
         self.weight_names: dict[Hashable, str] = {}

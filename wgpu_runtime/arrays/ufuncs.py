@@ -15,7 +15,6 @@ from wgpu_runtime.arrays.arguments import (
     is_number,
 )
 from wgpu_runtime.arrays.complex_expressions import compute_complex
-from wgpu_runtime.arrays.creation import astype
 from wgpu_runtime.arrays.expressions import (
     Element,
     PreparedFormula,
@@ -24,11 +23,12 @@ from wgpu_runtime.arrays.expressions import (
     formula_of,
     prepare_formula,
 )
-from wgpu_runtime.arrays.primitives import NOT_FOR_COMPLEX, array_function, as_operand, assign
+from wgpu_runtime.arrays.out import check_target, check_update, stored
+from wgpu_runtime.arrays.primitives import NOT_FOR_COMPLEX, array_function, as_operand
 from wgpu_runtime.dtypes import BOOL, FLOAT32, FLOATS, UINT8, UINT64, DType
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.gpu import LOCK
-from wgpu_runtime.memory import Tensor
+from wgpu_runtime.memory import Tensor, note_write
 from wgpu_runtime.ops import broadcast_shapes
 from wgpu_runtime.pytrees import key_of
 
@@ -36,11 +36,11 @@ ElementFunction = Callable[..., Element]
 
 
 class Unary(Protocol):
-    def __call__(self, x: Any, /) -> Tensor: ...
+    def __call__(self, x: Any, /, *, out: Tensor | None = None) -> Tensor: ...
 
 
 class Binary(Protocol):
-    def __call__(self, x1: Any, x2: Any, /) -> Tensor: ...
+    def __call__(self, x1: Any, x2: Any, /, *, out: Tensor | None = None) -> Tensor: ...
 
 
 #: By name, for the in-place operators.
@@ -92,6 +92,11 @@ def loop_types(name: str, values: Sequence[Any]) -> tuple[DType, ...]:
 def run(
     name: str, rule: ElementFunction, values: Sequence[Any], out: Tensor | None = None
 ) -> Tensor:
+    """With `out`, the kernel writes straight into it."""
+    if out is not None:
+        check_target(out)
+        if is_complex(out):
+            return stored(run(name, rule, values), out)
     operands = [x for x in values if isinstance(x, Tensor)]
     if len(operands) < len(values):
         values = operands_and_numbers(*values)
@@ -104,7 +109,7 @@ def run(
         found = None
     if found is None:
         if any(map(is_complex, values)):
-            return _run_complex(name, values, out)
+            return stored(_run_complex(name, values), out)
         *dtypes, result = loop_types(name, values)
 
         def function(*terms: Element) -> Element:
@@ -116,30 +121,17 @@ def run(
         found = prepare_formula(formula_of(function, values, dtypes)), result
         with LOCK:
             _formulas[key] = found
-    if out is not None:
-        check_update(out, found[1], broadcast_shapes(*(x.shape for x in operands)))
-    return evaluate_now(found[0], operands, out)
-
-
-def _run_complex(name: str, values: Sequence[Any], out: Tensor | None) -> Tensor:
-    if name not in COMPLEX_RULES:
-        raise InputError(NOT_FOR_COMPLEX)
-    result = compute_complex(COMPLEX_RULES[name], values, types := loop_types(name, values))
     if out is None:
-        return result
-    check_update(out, types[-1], result.shape)
-    assign(out, astype(result, out.dtype, copy=False))
+        return evaluate_now(found[0], operands, None)
+    check_update(out, found[1], broadcast_shapes(*(x.shape for x in operands)))
+    note_write(evaluate_now(found[0], operands, out))
     return out
 
 
-def check_update(target: Tensor, dtype: DType, shape: tuple[int, ...]) -> None:
-    there, _ = as_numpy_would((dtype, target.dtype))
-    fits = np.can_cast(there.get(dtype, dtype), there.get(target.dtype, target.dtype), "same_kind")
-    if not fits or shape != target.shape:
-        raise InputError(
-            f"the result is {dtype}{list(shape)}, which cannot be stored in place; write "
-            "x = x + y in place of x += y"
-        )
+def _run_complex(name: str, values: Sequence[Any]) -> Tensor:
+    if name not in COMPLEX_RULES:
+        raise InputError(NOT_FOR_COMPLEX)
+    return compute_complex(COMPLEX_RULES[name], values, loop_types(name, values))
 
 
 def named(function: Callable[..., Tensor], name: str, module: str = "numpy") -> Any:
@@ -149,15 +141,15 @@ def named(function: Callable[..., Tensor], name: str, module: str = "numpy") -> 
 
 
 def unary(name: str, rule: ElementFunction) -> Unary:
-    def function(x: Any, /) -> Tensor:
-        return run(name, rule, [x])
+    def function(x: Any, /, *, out: Tensor | None = None) -> Tensor:
+        return run(name, rule, [x], out)
 
     return named(function, name)
 
 
 def binary(name: str, rule: ElementFunction) -> Binary:
-    def function(x1: Any, x2: Any, /) -> Tensor:
-        return run(name, rule, [x1, x2])
+    def function(x1: Any, x2: Any, /, *, out: Tensor | None = None) -> Tensor:
+        return run(name, rule, [x1, x2], out)
 
     BINARY_RULES[name] = rule
     return named(function, name)
@@ -176,15 +168,15 @@ def comparison(name: str, op_type: str, negated: bool = False) -> Binary:
         unsigned = rule(a.to(UINT64), b.to(UINT64))
         return is_negative | unsigned if then else ~is_negative & unsigned
 
-    def function(x1: Any, x2: Any, /) -> Tensor:
+    def function(x1: Any, x2: Any, /, *, out: Tensor | None = None) -> Tensor:
         values = operands_and_numbers(x1, x2)
         for number, other in (values, values[::-1]):
             if isinstance(number, int) and other.dtype.kind in "biu":
                 limits = np.iinfo(np.int64 if other.dtype == BOOL else other.dtype)
                 if not limits.min <= number <= limits.max:
                     pair = [np.int8(0) if x is other else x for x in values]
-                    return always(other, bool(getattr(np, name)(*pair)))
-        return run(name, rule, values)
+                    return stored(always(other, bool(getattr(np, name)(*pair))), out)
+        return run(name, rule, values, out)
 
     return named(function, name)
 

@@ -1,6 +1,7 @@
 """`compile`: traces a function of tensors into a model."""
 
 import functools
+import gc
 import inspect
 import threading
 from collections.abc import Callable, Hashable
@@ -179,7 +180,7 @@ class CompiledFunction(Model):
                 "argument, such as np.float32(value)."
             )
 
-    def _trace(self, call: inspect.BoundArguments, flat: Flat) -> _Trace:
+    def _trace(self, call: inspect.BoundArguments, flat: Flat, is_retry: bool = False) -> _Trace:
         builder = Builder(given_device := device_of(flat.leaves))
         names = list(map(builder.fresh_name, _names(flat)))
         given = [
@@ -215,6 +216,16 @@ class CompiledFunction(Model):
         finally:
             builder.close()
             active_trace.reset(token)
+        if builder.seeded:
+            gc.collect()  # Perhaps only a cycle keeps them.
+        if builder.seeded and not is_retry:
+            # The function memoized a generator, which a second trace finds outside and draws on.
+            return self._trace(call, flat, is_retry=True)
+        if builder.seeded:
+            raise InputError(
+                f"{self._title} seeds a generator in each call and keeps it, which a compiled "
+                "function cannot do. Make the generator outside."
+            )
         self._warn_of(guards.effects, guards.unwatched)
         device = None if given_device else builder.device
         ends = (

@@ -52,4 +52,4 @@ from wgpu_runtime.memory.planner import Request, live_bytes, plan_layout
 from wgpu_runtime.memory.pool import Lease, Pool, check_size
 from wgpu_runtime.memory.readback import Readback
 from wgpu_runtime.memory.stats import MemoryStats
-from wgpu_runtime.memory.tensor import Tensor, active_trace, note_use, reshaped
+from wgpu_runtime.memory.tensor import Tensor, active_trace, note_use, note_write, reshaped

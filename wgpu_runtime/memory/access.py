@@ -15,7 +15,7 @@ from wgpu_runtime.memory.array_data import ArrayTensorData
 from wgpu_runtime.memory.buffer_data import BufferTensorData
 from wgpu_runtime.memory.device import Device, device_or_default
 from wgpu_runtime.memory.pool import Pool
-from wgpu_runtime.memory.tensor import Tensor
+from wgpu_runtime.memory.tensor import Tensor, note_write
 
 # Devices and allocators.
 
@@ -101,7 +101,7 @@ def mark_written(tensor: Tensor, faults: FaultWord | None) -> None:
     assert isinstance(data, BufferTensorData)
     data._cache = data._scheduled = None
     data._memory.faults, data._memory.written = faults, True
-    tensor._note_write()
+    note_write(tensor)
 
 
 def is_valid(tensor: Tensor) -> bool:

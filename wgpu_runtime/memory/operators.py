@@ -50,9 +50,7 @@ def _arithmetic(name: str) -> tuple[Callable[[Any, Any], "Tensor"], ...]:
     def in_place(self: Any, other: Any) -> Any:
         if not _is_operand(other):
             return NotImplemented
-        result = _array_function("update")(name, self, other)
-        self._note_write()
-        return result
+        return _array_function("update")(name, self, other)
 
     return _binary(name), _binary(name, reflected=True), in_place
 
@@ -183,6 +181,12 @@ class ArrayOperators:
 
     def prod(self, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> "Tensor":
         return _array_function("prod")(self, axis, dtype=dtype, keepdims=keepdims)
+
+    def cumsum(self, axis: int | None = None, dtype: Any = None) -> "Tensor":
+        return _array_function("cumsum")(self, axis, dtype)
+
+    def dot(self, other: Any) -> "Tensor":
+        return _array_function("dot")(self, other)
 
     def var(self, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> "Tensor":
         return _array_function("var")(self, axis, correction=ddof, keepdims=keepdims)

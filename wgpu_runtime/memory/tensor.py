@@ -256,18 +256,13 @@ class Tensor(ArrayOperators):
             above("arrays", "write_part")(self, index, value)
         else:
             self._write_element(offset, value)
-        self._note_write()
+        note_write(self)
 
     def _through_operators(self, function: str, *arguments: Any) -> Any:
         is_part = self._is_part  # The function's own reshapes do not outlast it.
         result = above("arrays", function)(self, *arguments)
         self._is_part = is_part
         return result
-
-    def _note_write(self) -> None:
-        if self._is_part:
-            note_use(self)
-            self._unread_write = UnreadWrite()
 
     def __len__(self) -> int:
         if not self._shape:
@@ -424,7 +419,7 @@ class _FlatIndexer:
 
     def __setitem__(self, offset: int, value: Any) -> None:
         self._tensor._write_element(self._checked(offset), value)
-        self._tensor._note_write()
+        note_write(self._tensor)
 
     def _checked(self, offset: int) -> int:
         return _position(offset, len(self), f"the flat view of {self._tensor._title()}")
@@ -442,6 +437,13 @@ def note_use(tensor: Tensor) -> None:
     """Its last write is not lost."""
     if write := tensor._unread_write:
         write.line = tensor._unread_write = None
+
+
+def note_write(tensor: Tensor) -> None:
+    """If indexing made it, warn unless it is used again."""
+    if tensor._is_part:
+        note_use(tensor)
+        tensor._unread_write = UnreadWrite()
 
 
 def reshaped(tensor: Tensor, shape: int | Iterable[int]) -> Shape:

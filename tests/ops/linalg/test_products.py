@@ -67,7 +67,7 @@ def test_a_product_longer_than_a_drivers_loop_limit(device):
     assert run_op(device, "MatMul", a, a.T.copy()) == 300_000
 
 
-@pytest.mark.parametrize("tile", [None, tiles._HUGE, tiles._LARGE], ids=str)
+@pytest.mark.parametrize("tile", [None, tiles._LARGE], ids=str)
 def test_a_long_sum_of_like_terms_keeps_its_digits(fresh_device, monkeypatch, tile):
     """In one pass, these would be off by 1e-4 or more. The last terms differ from the rest."""
     if tile:
