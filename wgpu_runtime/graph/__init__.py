@@ -23,7 +23,7 @@ from wgpu_runtime.graph.layer import (
     renamed_info,
 )
 from wgpu_runtime.graph.literals import constant_value, is_constant
-from wgpu_runtime.graph.loader import assemble, load, overriding
+from wgpu_runtime.graph.loader import assemble, load, overriding, redeclared
 from wgpu_runtime.graph.model import Model, ModelData, check_model, model_data, settled
 from wgpu_runtime.graph.nodes import (
     body_node_name,

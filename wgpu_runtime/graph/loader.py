@@ -1,15 +1,18 @@
 """`load`: from a file to a checked `Model`."""
 
+import copy
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from typing import TYPE_CHECKING, Any
 
 import onnx
 from onnx import numpy_helper
 
 from wgpu_runtime.errors import ModelError, UnsupportedError
 from wgpu_runtime.graph.bodies import without_shape
+from wgpu_runtime.graph.exporting import exported
 from wgpu_runtime.graph.hoisting import hoist_weights
 from wgpu_runtime.graph.inference import infer_types
 from wgpu_runtime.graph.inlining import inline_functions
@@ -21,10 +24,20 @@ from wgpu_runtime.graph.source import ModelSource, Origin, read_model, reread_mo
 from wgpu_runtime.graph.weights import HostWeights, Weight, open_tensor, read_sparse, values_of
 from wgpu_runtime.limits import MAX_PROTO_BYTES
 
+if TYPE_CHECKING:
+    from wgpu_runtime.graph.exporting import Exportable
 
-def load(source: ModelSource) -> Model:
-    """Read an ONNX model from a path, an hf://OWNER/NAME/FILE address, bytes or a ModelProto."""
-    proto, origin = read_model(source)
+
+def load(
+    source: "ModelSource | Exportable", *, example_inputs: Any = None, dynamic_shapes: Any = None
+) -> Model:
+    """Read an ONNX model from a path, an hf://OWNER/NAME/FILE address, bytes or a ModelProto.
+
+    It also takes an `onnx_ir.Model`, and from PyTorch an `ONNXProgram`, an `ExportedProgram`, or a
+    module with `example_inputs`: a tuple of its arguments, or a dict of them by name.
+    `dynamic_shapes` is that of `torch.onnx.export`.
+    """
+    proto, origin = read_model(*exported(source, example_inputs, dynamic_shapes))
     _check_opsets(proto, origin)
     skeleton, weights = _split(proto, origin)
     host = HostWeights(weights, functools.partial(_reread_weights, origin))
@@ -62,9 +75,26 @@ def overriding(model: Model, names: Collection[str]) -> Model:
     if data.overridable.keys().isdisjoint(names):
         return model
     rest = {name: x for name, x in data.weights.unread().items() if name not in names}
+    return _variant(data, data.skeleton, HostWeights(rest), identity=object())
+
+
+def redeclared(model: Model, change: Callable[[onnx.TensorShapeProto.Dimension], None]) -> Model:
+    """The model with `change` applied to each dimension of its inputs. It shares all uploads."""
+    data = model_data(model)
+    skeleton = copy.deepcopy(data.skeleton)
+    for value in skeleton.graph.input:
+        for dim in value.type.tensor_type.shape.dim:
+            change(dim)
+    return _variant(data, skeleton, data.weights, data.identity)
+
+
+def _variant(
+    data: ModelData, skeleton: onnx.ModelProto, weights: HostWeights, identity: object
+) -> Model:
+    """Shares the uploads of `data`'s weights, and with its identity also of folded constants."""
     keys = {name: constant.key for name, constant in data.constants().items()}
-    made = model_data(assemble(data.name, data.skeleton, HostWeights(rest)))
-    return Model(dataclasses.replace(made, weight_keys=keys))
+    made = model_data(assemble(data.name, skeleton, weights))
+    return Model(dataclasses.replace(made, identity=identity, weight_keys=keys))
 
 
 def _check_opsets(proto: onnx.ModelProto, origin: Origin) -> None:

@@ -54,9 +54,10 @@ class Origin:
         return path
 
 
-def read_model(source: ModelSource) -> tuple[onnx.ModelProto, Origin]:
+def read_model(source: ModelSource, title: str | None = None) -> tuple[onnx.ModelProto, Origin]:
+    """`title` is what messages call a ModelProto."""
     if isinstance(source, onnx.ModelProto):
-        origin = Origin("the ModelProto")
+        origin = Origin(title or "the ModelProto")
         return _checked(source, b"", origin), origin
     if isinstance(source, bytes | bytearray | memoryview):
         content, origin = bytes(source), Origin("the given bytes")
@@ -72,7 +73,7 @@ def read_model(source: ModelSource) -> tuple[onnx.ModelProto, Origin]:
     else:
         raise ModelError(
             f"A model cannot be loaded from {type(source).__name__}. Pass a path, an hf:// "
-            "address, bytes, an open file or an onnx.ModelProto."
+            "address, bytes, an open file, an onnx.ModelProto or a torch.nn.Module."
         )
     return _parse(content, origin), origin
 
@@ -198,7 +199,10 @@ def _other_format(head: bytes) -> str | None:
     if head.removeprefix(b"\xef\xbb\xbf").lstrip().lower().startswith((b"<!doctype", b"<html")):
         return "is an HTML page, not a model. Download the raw file, not the page that shows it."
     if head.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
-        return "is a PyTorch or zip file, not ONNX. Export the model with torch.onnx.export."
+        return (
+            "is a PyTorch or zip file, not ONNX. Open it with PyTorch, and pass the module to "
+            "load() with example_inputs, or export it with torch.onnx.export."
+        )
     if head[4:8] == b"ORTM":
         return "is in ONNX Runtime's .ort format, not ONNX. Load the .onnx file it was made from."
     if head[8:10] == b'{"':
