@@ -27,7 +27,9 @@ from wgpu_runtime.memory.data import TensorData
 from wgpu_runtime.memory.device import Device, default_device
 from wgpu_runtime.memory.interop import *
 from wgpu_runtime.memory.tensor import Tensor
+from wgpu_runtime.ort.patching import patch_onnxruntime
 from wgpu_runtime.ort.session import *
+from wgpu_runtime.ort.values import OrtValue
 from wgpu_runtime.profiling.comparison import compare
 from wgpu_runtime.profiling.planning import plan
 from wgpu_runtime.profiling.trace import Trace

@@ -1,4 +1,11 @@
 import concurrent.futures
+import gc
+import json
+import pickle
+import queue
+import threading
+import time
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -162,7 +169,8 @@ def test_threads_share_a_session():
 @pytest.mark.parametrize("providers", [None, [CPU], [("CUDAExecutionProvider", {}), CPU]], ids=str)
 def test_any_providers_run_on_the_device_and_say_so(wgpu_device, providers):
     session = wr.InferenceSession(MLP, None, providers)
-    session.set_providers([CPU], [{}])
+    session.set_providers([CPU], [{"arena_extend_strategy": "kSameAsRequested", "device_id": 0}])
+    session.disable_fallback()
     before = wgpu_device.stats.dispatches
     session.run(None, {"x": X})
     assert wgpu_device.stats.dispatches > before and wgpu_device.summary in repr(session)
@@ -226,11 +234,80 @@ def test_options_of_either_package_are_honoured(module, wgpu_device, recwarn):
     run_options.terminate = True
     with pytest.raises(wr.InputError, match="terminate"):
         session.run(None, {"x": X}, run_options)
-    for name, value in (("enable_profiling", True), ("optimized_model_filepath", "fast.onnx")):
-        options = module.SessionOptions()
-        setattr(options, name, value)
-        with pytest.raises(wr.UnsupportedError, match=name):
-            wr.InferenceSession(MLP, options)
+    options.optimized_model_filepath = "fast.onnx"
+    with pytest.raises(wr.UnsupportedError, match="optimized_model_filepath"):
+        wr.InferenceSession(MLP, options)
+
+
+def profiled(tmp_path):
+    options = wr.SessionOptions(enable_profiling=True, profile_file_prefix=str(tmp_path / "p"))
+    return wr.InferenceSession(MLP, options)
+
+
+def test_a_profile_has_each_run_and_each_layers_time(tmp_path):
+    session, layers = profiled(tmp_path), wr.Worker(mlp()).trace({"x": X}).layers
+    assert_same(session.run(None, {"x": X})[0], mlp_output(X))
+    session.run_with_ort_values(None, {"x": wr.OrtValue.ortvalue_from_numpy(X)})
+    assert 0 < session.get_profiling_start_time_ns() < time.time_ns()
+    path = Path(session.end_profiling())
+    session.run(None, {"x": X})
+    assert session.end_profiling() == wr.InferenceSession(MLP).end_profiling() == ""
+    assert list(tmp_path.iterdir()) == [path] and path.match("p_*.json")
+    events = json.loads(path.read_text())
+    spans = [event["name"] for event in events if event["cat"] == "Session"]
+    assert spans == ["session_initialization", "model_run", "model_run"]
+    nodes = [event for event in events if event["cat"] == "Node"]
+    timed = [(f"{x.name}_kernel_time", x.op_type) for x in layers if x.seconds is not None]
+    assert [(x["name"], x["args"]["op_name"]) for x in nodes] == 2 * timed
+    assert not timed or sum(x["dur"] for x in nodes) > 0
+
+
+def test_a_profile_that_is_not_ended_is_written_with_the_sessions_end(tmp_path):
+    profiled(tmp_path).run(None, {"x": X})
+    gc.collect()
+    (path,) = tmp_path.iterdir()
+    assert "model_run" in path.read_text()
+
+
+def test_run_async_calls_back_with_outputs_or_an_error():
+    session, calls = wr.InferenceSession(MLP), queue.Queue()
+
+    def callback(*arguments):
+        calls.put((threading.current_thread(), *arguments))
+
+    session.run_async(["y"], {"x": X}, callback, "mine")
+    thread, (y,), user_data, error = calls.get(timeout=60)
+    assert_same(y, mlp_output(X))
+    assert (user_data, error) == ("mine", "") and thread is not threading.current_thread()
+    session.run_async(None, {"x": X[:, :5]}, callback, None)
+    _, outputs, _, error = calls.get(timeout=60)
+    assert outputs == [] and "has shape (3, 5)" in error
+    with pytest.raises(ValueError, match="'x' is missing"):
+        session.run_async(None, {}, callback, None)
+
+
+class Picklable(wr.InferenceSession):
+    """As insightface's subclass."""
+
+    def __init__(self, path, **options):
+        super().__init__(path, **options)
+        self._model = self._lock = self._options = "its own"
+
+    def __getstate__(self):
+        return self._model_path
+
+    def __setstate__(self, path):
+        self.__init__(path, an_argument_of_the_package=1)
+
+
+def test_a_subclass_has_the_private_members_that_packages_use(tmp_path):
+    onnx.save(mlp_proto(), tmp_path / "m.onnx")
+    session = pickle.loads(pickle.dumps(Picklable(tmp_path / "m.onnx")))
+    assert_same(session.run(None, {"x": X})[0], mlp_output(X))
+    assert (session._model_path, session._model_bytes) == (str(tmp_path / "m.onnx"), None)
+    assert (session._providers, session._provider_options) == ([WEBGPU], {WEBGPU: {}})
+    session.get_inputs()[0].shape[0] = "None"
+    assert session._inputs_meta[0].shape == session.get_inputs()[0].shape == ["rows", WIDTH]
 
 
 @pytest.mark.parametrize("by, key", [("name", "rows"), ("denotation", "DATA_BATCH")])
@@ -261,7 +338,8 @@ def test_a_dimension_override_fixes_the_shape(by, key):
         (lambda: wr.InferenceSession(MLP, providers=CPU), "list of names"),
         (lambda: wr.InferenceSession(MLP, providers=[3]), "must be a name"),
         (lambda: wr.InferenceSession(MLP, None, [CPU], [{}, {}]), "a dict for each"),
-        (lambda: wr.InferenceSession(MLP).io_binding(), "take_output"),
+        (lambda: wr.InferenceSession(MLP).get_tuning_results(), "Session.get_tuning_results"),
+        (lambda: wr.RunOptions().add_active_adapter(None), "add_active_adapter"),
         (lambda: wr.InferenceSession(MLP).run("y", {"x": X}), "list or None"),
         (lambda: wr.InferenceSession(MLP).run(["z"], {"x": X}), "'z'"),
         (lambda: wr.InferenceSession(MLP).run(None, X), "dict by input name"),

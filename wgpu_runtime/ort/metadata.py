@@ -17,6 +17,10 @@ class NodeArg:
     #: Empty for a scalar, and also where the rank is unknown.
     shape: list[Dimension]
 
+    def copy(self) -> "NodeArg":
+        """Packages write into the shape that they are given."""
+        return NodeArg(self.name, self.type, list(self.shape))
+
 
 @dataclass(frozen=True)
 class ModelMetadata:
@@ -85,12 +89,12 @@ def _type_text(declared: onnx.TypeProto) -> str:
             return f"optional({_type_text(declared.optional_type.elem_type)})"
         case "map_type":
             entry = declared.map_type
-            return f"map({_element_text(entry.key_type)},{_type_text(entry.value_type)})"
+            return f"map({element_text(entry.key_type)},{_type_text(entry.value_type)})"
         case "sparse_tensor_type":
-            return f"sparse_tensor({_element_text(declared.sparse_tensor_type.elem_type)})"
-    return f"tensor({_element_text(declared.tensor_type.elem_type)})"
+            return f"sparse_tensor({element_text(declared.sparse_tensor_type.elem_type)})"
+    return f"tensor({element_text(declared.tensor_type.elem_type)})"
 
 
-def _element_text(element: int) -> str:
+def element_text(element: int) -> str:
     known = element in onnx.TensorProto.DataType.values()
     return onnx.TensorProto.DataType.Name(element if known else 0).lower()

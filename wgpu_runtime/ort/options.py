@@ -5,17 +5,23 @@ honoured or refused.
 """
 
 import enum
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
+
+import onnx
 
 from wgpu_runtime.callers import warn
 from wgpu_runtime.errors import InputError, UnsupportedError
 from wgpu_runtime.memory import as_count
+from wgpu_runtime.ort.errors import Subset
 
 _NO_FALLBACK = "session.disable_cpu_ep_fallback"
 #: Prefixes of the config keys that only tune ONNX Runtime, and so can be ignored.
 _HINTS = (
     "disable_synchronize_execution_providers",
+    "ep.cuda",
+    "ep.dynamic.",
     "gpu_graph_id",
     "memory.",
     "mlas.",
@@ -24,17 +30,40 @@ _HINTS = (
     "session.disable_aot_function_inlining",
     "session.disable_double_qdq_remover",
     "session.disable_prepacking",
+    "session.disable_qdq_",
     "session.disable_quant_qdq",
     "session.dynamic_block_base",
+    "session.enable_cpu_mem_arena",
+    "session.enable_dq_matmulnbits_fusion",
+    "session.enable_mem_pattern",
+    "session.enable_quant_qdq_cleanup",
+    "session.execution_mode",
+    "session.external_data_loader.",
     "session.force_spinning_stop",
+    "session.graph_optimizations_loop_level",
     "session.inter_op",
     "session.intra_op",
     "session.load_model_format",
-    "session.qdqisint8allowed",
+    "session.log_",
+    "session.prepack.",
+    "session.qdq",
     "session.set_denormal_as_zero",  # WGSL lets every GPU do so.
-    "session.use_device_allocator_for_initializers",
-    "session.use_env_allocators",
+    "session.strict_",
+    "session.use_",
     "session.x64quantprecision",
+)
+#: The same for the keys of provider options.
+_PROVIDER_HINTS = (
+    "arena_",
+    "cudnn_",
+    "do_copy_in_default_stream",
+    "enable_cuda_graph",
+    "gpu_mem_limit",
+    "nv_profile_",
+    "trt_",
+    "tunable_op_",
+    "use_arena",
+    "use_tf32",
 )
 
 
@@ -55,8 +84,16 @@ class ExecutionMode(enum.IntEnum):
     ORT_PARALLEL = 1
 
 
+class ExecutionOrder(enum.IntEnum):
+    """Each gives the same run here."""
+
+    DEFAULT = 0
+    PRIORITY_BASED = 1
+    MEMORY_EFFICIENT = 2
+
+
 @dataclass(slots=True, kw_only=True)
-class SessionOptions:
+class SessionOptions(Subset):
     """As in ONNX Runtime. A session reads them when it is made."""
 
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
@@ -75,6 +112,7 @@ class SessionOptions:
     #: Every kernel is deterministic anyway.
     use_deterministic_compute: bool = False
     use_per_session_threads: bool = True
+    execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
     _config: dict[str, str] = field(default_factory=dict, init=False, repr=False)
     #: Dimension overrides, by ("dim_param" or "denotation", the text to match).
     _dimensions: dict[tuple[str, str], int] = field(default_factory=dict, init=False, repr=False)
@@ -107,7 +145,7 @@ class SessionOptions:
 
 
 @dataclass(slots=True, kw_only=True)
-class RunOptions:
+class RunOptions(Subset):
     """As in ONNX Runtime. `terminate` stops a run from starting, but not one that is under way."""
 
     log_severity_level: int = -1
@@ -161,11 +199,6 @@ def worker_options(options: Any) -> dict[str, Any]:
             "operator libraries or config entries that were added to it, so any such are left "
             "out. Use wgpu_runtime.SessionOptions to have them honoured or refused."
         )
-    if options.enable_profiling:
-        raise UnsupportedError(
-            "enable_profiling is not supported. For each layer's time, use "
-            'Worker(model).trace(inputs) or "wgpu-runtime trace".'
-        )
     if options.optimized_model_filepath:
         raise UnsupportedError(
             "optimized_model_filepath is not supported, since the optimised graph is not ONNX. "
@@ -197,3 +230,47 @@ def check_run_options(options: Any, has_replaceable_weights: bool) -> None:
         )
     if options.terminate:
         raise InputError("The run did not start, since run_options.terminate is set. Clear it.")
+
+
+def check_providers(providers: Any, options: Any) -> None:
+    """Warn of the provider options that do more than tune ONNX Runtime."""
+    is_list = isinstance(providers, list | tuple) and isinstance(options, list | tuple)
+    if not is_list or len(options) not in (0, len(providers)):
+        raise InputError(
+            "providers must be a list of names, and provider_options None or a list with a dict "
+            "for each."
+        )
+    keys: list[str] = []
+    for index, provider in enumerate(providers):
+        match provider, options[index] if options else {}:
+            case (str(), Mapping() as given) | ((str(), Mapping() as given), Mapping()):
+                keys += (repr(key) for key in given if not _is_provider_hint(key, given[key]))
+            case _:
+                raise InputError(
+                    f"The provider {provider!r} must be a name or a (name, dict) pair, and its "
+                    "options a dict."
+                )
+    if keys:
+        warn(
+            f"The provider options {', '.join(keys)} have no effect: the session runs on the "
+            "default WebGPU device. WGPU_RUNTIME_ADAPTER chooses that."
+        )
+
+
+def _is_provider_hint(key: object, value: object) -> bool:
+    return str(key).startswith(_PROVIDER_HINTS) or (key, str(value)) == ("device_id", "0")
+
+
+def fix_dimension(
+    overrides: Mapping[tuple[str, str], int], dim: onnx.TensorShapeProto.Dimension
+) -> None:
+    by_denotation = overrides.get(("denotation", dim.denotation.lower()))
+    for length in (by_denotation, overrides.get(("dim_param", dim.dim_param))):
+        if length is None:
+            continue
+        if dim.HasField("dim_value") and dim.dim_value >= 0 and dim.dim_value != length:
+            raise InputError(
+                f"A dimension of length {dim.dim_value} cannot be overridden with {length}. Leave "
+                "that override out."
+            )
+        dim.dim_value = length

@@ -1,19 +1,19 @@
 """ONNX Runtime's interface over a worker: `import wgpu_runtime as ort`."""
 
-import copy
-import threading
+import functools
+import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NoReturn
 
-import numpy as np
-import onnx
-
 from wgpu_runtime.callers import warn
-from wgpu_runtime.errors import InputError, NotPicklableError, UnsupportedError
+from wgpu_runtime.errors import InputError, ModelError, NotPicklableError, UnsupportedError
 from wgpu_runtime.gpu import NoAdapterError, list_adapters
-from wgpu_runtime.graph import Model, ModelSource, assemble, load, model_data, settled
-from wgpu_runtime.memory import Tensor, default_device, gpu_of
+from wgpu_runtime.graph import Model, ModelSource, load, model_data, redeclared, settled
+from wgpu_runtime.memory import default_device, gpu_of
+from wgpu_runtime.ort.binding import IOBinding
+from wgpu_runtime.ort.errors import NoSuchFile, Subset
 from wgpu_runtime.ort.metadata import (
     ModelMetadata,
     NodeArg,
@@ -26,10 +26,14 @@ from wgpu_runtime.ort.options import (
     GraphOptimizationLevel,
     RunOptions,
     SessionOptions,
-    check_run_options,
+    check_providers,
+    fix_dimension,
     worker_options,
 )
-from wgpu_runtime.runtime import Worker, latest_run
+from wgpu_runtime.ort.profile import Profile
+from wgpu_runtime.ort.runner import CPU, WEBGPU, Runner
+from wgpu_runtime.ort.values import OrtValue
+from wgpu_runtime.runtime import check_present
 
 __all__ = [
     "ExecutionMode",
@@ -42,15 +46,17 @@ __all__ = [
     "set_default_logger_severity",
 ]
 
-_WEBGPU, _CPU = "WebGpuExecutionProvider", "CPUExecutionProvider"
+PACKAGE_NAME = "wgpu-runtime"
 
 _Providers = Sequence[str | tuple[str, Mapping[Any, Any]]]
-_Dimension = onnx.TensorShapeProto.Dimension
+
+#: For `run_async`. It starts threads only when it is given work.
+_threads = ThreadPoolExecutor(thread_name_prefix="InferenceSession")
 
 
 def get_available_providers() -> list[str]:
     """WebGPU's, if there is an adapter, and the CPU's. It opens no device."""
-    return [_WEBGPU, _CPU] if list_adapters() else [_CPU]
+    return [WEBGPU, CPU] if list_adapters() else [CPU]
 
 
 def get_device() -> str:
@@ -65,11 +71,10 @@ def set_default_logger_severity(level: int) -> None:
     """There is no log to quieten: the runtime speaks through Python's warnings and errors."""
 
 
-class InferenceSession:
+class InferenceSession(Subset):
     """Runs a model on the default device, whichever `providers` are named.
 
-    `path_or_bytes` is a Model or anything that `load` takes. `run` may be called from several
-    threads.
+    `path_or_bytes` is a Model or anything that `load` takes. Several threads may run it at once.
     """
 
     def __init__(
@@ -82,24 +87,32 @@ class InferenceSession:
         enable_fallback: bool = True,
         disabled_optimizers: Any = None,
         read_config_from_model: bool = False,
+        **ignored: Any,  # As in ONNX Runtime. Packages pass their own arguments through.
     ) -> None:
-        self._options = SessionOptions() if sess_options is None else sess_options
-        self._worker_options = worker_options(self._options)
-        self.set_providers(providers, provider_options)
+        source, options = path_or_bytes, SessionOptions() if sess_options is None else sess_options
+        arguments = worker_options(options)
+        check_providers(providers or [], provider_options or [])
         if read_config_from_model:
             raise UnsupportedError(
                 "read_config_from_model is not supported. Set those options in a SessionOptions."
             )
         if disabled_optimizers:
-            self._worker_options["optimize"] = False  # Ours do not map to ONNX Runtime's names.
-        source = path_or_bytes
-        model = settled(source) if isinstance(source, Model) else load(source)
-        if overrides := getattr(self._options, "_dimensions", None):
-            model = _redeclared(model, lambda dim: _fix(dim, overrides))
-        self._model = model
-        self._worker = Worker(model, **self._worker_options)
-        self._lenient_worker: Worker | None = None
-        self._lock = threading.Lock()
+            arguments["optimize"] = False  # Ours do not map to ONNX Runtime's names.
+        profile = Profile(options.profile_file_prefix if options.enable_profiling else None)
+        with profile.span("session_initialization"):
+            self._sess = Runner(_model_of(source, options), arguments, profile)
+        # Packages read these private members of ONNX Runtime's class, and subclasses avoid them.
+        self._sess_options = options
+        self._model_path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+        self._model_bytes = source if isinstance(source, bytes) else None
+        self._providers = self._sess.providers()
+        self._provider_options: dict[str, dict[str, str]] = {x: {} for x in self._providers}
+        model = self._sess.model
+        self._inputs_meta = [describe_input(info) for info in model.inputs]
+        self._outputs_meta = [describe_output(model, info) for info in model.outputs]
+        self._model_meta = model_metadata(model)
+        if is_patched() and (device := self._sess.device):
+            _announce(device.summary, gpu_of(device).adapter.kind)
 
     def run(
         self,
@@ -108,47 +121,78 @@ class InferenceSession:
         run_options: Any = None,
     ) -> list[Any]:
         """The named outputs as a list of arrays, or all of them if no name is given."""
-        model = self._model
-        if run_options is not None:
-            check_run_options(run_options, bool(model_data(model).overridable))
-        if not isinstance(input_feed, Mapping):
-            raise InputError(
-                f"input_feed must be a dict by input name, not {type(input_feed).__name__}. Call "
-                "run(None, {name: array})."
-            )
-        if output_names is not None and not isinstance(output_names, list | tuple):
-            raise InputError(f"output_names is {output_names!r}, but it must be a list or None.")
-        feeds = {name: value for name, value in input_feed.items() if value is not None}
-        results = self._worker_for(feeds).run(feeds, output_names or None)
-        return [results[name] for name in output_names or model.outputs]
+        names, feeds = self._sess.accept(output_names, input_feed, run_options)
+        results = self._sess.run(names, feeds)
+        return [results[name] for name in names]
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: Any = None,
+    ) -> None:
+        """Return at once. A thread calls `callback(outputs, user_data, error message or "")`."""
+        names, feeds = self._sess.accept(output_names, input_feed, run_options)
+        check_present(self._sess.model, self._sess.model.inputs, feeds)
+
+        def work() -> None:
+            try:
+                results = self._sess.run(names, feeds)
+            except Exception as error:
+                callback([], user_data, f"{type(error).__name__}: {error}")
+            else:
+                callback([results[name] for name in names], user_data, "")
+
+        # Asking for the result there logs an exception of the callback, which would be lost.
+        _threads.submit(work).add_done_callback(Future.result)
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: Any = None,
+    ) -> list[OrtValue]:
+        """Like `run`, but each output stays on the device until it is read."""
+        names, feeds = self._sess.accept(output_names, input_dict_ort_values, run_options)
+        results = self._sess.execute(feeds, dict.fromkeys(names, "cpu"))
+        return [results[name] for name in names]
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: Any = None) -> None:
+        """Run on the bound inputs and fill the bound outputs. It waits for the device."""
+        if not isinstance(iobinding, IOBinding) or iobinding._runner is not self._sess:
+            raise InputError("That is no binding of this session. Get one from its io_binding().")
+        iobinding._run(run_options)
 
     def get_inputs(self) -> list[NodeArg]:
         """Each has `name`, `shape`, and a `type` such as "tensor(float)"."""
-        return [describe_input(info) for info in self._model.inputs]
+        return [arg.copy() for arg in self._inputs_meta]
 
     def get_outputs(self) -> list[NodeArg]:
-        return [describe_output(self._model, info) for info in self._model.outputs]
+        return [arg.copy() for arg in self._outputs_meta]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """As in ONNX Runtime, none for a file so old that it had to list all its weights."""
-        data = model_data(self._model)
+        data = model_data(self._sess.model)
         listed = data.overridable.values() if data.skeleton.ir_version >= 4 else ()
         return list(map(describe_input, listed))
 
     def get_modelmeta(self) -> ModelMetadata:
-        return model_metadata(self._model)
+        return model_metadata(self._sess.model)
 
     def get_session_options(self) -> Any:
-        return self._options
+        return self._sess_options
 
     def get_providers(self) -> list[str]:
         """Where the layers really run. The CPU is listed only if some run there."""
-        if latest_run(self._worker.storage).prepared.device is None:
-            return [_CPU]
-        return [_WEBGPU, _CPU] if self._worker.host_layers else [_WEBGPU]
+        return self._sess.providers()
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        return {provider: {} for provider in self.get_providers()}
+        return {provider: {} for provider in self._sess.providers()}
 
     def set_providers(
         self,
@@ -156,97 +200,54 @@ class InferenceSession:
         provider_options: Sequence[Mapping[Any, Any]] | None = None,
     ) -> None:
         """Validate the arguments and warn of provider options. The device does not change."""
-        if keys := _provider_option_keys(providers or [], provider_options or []):
-            warn(
-                f"The provider options {', '.join(keys)} have no effect: the session runs on the "
-                "default WebGPU device. WGPU_RUNTIME_ADAPTER chooses that."
-            )
+        check_providers(providers or [], provider_options or [])
 
-    def io_binding(self) -> NoReturn:
-        raise UnsupportedError(
-            "I/O binding is not supported. To keep tensors on the GPU, use Worker.execute and "
-            "take_output."
-        )
+    def enable_fallback(self) -> None:
+        """No effect: a run that fails is never tried again on another provider."""
 
-    def __reduce__(self) -> NoReturn:
+    def disable_fallback(self) -> None:
+        """No effect, as `enable_fallback`."""
+
+    def end_profiling(self) -> str:
+        """Write the profile of `enable_profiling`, and return its path. "" if there is none."""
+        return self._sess.profile.end()
+
+    def get_profiling_start_time_ns(self) -> int:
+        return self._sess.profile.start_time_ns
+
+    def __getstate__(self) -> NoReturn:
+        # Not in __reduce__, since subclasses make themselves picklable by overriding this.
         raise NotPicklableError(
             "An InferenceSession holds GPU memory, so it cannot be pickled or copied. Pickle the "
             "Model from wgpu_runtime.load, and make a session where it is to run."
         )
 
     def __repr__(self) -> str:
-        return f"InferenceSession({self._worker!r})"
-
-    def _worker_for(self, feeds: Mapping[str, Any]) -> Worker:
-        """The worker for these feeds: a lenient one if a named dimension has two lengths.
-
-        ONNX Runtime allows that, and some exported models need it.
-        """
-        if _names_agree(self._model, feeds):
-            return self._worker
-        with self._lock:
-            if self._lenient_worker is None:
-                model = _redeclared(self._model, lambda dim: dim.ClearField("dim_param"))
-                device = latest_run(self._worker.storage).prepared.device
-                self._lenient_worker = Worker(model, device=device, **self._worker_options)
-            return self._lenient_worker
+        return f"InferenceSession({self._sess.worker!r})"
 
 
-def _provider_option_keys(providers: Any, options: Any) -> list[str]:
-    is_list = isinstance(providers, list | tuple) and isinstance(options, list | tuple)
-    if not is_list or len(options) not in (0, len(providers)):
-        raise InputError(
-            "providers must be a list of names, and provider_options None or a list with a dict "
-            "for each."
+def is_patched() -> bool:
+    """Whether `import onnxruntime` gives this runtime."""
+    return getattr(sys.modules.get("onnxruntime"), "package_name", "") == PACKAGE_NAME
+
+
+def _model_of(source: ModelSource | Model, options: Any) -> Model:
+    try:
+        model = settled(source) if isinstance(source, Model) else load(source)
+    except ModelError as error:
+        if isinstance(error.__cause__, FileNotFoundError):
+            raise NoSuchFile(*error.args) from error.__cause__
+        raise
+    overrides = getattr(options, "_dimensions", None)
+    return redeclared(model, functools.partial(fix_dimension, overrides)) if overrides else model
+
+
+@functools.cache
+def _announce(adapter: str, kind: str) -> None:
+    """Once for each adapter, since the package that made the session does not know of it."""
+    print(f"wgpu-runtime: onnxruntime's sessions run on {adapter}.", file=sys.stderr)
+    if kind == "software":
+        warn(
+            "The WebGPU adapter is a software one, which is slower than ONNX Runtime on the CPU. "
+            "Install your GPU's driver, or leave out patch_onnxruntime()."
         )
-    keys: list[str] = []
-    for index, provider in enumerate(providers):
-        match provider, options[index] if options else {}:
-            case (str(), Mapping() as given) | ((str(), Mapping() as given), Mapping()):
-                keys += map(repr, given)
-            case _:
-                raise InputError(
-                    f"The provider {provider!r} must be a name or a (name, dict) pair, and its "
-                    "options a dict."
-                )
-    return keys
-
-
-def _names_agree(model: Model, feeds: Mapping[str, Any]) -> bool:
-    lengths: dict[str, int] = {}
-    for info in model_data(model).direct_inputs:
-        if info.shape and info in feeds:
-            value = feeds[info]
-            try:
-                shape = value.shape if isinstance(value, np.ndarray | Tensor) else np.shape(value)
-            except (TypeError, ValueError):
-                continue  # The worker says what is wrong with it.
-            for name, length in zip(info.shape, shape, strict=False):
-                if isinstance(name, str) and lengths.setdefault(name, length) != length:
-                    return False
-    return True
-
-
-def _fix(dim: _Dimension, overrides: Mapping[tuple[str, str], int]) -> None:
-    by_denotation = overrides.get(("denotation", dim.denotation.lower()))
-    for length in (by_denotation, overrides.get(("dim_param", dim.dim_param))):
-        if length is None:
-            continue
-        if dim.HasField("dim_value") and dim.dim_value >= 0 and dim.dim_value != length:
-            raise InputError(
-                f"A dimension of length {dim.dim_value} cannot be overridden with {length}. Leave "
-                "that override out."
-            )
-        dim.dim_value = length
-
-
-def _redeclared(model: Model, change: Callable[[_Dimension], None]) -> Model:
-    """A model with the same graph and weights, with `change` applied to each input dimension."""
-    data = model_data(model)
-    skeleton = copy.deepcopy(data.skeleton)
-    for value in skeleton.graph.input:
-        for dim in value.type.tensor_type.shape.dim:
-            change(dim)
-    redeclared = model_data(assemble(data.name, skeleton, data.weights))
-    # With one identity, their workers share the uploaded weights.
-    return Model(replace(redeclared, identity=data.identity))

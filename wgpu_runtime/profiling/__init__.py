@@ -4,6 +4,7 @@ from wgpu_runtime.profiling import trace_json, tuner
 from wgpu_runtime.profiling.comparison import Comparison, Difference, verdict_of
 from wgpu_runtime.profiling.diff import Diff, DiffRow
 from wgpu_runtime.profiling.digests import digest, is_numeric, statistics
+from wgpu_runtime.profiling.journal import Journal
 from wgpu_runtime.profiling.lifetimes import title_of
 from wgpu_runtime.profiling.modules import totals_by_name
 from wgpu_runtime.profiling.planning import known_layouts, plan

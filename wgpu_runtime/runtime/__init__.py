@@ -1,7 +1,9 @@
 """Runs programs: `Worker`, `ModelStorage`, record and replay."""
 
 from wgpu_runtime.runtime.inputs import (
+    DimensionConflictError,
     check_input,
+    check_present,
     check_shape,
     check_together,
     declared_input,

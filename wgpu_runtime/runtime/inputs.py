@@ -22,6 +22,10 @@ from wgpu_runtime.graph import (
 from wgpu_runtime.memory import Tensor, as_array, as_shape, convert, is_python_data
 
 
+class DimensionConflictError(InputError):
+    """Two inputs give one named dimension different lengths."""
+
+
 def named_inputs(model: Model, inputs: Any) -> Mapping[str, Any]:
     """A model with one input also takes the value alone."""
     if isinstance(inputs, Mapping):
@@ -146,20 +150,24 @@ def as_names(given: Sequence[str], argument: str) -> list[str]:
     return list(dict.fromkeys(str(name) for name in names))
 
 
-def check_together(model: Model, needed: Collection[str], values: Mapping[str, Any]) -> None:
-    """All needed inputs are there, and they agree on each named dimension."""
-    absent = [name for name in needed if name not in values]
+def check_present(model: Model, needed: Collection[str], given: Collection[str]) -> None:
+    absent = [name for name in needed if name not in given]
     if missing := [repr(str(x)) for x in absent if not is_optional_type(declared_input(model, x))]:
         subject = (
             f"input {missing[0]} is" if len(missing) == 1 else f"inputs {', '.join(missing)} are"
         )
         raise InputError(f"The {subject} missing. {_takes(model)}")
+
+
+def check_together(model: Model, needed: Collection[str], values: Mapping[str, Any]) -> None:
+    """All needed inputs are there, and they agree on each named dimension."""
+    check_present(model, needed, values)
     seen: dict[str, tuple[int, str]] = {}
     for info in model_data(model).direct_inputs:
         if info in values and info.shape is not None:
             for label, dim in zip(info.shape, values[info].shape, strict=True):
                 if isinstance(label, str) and seen.setdefault(label, (dim, info.name))[0] != dim:
-                    raise InputError(
+                    raise DimensionConflictError(
                         f"The dimension {label!r} is {dim} in the input {info.name!r}, but "
                         f"{seen[label][0]} in {seen[label][1]!r}. Give them the same length."
                     )

@@ -76,6 +76,9 @@ class RunCounter:
         self._words = np.array([count, secrets.randbits(32)], UINT32)
         self._memory: Allocation | None = None
 
+    def set_seed(self, seed: int) -> None:
+        self._words[1] = seed % 2**32
+
     def copy(self) -> "RunCounter":
         """One that gives the same random numbers from here on."""
         twin = RunCounter()
