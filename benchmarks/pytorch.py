@@ -73,6 +73,36 @@ def test_inputs_have_their_parameters_names_and_the_open_dimensions() -> None:
     assert_agrees(model, module, x=torch.randn(7, 4), bias=torch.randn(3))
 
 
+class Difference(nn.Module):
+    def forward(self, a: torch.Tensor, b: torch.Tensor) -> dict[str, torch.Tensor]:
+        return {"difference": a - 2 * b, "sum": a + b, "b": -b}
+
+
+@pytest.mark.parametrize("examples", [(X, X), {"b": X, "a": X}], ids=type)
+def test_one_example_serves_two_inputs_and_keys_name_the_outputs(examples: Any) -> None:
+    model = wr.load(module := Difference().eval(), example_inputs=examples)
+    assert model.inputs == ("a", "b") and model.outputs[:2] == ("difference", "sum")
+    assert_agrees(model, module, X, X.exp())
+
+
+def test_arrays_in_a_list() -> None:
+    module = Function(lambda x: x[0] - x[1])
+    model = wr.load(module, example_inputs=([X.numpy(), X.numpy()],))
+    np.testing.assert_array_equal(model(X, 2 * X).numpy(), -X)
+
+
+def test_a_buffer_that_changes_is_warned_of() -> None:
+    module = Function(lambda x: x + module.calls.add_(1))
+    module.register_buffer("calls", torch.zeros(1))
+    with pytest.warns(UserWarning, match=r"changes its buffers \(calls\)"):
+        wr.load(module, example_inputs=X)
+
+
+def test_module_names_reach_the_trace() -> None:
+    trace = wr.Worker(wr.load(Net().eval(), example_inputs=X)).trace(X)
+    assert {"stem", "head"} <= {row.name.partition(".")[0] for row in trace.modules}
+
+
 def test_the_exporters_own_objects() -> None:
     module = Net().eval()
     program = torch.export.export(module, (X,), dynamic_shapes=({0: torch.export.Dim("n")},))
@@ -146,6 +176,8 @@ def test_architectures_at_other_shapes_than_the_examples(name: str) -> None:
     make, inputs = ARCHITECTURES[name]
     module, axes = make().eval(), {0: "batch"} | ({1: "length"} if inputs is tokens else {})
     model = wr.load(module, example_inputs=(inputs(2, 6),), dynamic_shapes=(axes,))
+    if isinstance(module, transformers.PreTrainedModel):
+        assert model.outputs[0] == "last_hidden_state"
     assert_agrees(model, module, inputs(3, 9 if inputs is tokens else 6))
 
 

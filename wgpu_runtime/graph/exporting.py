@@ -1,7 +1,9 @@
 """Turns the objects of PyTorch and onnx-ir into a ModelProto, through their own exporters."""
 
 import contextlib
+import inspect
 import sys
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -49,14 +51,14 @@ def exported(source: Any, examples: Any, dynamic_shapes: Any) -> tuple[Any, str 
                 "load(module, example_inputs=(x,))."
             )
         with _in_eval_mode(source):
-            source = _export(source, examples, dynamic_shapes)
+            source = _export(source, *_arguments(source, examples), dynamic_shapes)
     elif examples is not None or dynamic_shapes is not None:
         raise InputError(
             f"example_inputs and dynamic_shapes are for a torch.nn.Module, not for {title}. Leave "
             "them out, or wrap a function in a module."
         )
     elif _is_a(source, "torch.export", "ExportedProgram"):
-        source = _export(source, (), None)
+        source = _export(source, (), {}, None)
     if _is_a(source, "torch.onnx", "ONNXProgram"):
         source = source.model
     return (_serialized(source), title) if _is_a(source, "onnx_ir", "Model") else (source, None)
@@ -83,19 +85,32 @@ def _in_eval_mode(module: "torch.nn.Module") -> Iterator[None]:
             inner.training = mode
 
 
-def _export(source: Any, examples: Any, dynamic_shapes: Any) -> "torch.onnx.ONNXProgram":
+def _arguments(module: "torch.nn.Module", examples: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Positional and named, with a copy of each tensor: the exporter merges inputs that are one."""
     import torch
+    from torch.utils._pytree import tree_map
 
-    def for_torch(x: Any) -> Any:
-        return torch.from_numpy(np.array(x)) if isinstance(x, np.ndarray | Tensor) else x
+    def copied(x: Any) -> Any:
+        if isinstance(x, np.ndarray | Tensor):
+            return torch.from_numpy(np.array(x))
+        return x.detach().clone() if isinstance(x, torch.Tensor) else x
 
     if isinstance(examples, Mapping):
-        args, kwargs = (), {name: for_torch(x) for name, x in examples.items()}
-    else:
-        given = examples if isinstance(examples, tuple | list) else (examples,)
-        args, kwargs = tuple(map(for_torch, given)), {}
+        # In the order of `forward`, so that the model takes positional inputs as the module does.
+        order = inspect.signature(module.forward).parameters
+        kwargs = {name: examples[name] for name in order if name in examples} | dict(examples)
+        return (), tree_map(copied, kwargs)
+    args = tuple(examples) if isinstance(examples, tuple | list) else (examples,)
+    return tree_map(copied, args), {}
+
+
+def _export(
+    source: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
+) -> "torch.onnx.ONNXProgram":
+    import torch
+
     try:
-        return torch.onnx.export(
+        program = torch.onnx.export(
             source, args, kwargs=kwargs, dynamic_shapes=dynamic_shapes, dynamo=True, verbose=False
         )
     except Exception as error:
@@ -108,6 +123,27 @@ def _export(source: Any, examples: Any, dynamic_shapes: Any) -> "torch.onnx.ONNX
             f"PyTorch could not export {type(source).__name__}. {kind}: {summary}\n"
             + _REMEDIES.get(kind, _USUAL_REMEDY)
         ) from error
+    if changed := program.exported_program.graph_signature.buffers_to_mutate.values():
+        warn(
+            f"{type(source).__name__} changes its buffers ({', '.join(changed)}), but each run of "
+            "the model starts from their present values. Make them inputs and outputs of forward, "
+            "and pass those to Worker as state."
+        )
+    _name_outputs(program)
+    return program
+
+
+def _name_outputs(program: "torch.onnx.ONNXProgram") -> None:
+    """After the keys of a returned dict of tensors. The exporter names them after operators."""
+    import onnx_ir
+
+    graph, tree = program.model.graph, program.exported_program.call_spec.out_spec
+    is_flat = tree.num_nodes - 1 == tree.num_leaves == len(graph.outputs)
+    if is_flat and issubclass(tree.type, dict) and tree.type is not defaultdict:
+        taken = onnx_ir.convenience.create_value_mapping(graph)
+        for key, output in zip(tree.context, graph.outputs, strict=True):
+            if isinstance(key, str) and key and key not in taken:
+                output.name = key
 
 
 def _serialized(model: "onnx_ir.Model") -> onnx.ModelProto:
