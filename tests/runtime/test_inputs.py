@@ -54,3 +54,8 @@ def test_a_dummy_cache_need_not_agree_with_the_other_inputs(device):
         for cached, past in ((False, noise(1, 0)), (False, noise(1, 1)), (True, noise(2, 4))):
             inputs = {"x": noise(2, 3), "past": past, "cached": np.array(cached)}
             assert_same(worker.run(inputs)["y"], oracle(proto, inputs)[0])
+
+
+def test_the_result_of_a_call_shows_the_outputs_plain_name():
+    model = wr.load(build([node("Neg", "x", "y")], {"x": np.ones(2, np.float32)}))
+    assert repr(model([1.0, 2.0])) == "Tensor('y' float32[2], gpu)"

@@ -325,7 +325,7 @@ class Tensor(ArrayOperators):
         return self._data is not None and self._data.in_use
 
     def _title(self) -> str:
-        return (f"{self._name!r} " if self._name else "") + f"{self._dtype}{list(self._shape)}"
+        return (f"{str(self._name)!r} " if self._name else "") + f"{self._dtype}{list(self._shape)}"
 
     def _lives_on(self, device: Device) -> bool:
         data = self._data
