@@ -35,7 +35,7 @@ class DeviceError(Error):
 
 
 class BadIndexError(InputError, IndexError):
-    """Also an IndexError, as NumPy's users expect of `t[i]`."""
+    """Also an IndexError, as NumPy's users expect of `t[i]` and of an axis out of range."""
 
 
 class LinAlgError(InputError, np.linalg.LinAlgError):

@@ -82,6 +82,11 @@ def test_inspection_names_what_a_device_computes_with(hardware_device, fresh_dev
     assert fresh_device not in info.devices()
 
 
+def test_an_axis_out_of_range_is_an_index_error_too():
+    with pytest.raises(IndexError, match=r"In expand_dims.*axis 2 is out of range"):
+        wr.expand_dims(wr.ones(3), axis=2)
+
+
 def test_limits_are_python_floats():
     limits = wr.finfo(wr.complex64)
     assert type(limits.eps) is type(limits.max) is float and limits.eps == 2**-23

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from wgpu_runtime.dtypes import DType, Shape
-from wgpu_runtime.errors import InputError
+from wgpu_runtime.errors import BadIndexError, InputError
 
 
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
@@ -283,5 +283,5 @@ def pieces(views: Sequence[View], limit: int, axes: int | None = None) -> Iterat
 
 def normalize_axis(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
-        raise InputError(f"the axis {axis} is out of range for rank {rank}")
+        raise BadIndexError(f"the axis {axis} is out of range for rank {rank}")
     return int(axis) % rank
