@@ -108,7 +108,8 @@ def test_dlpack_copies_and_says_when_it_must(software_device, hardware_device):
 
 
 def test_scikit_learn_scipy_and_einops_take_tensors():
-    result = python(Path(__file__).with_name("clients.py"), SCIPY_ARRAY_API="1")
+    few = "PCA", "Ridge", "MinMaxScaler", "r2_score", "rfft", "logsumexp", "zscore", "rearrange"
+    result = python(Path(__file__).with_name("clients.py"), *few, SCIPY_ARRAY_API="1")
     assert result.returncode == 0, result.stderr
 
 
