@@ -211,6 +211,20 @@ def _bias_split_gelu(op: NodeBuilder, x: str, bias: str) -> str:
     return op("Mul", left, op("Gelu", right))
 
 
+@_decomposition("GatedAdd")
+def _gated_add(op: NodeBuilder, x: str, y: str, gate: str) -> str:
+    return op("Add", x, op("Mul", y, gate))
+
+
+@_decomposition("LinearAttentionGate")
+def _linear_attention_gate(
+    op: NodeBuilder, a: str, bias: str, scale: str, b: str = ""
+) -> list[str]:
+    """The bias and the scale are float32 beside float16 inputs."""
+    step = op("Softplus", op("Add", op("Cast", a, to=TensorProto.FLOAT), bias))
+    return [op("CastLike", op("Mul", step, scale), a), *([op("Sigmoid", b)] if b else [])]
+
+
 @_decomposition("NhwcConv")
 def _nhwc_conv(op: NodeBuilder, x: str, w: str, bias: str = "", **window: Any) -> str:
     x, w = (op.arranged(each, "n...c", "nc...") for each in (x, w))

@@ -66,7 +66,8 @@ def _place(
             try:
                 graph.host_operator(layer)
             except UnsupportedError as error:
-                refused[layer] = str(error)
+                lacks_an_option = on_gpu and reason and find_operator(layer)
+                refused[layer] = f"{reason}, so {error}" if lacks_an_option else str(error)
                 graph.host_reasons.pop(layer, None)
         wanted_on_host.update(host_reads(graph, layer))
     return refused

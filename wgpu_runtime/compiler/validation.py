@@ -62,18 +62,24 @@ _LETTERS = {"r": _REAL, "T": _REAL, "i": _INTEGER, "P": _INTEGER, "Q": _INTEGER,
 _CONTRIB_INPUTS = {
     "Attention": "TTTiTTi",
     "BiasGelu": "TT",
+    "CausalConvWithState": "TTTT",
     "DequantizeLinear": ".r.",
     "DynamicQuantizeMatMul": "rQrQr",
     "EmbedLayerNormalization": "iiTTTTTii",
     "FastGelu": "TT",
+    "GatedRMSNorm": "TTT",
     "GatherBlockQuantized": ".ir.",
     "GroupQueryAttention": "TTT..iirrirr..rr",
+    "LinearAttention": "TTTrTT",
     "MatMulIntegerToFloat": "PQTTPQT",
     "MatMulNBits": "TiT.iT",
+    "MoE": "TTTTTTTT",
+    "MRotaryEmbedding": "TiTT",
     "MultiHeadAttention": "TTTTiTTT",
     "QGemm": "PrPQrQiri",
     "QLinearConcat": "rQ",
     "QLinearWhere": "bQrQQrQrQ",
+    "QMoE": "TT..T..T..T...T",
     "QuantizeLinear": "rr.",
     "RotaryEmbedding": "TiTT",
     "SkipLayerNormalization": "TTrrr",
@@ -233,11 +239,7 @@ def _from_schema(schema: onnx.defs.OpSchema, versions: list[onnx.defs.OpSchema])
 def _from_function(op_type: str, function: Any) -> _OpSignature:
     """The signature of an operator that has no schema, read from its Python function."""
     parameters = list(inspect.signature(function).parameters.values())[1:]
-    required = [
-        p.default is p.empty and type(None) not in typing.get_args(p.annotation)
-        for p in parameters
-        if p.kind is p.POSITIONAL_OR_KEYWORD
-    ]
+    required = [_is_required(p) for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
     letters = _CONTRIB_INPUTS.get(op_type, "").ljust(len(required), ".")
     formals = [
         _Formal(
@@ -254,9 +256,14 @@ def _from_function(op_type: str, function: Any) -> _OpSignature:
         inner = _signature("", _WRAPPERS[op_type], onnx.defs.onnx_opset_version())
         assert inner is not None
         attributes, needed = {**inner.attributes, **attributes}, inner.required_attributes
-    is_variadic = any(p.kind is p.VAR_POSITIONAL for p in parameters)
-    formals += [_Formal(True, None, None)] * is_variadic
-    return _OpSignature(tuple(formals), is_variadic, attributes, needed, op_type in _WRAPPERS)
+    variadic = [p for p in parameters if p.kind is p.VAR_POSITIONAL]
+    formals += [_Formal(_is_required(p), None, None) for p in variadic]
+    return _OpSignature(tuple(formals), bool(variadic), attributes, needed, op_type in _WRAPPERS)
+
+
+def _is_required(parameter: inspect.Parameter) -> bool:
+    takes_none = type(None) in typing.get_args(parameter.annotation)
+    return parameter.default is parameter.empty and not takes_none
 
 
 def _attribute_type(annotation: Any) -> Any:

@@ -48,6 +48,10 @@ _MICROSOFT = {
         ("QLinearSoftmax", "QLinearAveragePool", "QLinearGlobalAveragePool"), (_TYPED,)
     ),
     **dict.fromkeys(("QLinearConcat", "QLinearWhere"), (_Like(1),)),
+    **dict.fromkeys(("GatedAdd", "GatedRMSNorm", "MoE", "QMoE", "MRotaryEmbedding"), (_SAME,)),
+    "CausalConvWithState": (_SAME, _TYPED),
+    "LinearAttention": (_TYPED, _TYPED),
+    "LinearAttentionGate": (_SAME, _SAME),
     "Tokenizer": (_TYPED,),
     "QAttention": (_Like(3),) * 2,
     "QEmbedLayerNormalization": (_Like(8), _Like(cast=onnx.TensorProto.INT32)),

@@ -38,6 +38,18 @@ Check = Callable[[Layer, Sequence[DType | None]], str | None]
 Packer = Callable[[Layer, Mapping[int, Shape]], Mapping[int, Packing]]
 
 
+def only(**allowed: Collection[Any]) -> Check:
+    """A check that refuses any other value of these attributes."""
+
+    def check(layer: Layer, types: Sequence[DType | None]) -> str | None:
+        for name, value in layer.attributes.items():
+            if name in allowed and value not in allowed[name]:
+                return f"no shader takes {name}={value!r}"
+        return None
+
+    return check
+
+
 @dataclass(frozen=True, eq=False)
 class Operator:
     run: Callable[..., Any]

@@ -54,7 +54,7 @@ def test_an_equation_that_does_not_fit_is_refused(software_device, equation):
 
 
 @settings(max_examples=6)
-@given(depth=st.sampled_from([1, 7, 1500]), transposed=st.booleans(), has_bias=st.booleans())
+@given(depth=st.sampled_from([1, 7, 8, 1500]), transposed=st.booleans(), has_bias=st.booleans())
 def test_grouped_products(device, depth, transposed, has_bias):
     x, weights, bias = noise(3, depth), noise(4, depth, 5), noise(4, 5)
     choices = noise(3, 2, dtype=np.int64) % 4

@@ -19,7 +19,7 @@ from wgpu_runtime.ops.attention.heads import (
     split_heads,
     with_past,
 )
-from wgpu_runtime.ops.attention.operators import FLOATS_AND_INDICES, rotate
+from wgpu_runtime.ops.attention.operators import FLOATS_AND_INDICES, Sections, rotate
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.epilogue import ADD_BIAS, Epilogue
 from wgpu_runtime.ops.elementwise.expression import Expression, compute
@@ -30,7 +30,7 @@ from wgpu_runtime.ops.linalg.gemm import MatrixPanels
 from wgpu_runtime.ops.linalg.matmul import product, source_shape
 from wgpu_runtime.ops.norm.contrib import MICROSOFT
 from wgpu_runtime.ops.norm.rows import normalize
-from wgpu_runtime.ops.registry import Check, Packing, operator
+from wgpu_runtime.ops.registry import Check, Packing, only, operator
 from wgpu_runtime.ops.view import View
 from wgpu_runtime.sizes import ceil_div
 
@@ -396,4 +396,39 @@ def rotary_embedding(
     # A lone position is that of the first token.
     first = 0 if positions.ndim < 2 and positions.size == 1 else None
     out = rotate(ctx, heads, cos, sin, positions, interleaved=bool(interleaved), first=first)
+    return merge_heads(ctx, out) if x.ndim == 3 else out
+
+
+@operator(
+    "MRotaryEmbedding",
+    domain=MICROSOFT,
+    types=FLOATS_AND_INDICES,
+    check=only(is_packed_batching=[0], mrope_layout=[0, 1]),
+)
+def multimodal_rotary_embedding(
+    ctx: Context,
+    x: View,
+    positions: View,
+    cos: View,
+    sin: View,
+    *,
+    mrope_section: Sequence[int],
+    mrope_layout: int = 0,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+    is_packed_batching: int = 0,
+) -> View:
+    heads = split_heads(ctx, x, num_heads)
+    batch, _, length, size = heads.shape
+    pairs = (rotary_embedding_dim or size) // 2
+    if len(mrope_section) != 3 or min(mrope_section) < 0 or sum(mrope_section) != pairs:
+        raise InputError(f"its mrope_section must be three sizes that add up to {pairs}")
+    if positions.shape != (3, batch, length) or cos.shape[1:] != (pairs,):
+        raise InputError(
+            f"its positions need the shape {(3, batch, length)}, and its tables {pairs} columns"
+        )
+    sections = Sections(mrope_section, bool(mrope_layout), scale)
+    out = rotate(ctx, heads, cos, sin, positions, interleaved=bool(interleaved), sections=sections)
     return merge_heads(ctx, out) if x.ndim == 3 else out

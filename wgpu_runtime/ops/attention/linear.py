@@ -6,8 +6,9 @@ from wgpu_runtime.gpu import Param
 from wgpu_runtime.ops.attention.heads import merge_heads, split_heads
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.expression import cast, compute, compute_into
-from wgpu_runtime.ops.elementwise.kernel import THREADS, fill
-from wgpu_runtime.ops.registry import operator
+from wgpu_runtime.ops.elementwise.kernel import THREADS, fill, reshape
+from wgpu_runtime.ops.norm.contrib import MICROSOFT
+from wgpu_runtime.ops.registry import only, operator
 from wgpu_runtime.ops.view import View
 from wgpu_runtime.sizes import ceil_div
 
@@ -86,3 +87,47 @@ def linear_attention(
         )
     history = [writes["states"]] if "states" in writes else []
     return [merge_heads(ctx, y), compute(ctx, cast(state, dtype)), *history]
+
+
+@operator("LinearAttention", domain=MICROSOFT, types=FLOATS, check=only(state_window=[0]))
+def contrib_linear_attention(
+    ctx: Context,
+    q: View,
+    k: View,
+    v: View,
+    past: View | None = None,
+    decay: View | None = None,
+    beta: View | None = None,
+    *,
+    q_num_heads: int,
+    kv_num_heads: int,
+    update_rule: str = "gated_delta",
+    scale: float = 0.0,
+    chunk_size: int = 64,
+    state_window: int = 0,
+) -> list[View]:
+    """ONNX Runtime's form. `kv_num_heads` counts the states, and the keys may have fewer heads."""
+    size = split_heads(ctx, q, q_num_heads).shape[3]
+    key_heads = k.shape[2] // size if size and k.ndim == 3 else 0
+    if min(key_heads, kv_num_heads) < 1:
+        raise InputError("it needs at least one head of keys, and one of values")
+
+    def repeated(x: View, heads: int) -> tuple[View, int]:
+        """With a head for each state, if it has fewer."""
+        if kv_num_heads % heads:
+            return x, heads
+        shape = *x.shape[:2], heads, kv_num_heads // heads, size
+        each = split_heads(ctx, x, heads).permuted((0, 2, 1, 3)).unsqueezed(3).broadcast(shape)
+        return reshape(ctx, each, (*x.shape[:2], kv_num_heads * size)), kv_num_heads
+
+    if key_heads != q_num_heads:
+        (q, q_num_heads), (k, key_heads) = repeated(q, q_num_heads), repeated(k, key_heads)
+    return linear_attention(
+        ctx,
+        *(q, k, v, past, decay, beta),
+        q_num_heads=q_num_heads,
+        kv_num_heads=key_heads,
+        v_num_heads=kv_num_heads,
+        update_rule=update_rule,
+        scale=scale,
+    )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import onnx
 
@@ -107,6 +108,16 @@ def _padded_mask(ctx: Context, mask: View, keys: int, real: DType) -> View:
     return pad(ctx, mask, (0, keys - mask.shape[-1]), None, (-1,), value=hidden)
 
 
+class Sections(NamedTuple):
+    """M-RoPE: how many pairs go by each position of a token: its time, height and width."""
+
+    sizes: Sequence[int]
+    #: The three take turns from pair to pair. If not, each has a run of pairs.
+    alternate: bool
+    #: Of the rotated values.
+    scale: float
+
+
 def rotate(
     ctx: Context,
     x: View,
@@ -116,12 +127,14 @@ def rotate(
     *,
     interleaved: bool,
     first: int | None = None,
+    sections: Sections | None = None,
 ) -> View:
     """Rotate pairs among the first values of each head of x, [batch, heads, length, size].
 
     `cos` and `sin` are [rows, pairs], and `positions` broadcasts to [batch, length]. With `first`,
     token i takes the row `first + i` further on. Without positions, the tables have a row for
-    each token: they broadcast to [batch, length, pairs].
+    each token: they broadcast to [batch, length, pairs]. With `sections`, the positions are
+    [3, batch, length].
     """
     batch, heads, length, size = x.shape
     if cos.shape != sin.shape or cos.ndim not in ((2,) if positions else (2, 3)):
@@ -143,6 +156,9 @@ def rotate(
         if positions.dtype not in (INT32, INT64):
             raise InputError(f"its positions must be int32 or int64, and are {positions.dtype}")
         reads["integers"] = positions
+        if sections:
+            params |= {"sections": tuple(sections.sizes), "scale": sections.scale}
+            params["section_stride"], positions = positions.strides[0], positions.picked(0, 0)
         params["position_strides"] = positions.broadcast((batch, length)).strides
         params |= {"rows": rows, "first": first or 0, "advance": int(first is not None)}
     ctx.dispatch(
@@ -153,6 +169,7 @@ def rotate(
         params,
         fault=_beyond_tables(rows) if positions else None,
         interleaved=interleaved,
+        sections=sections and ("alternating" if sections.alternate else "runs"),
     )
     return out
 

@@ -8,11 +8,11 @@ from wgpu_runtime.ops.attention.operators import FLOATS_AND_INDICES
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.expression import Expression, cast, compute
 from wgpu_runtime.ops.elementwise.formula import Scalar
-from wgpu_runtime.ops.elementwise.kernel import fill
+from wgpu_runtime.ops.elementwise.kernel import copy, fill, reshape
 from wgpu_runtime.ops.index.gather import gather
 from wgpu_runtime.ops.norm.rows import normalize
 from wgpu_runtime.ops.reduce.kernel import Reduction, reduce
-from wgpu_runtime.ops.registry import operator
+from wgpu_runtime.ops.registry import only, operator
 from wgpu_runtime.ops.view import View
 
 MICROSOFT = "com.microsoft"
@@ -89,6 +89,32 @@ def skip_simplified_layer_normalization(
 ) -> list[View]:
     skip = skip.broadcast(x.shape)
     return _normalize_sum(ctx, _sum(x, skip, bias), scale, None, epsilon, centered=False)
+
+
+@operator(
+    "GatedRMSNorm",
+    domain=MICROSOFT,
+    types=FLOATS,
+    check=only(activation=["silu", "swish", "sigmoid"]),
+)
+def gated_rms_norm(
+    ctx: Context,
+    x: View,
+    scale: View,
+    gate: View,
+    *,
+    activation: str = "silu",
+    epsilon: float = 1e-5,
+) -> View:
+    """Each run of values as long as `scale` is normalised by itself."""
+    size = scale.size
+    if not x.ndim or scale.ndim != 1 or not size or x.shape[-1] % size or gate.shape != x.shape:
+        raise InputError("its gate must be shaped as its input, whose rows its scale must divide")
+    # Copied if the gate lies in the same memory, which the normalisation may write over.
+    runs = reshape(ctx, copy(ctx, x) if gate.data is x.data else x, (x.size // size, size))
+    (normal,) = normalize(ctx, runs, scale, None, 1, epsilon, centered=False)
+    factor = "Sigmoid" if activation == "sigmoid" else "Swish", gate
+    return compute(ctx, ("Mul", reshape(ctx, normal, x.shape), factor))
 
 
 def _embedded(ctx: Context, table: View, ids: View) -> View:
