@@ -16,7 +16,7 @@ def test_importing_it_and_touching_every_name_opens_no_device_and_loads_no_extra
         assert wr.gpu.adapters._enumerate.cache_info().misses == 0
         unwanted = (
             "IPython ipykernel ipywidgets anywidget traitlets jupyter_client jupyter_core "
-            "ray PIL huggingface_hub onnxruntime torch pytest"
+            "ray PIL huggingface_hub tokenizers onnxruntime torch pytest"
         )
         assert not (loaded := sys.modules.keys() & unwanted.split()), loaded
     """)

@@ -36,3 +36,4 @@ from wgpu_runtime.profiling.trace import Trace
 from wgpu_runtime.profiling.tracing import record
 from wgpu_runtime.runtime.storage import ModelStorage
 from wgpu_runtime.runtime.worker import Worker
+from wgpu_runtime.text.language_model import LanguageModel

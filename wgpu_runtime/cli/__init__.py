@@ -7,6 +7,7 @@ import typer
 
 import wgpu_runtime.custom
 from wgpu_runtime.cli.bench import bench
+from wgpu_runtime.cli.chat import chat
 from wgpu_runtime.cli.demo import demo
 from wgpu_runtime.cli.devices import devices
 from wgpu_runtime.cli.inspect import inspect
@@ -23,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _command in (devices, run, inspect, bench, tune, trace, demo):
+for _command in (devices, run, inspect, bench, tune, trace, chat, demo):
     app.command()(_command)
 
 

@@ -36,7 +36,7 @@ from wgpu_runtime.graph.nodes import (
     subgraphs,
     to_layers,
 )
-from wgpu_runtime.graph.source import ModelSource, Origin
+from wgpu_runtime.graph.source import HUB_PREFIX, ModelSource, Origin, download
 from wgpu_runtime.graph.streaming import byte_pieces, streamed_constants
 from wgpu_runtime.graph.weights import HostWeights, Weight, read_tensor, values_of
 from wgpu_runtime.graph.writing import CHANGES_OF_MEANING, embed_weights, raise_opset

@@ -23,7 +23,7 @@ ModelSource: TypeAlias = (
     str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | onnx.ModelProto
 )
 
-_HUB_PREFIX = "hf://"
+HUB_PREFIX = "hf://"
 #: Enough of a file's start to recognise other formats.
 _HEAD_BYTES = 256
 
@@ -50,7 +50,7 @@ class Origin:
         path = self.path.parent / relative
         if self.hub is not None and not path.exists():
             folder = posixpath.dirname(self.hub.path_in_repo)
-            return _download(self.hub, posixpath.join(folder, relative))
+            return download(self.hub, posixpath.join(folder, relative))
         return path
 
 
@@ -98,10 +98,10 @@ def _version_if_whole(path: Path | None, length: int) -> FileVersion | None:
 
 
 def _locate(text: str) -> Origin:
-    if not text.startswith(_HUB_PREFIX):
+    if not text.startswith(HUB_PREFIX):
         return Origin(text, Path(os.path.expanduser(text)).absolute())
     hub = _parse_hub_address(text)
-    return Origin(text, _download(hub, hub.path_in_repo), hub)
+    return Origin(text, download(hub, hub.path_in_repo), hub)
 
 
 def _parse_hub_address(text: str) -> "HfUri":
@@ -122,7 +122,7 @@ def _parse_hub_address(text: str) -> "HfUri":
     return hub
 
 
-def _download(hub: "HfUri", file: str) -> Path:
+def download(hub: "HfUri", file: str) -> Path:
     from huggingface_hub import hf_hub_download
 
     try:

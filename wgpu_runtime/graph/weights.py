@@ -100,6 +100,10 @@ class HostWeights(Mapping[str, Array]):
             for name, (shape, dtype) in self.specs.items()
         }
 
+    def plus(self, arrays: Mapping[str, Array]) -> "HostWeights":
+        """These weights and some more, for a model that takes this one's place."""
+        return HostWeights({**self._arrays, **arrays}, self._reread)
+
     def byte_readers(self) -> dict[str, ReadBytes]:
         stored = ((name, x) for name, x in self._arrays.items() if isinstance(x, StoredWeight))
         return {name: x.read_bytes for name, x in stored if x.read_bytes}
