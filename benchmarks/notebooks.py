@@ -47,7 +47,8 @@ def main() -> None:
     for path in options.notebooks or sorted(FOLDER.glob("*.ipynb")):
         book = nbformat.read(path, 4)
         with tempfile.TemporaryDirectory() as folder:
-            NotebookClient(book, timeout=3600, resources={"metadata": {"path": folder}}).execute()
+            resources = {"metadata": {"path": folder}}
+            NotebookClient(book, timeout=3600, resources=resources, coalesce_streams=True).execute()
         if options.save:
             keep_still_outputs(book)
             nbformat.write(book, path)
