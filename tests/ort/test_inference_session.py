@@ -200,10 +200,16 @@ def test_layers_on_the_host_are_reported_or_refused():
 
 def test_without_an_adapter_it_says_that_it_is_on_the_cpu():
     source = """
-        import samples, wgpu_runtime as ort
+        import numpy as np, samples, wgpu_runtime as ort
         assert ort.get_available_providers() == ["CPUExecutionProvider"]
         assert ort.get_device() == "CPU"
-        assert ort.InferenceSession(samples.mlp()).get_providers() == ["CPUExecutionProvider"]
+        session, y = ort.InferenceSession(samples.lookup()), np.zeros(1, np.float32)
+        assert session.get_providers() == ["CPUExecutionProvider"]
+        binding = session.io_binding()
+        binding.bind_cpu_input("ids", np.array([2]))
+        binding.bind_output("y", "cpu", 0, np.float32, [1], y.ctypes.data)
+        session.run_with_iobinding(binding)
+        assert y.tolist() == [60]
     """
     assert "No WebGPU adapter" in script(source, **NO_ADAPTER).stderr
 

@@ -8,7 +8,6 @@ import onnx
 import onnxruntime
 import pytest
 from graphs import assert_same, build, node, noise
-from processes import NO_ADAPTER, script
 from samples import WIDTH, lookup, mlp_output, mlp_proto
 
 import wgpu_runtime as wr
@@ -163,19 +162,6 @@ def test_a_bad_index_is_reported_when_the_output_is_read():
     (y,) = wr.InferenceSession(lookup()).run_with_ort_values(None, {"ids": wr.OrtValue([7])})
     with pytest.raises(wr.InputError, match="embedding"):
         y.numpy()
-
-
-def test_it_works_without_an_adapter():
-    source = """
-        import numpy as np, samples, wgpu_runtime as ort
-        session, y = ort.InferenceSession(samples.lookup()), np.zeros(1, np.float32)
-        binding = session.io_binding()
-        binding.bind_cpu_input("ids", np.array([2]))
-        binding.bind_output("y", "cpu", 0, np.float32, [1], y.ctypes.data)
-        session.run_with_iobinding(binding)
-        assert y.tolist() == [60]
-    """
-    script(source, **NO_ADAPTER)
 
 
 def on(place, shape=X.shape, dtype=np.float32):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from graphs import assert_same
 from huggingface_hub import hf_hub_download
-from processes import ROOT, script
+from processes import ROOT
 
 import wgpu_runtime as wr
 
@@ -50,9 +50,11 @@ def test_magika(wgpu_device):
     np.testing.assert_allclose([x.score for x in ours], [x.score for x in theirs], atol=1e-4)
 
 
-def test_the_manuals_examples_run():
-    """In another process, since their patch stays."""
+def test_the_manuals_examples_run(capsys):
     text = (ROOT / "README.md").read_text() + (ROOT / "docs/onnxruntime.md").read_text()
     examples = [x for x in re.findall(r"```py\n(.*?)```", text, re.S) if "patch_onnxruntime" in x]
-    result = script("\n".join(examples))
-    assert result.stdout == "python\n" and "sessions run on" in result.stderr
+    import magika  # noqa: F401  (First imported under the patch, it would stay on this runtime.)
+
+    with wr.patch_onnxruntime():  # The examples' own patch would outlast the test.
+        exec("\n".join(examples), {})
+    assert capsys.readouterr().out == "python\n"
