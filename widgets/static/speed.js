@@ -93,7 +93,7 @@ function roofline(store, rates) {
     };
     const box = { width, height: PLOT.height, role: "img", "aria-label": "Roofline: FLOP/s against FLOP per byte" };
     const caption = text((PLOT.left + right) / 2, floor + 30, "middle", "FLOP for each byte moved");
-    fill(plot, h("svg", box, grid, caption, rates && roof(), dots.map(dot)));
+    fill(plot, h("svg", box, grid, caption, dots.map(dot), rates && roof()));
   });
   const note = rates
     ? `The line is what this adapter reached in a copy (${scaled(rates.bytes_per_second, "B/s")}) and in a ` +

@@ -1,6 +1,6 @@
 // What is alive and why, and the selected tensor with its neighbours.
 import {
-  bytes, count, fill, h, hint, meter, nameText, panel, plural, shapeText, sum, swatch, typeText,
+  bytes, count, fill, h, hint, meter, nameText, panel, placed, plural, shapeText, sum, swatch, typeText,
 } from "./dom.js";
 import { rowButton, Table } from "./table.js";
 
@@ -41,15 +41,17 @@ export function peakPanel(store) {
       event.stopPropagation();
       store.goTo(index);
     };
-    return h("button.plain.link", { onclick, title: store.layers[index].name }, reason);
+    return h("button.plain.link", { onclick }, reason);
   };
+  const keeperName = ({ kept_by: index }) => index !== null && nameText(placed(store.layers[index]));
   const without = (row) => (row.peak_without === peak ? "the same" : bytes(row.peak_without));
   const colour = (row) => store.colour(tensors[row.tensor], store.partAt(tensors[row.tensor], peakLayer));
   const table = new Table({
     columns: [
       { title: "Tensor", key: (x) => x.name, cell: (x) => rowButton(x.name, swatch(colour(x))) },
-      { title: "Size", key: sizeOf, cell: (x) => meter(bytes(sizeOf(x)), sizeOf(x) / peak), isWide: true },
-      { title: "Alive because it is", cell: keeper, width: "36%", isText: true },
+      { title: "Size", key: sizeOf, cell: (x) => meter(bytes(sizeOf(x)), sizeOf(x) / peak), width: 96, isWide: true },
+      { title: "Alive because it is", cell: keeper, width: "32%", isText: true },
+      { title: "That layer", cell: keeperName, width: "22%", isText: true, isWide: true },
       { title: "Peak without", key: (x) => x.peak_without, cell: without, width: 96 },
     ],
     rows: () => trace.peak_tensors,
