@@ -1,11 +1,16 @@
 """Two runs side by side."""
 
+import gc
+
 import numpy as np
 import pytest
+from conftest import open_device
 from graphs import build, node, noise
 from traced import blocks, with_nan
 
 import wgpu_runtime as wr
+from wgpu_runtime.memory import gpu_of
+from wgpu_runtime.profiling import rerun_of
 
 
 @pytest.fixture(scope="module")
@@ -78,6 +83,20 @@ def test_saved_traces_compare_their_snapshots(traced, tmp_path):
 def test_nans_in_the_same_places_agree(traced):
     trace = traced(*with_nan(), optimize=False)
     assert trace.diff(trace).output_errors == {"y": (0, 0)}
+
+
+def test_each_model_runs_again_on_its_own_device(traced):
+    inputs = {"x": noise(4, 8)}
+    model = wr.load(build([node("Softmax", "x", "y")], inputs))
+    other = wr.Worker(model, device=open_device()).trace(inputs)
+    gc.collect()
+    pipelines = gpu_of(rerun_of(other).device).pipelines
+    before = pipelines.bind_groups_created
+    assert "y" in traced(model, inputs).diff(other).output_errors
+    assert pipelines.bind_groups_created > before
+    rerun_of(other).device.dispose()
+    diff = other.diff(other)
+    assert diff.rows and not diff.output_errors and "could not run again" in diff.note
 
 
 def test_bad_requests(tmp_path):

@@ -1,6 +1,7 @@
 """What a trace says of why a model is big or slow."""
 
 import json
+import math
 
 import pytest
 from conftest import open_device
@@ -9,6 +10,8 @@ from onnx import helper
 from traced import blocks, layered
 
 import wgpu_runtime as wr
+from wgpu_runtime.gpu import Lap
+from wgpu_runtime.profiling import tracing
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +76,32 @@ def test_a_skip_connection_keeps_its_tensor_alive():
     (row,) = (x for x in planned.peak_tensors if x.name == "h0")
     assert planned.layers[row.kept_by].name == "skip"
     assert row.reason.startswith(f"read by layer {row.kept_by} ")
+
+
+def test_a_tensor_lives_only_until_it_is_overwritten():
+    nodes = [
+        node("MatMul", "x w", "small"),
+        node("Softmax", "x", "big"),
+        node("MatMul", "big w", "other"),
+        node("Add", "small other", "sum", name="add"),
+        node("Softmax", "sum", "y"),
+    ]
+    inputs = {"x": noise(4, 256)}
+    model = wr.load(build(nodes, inputs, constants={"w": noise(256, 8)}))
+    with wr.Worker(model, optimize=False) as worker:
+        trace = worker.trace(inputs)
+    (row,) = (x for x in trace.peak_tensors if "y" in x.tensor.aliases)
+    assert row.name in ("small", "other") and trace.layers[row.kept_by].name == "add"
+    assert row.reason.startswith("read and overwritten by")
+
+
+def test_one_slow_sample_does_not_make_a_layers_time(software_device, monkeypatch):
+    samples = iter([1.0, 2.0, 100.0])
+    monkeypatch.setattr(Lap, "seconds", lambda *_: next(samples))
+    monkeypatch.setattr(tracing, "_NOISY_SECONDS", math.inf)
+    model = wr.load(build([node("Softmax", "x", "y")], {"x": noise(4, 8)}))
+    with wr.Worker(model, device=software_device) as worker:
+        assert [layer.seconds for layer in worker.trace(noise(4, 8)).layers] == [2.0]
 
 
 def test_the_parts_of_the_latency_add_up(device):

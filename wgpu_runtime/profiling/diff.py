@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import numpy as np
 
 from wgpu_runtime.dtypes import Array, Shape
-from wgpu_runtime.errors import InputError
+from wgpu_runtime.errors import Error, InputError
 from wgpu_runtime.files import as_path, replacing
 from wgpu_runtime.profiling.comparison import errors_of
 from wgpu_runtime.profiling.matching import match_layers
@@ -169,7 +169,10 @@ def _errors(first: "Trace", second: "Trace", names: Collection[str]) -> tuple[Er
         return {}, "No errors: the two runs had different inputs."
     if first._rerun and second._rerun:
         note = "Errors are relative to the largest magnitude in the first run's tensor."
-        return _rerun_errors(first._rerun, second._rerun, names), note
+        try:
+            return _rerun_errors(first._rerun, second._rerun, names), note
+        except Error as error:  # A device may be full, or disposed of.
+            return {}, f"No errors: the models could not run again. {error}"
     errors = {}
     for name in first._snapshots.keys() & second._snapshots.keys():
         pair = first._snapshots[name], second._snapshots[name]

@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -52,7 +51,7 @@ class Rerun:
 
     def __init__(self, prepared: Prepared, inputs: Mapping[str, Any]) -> None:
         assert prepared.device is not None
-        self.device = weakref.ref(prepared.device)
+        self.device = prepared.device
         #: It makes random operators draw what they drew in the traced run.
         self.counter = prepared.counter.copy()
         self.model, self._options, self._inputs = prepared.model, prepared.options, inputs
@@ -142,7 +141,7 @@ class Rerun:
     def _storage(self, fused: bool = True) -> Iterator[ModelStorage]:
         optimize, precision = self._options.optimize and fused, self._options.precision
         with (
-            TensorAllocator(self.device()) as allocator,
+            TensorAllocator(self.device) as allocator,
             ModelStorage(allocator) as storage,
             unwarned(),  # The worker has told of its host layers.
         ):

@@ -166,10 +166,9 @@ class Trace:
 
     def _measure_rates(self) -> None:
         """Only views need the adapter's limits, so they are measured for showing or saving."""
-        device = self._rerun and self._rerun.device()
-        if device and not self._details["rates"] and any(x.seconds for x in self.layers):
-            with contextlib.suppress(Error):  # A device that is full or gone leaves them unknown.
-                self._details["rates"] = measure_rates(device)._asdict()
+        if self._rerun and not self._details["rates"] and any(x.seconds for x in self.layers):
+            with contextlib.suppress(Error):  # A device that is full or lost leaves them unknown.
+                self._details["rates"] = measure_rates(self._rerun.device)._asdict()
 
     def __repr__(self) -> str:
         counts = f"{len(self.layers)} layers, {len(self.tensors)} tensors"

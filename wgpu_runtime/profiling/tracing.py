@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import dataclasses
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +16,7 @@ from wgpu_runtime.profiling.journal import Journal
 from wgpu_runtime.profiling.lifetimes import title_of
 from wgpu_runtime.profiling.modules import nodes_of
 from wgpu_runtime.profiling.reruns import Rerun, has_nan
-from wgpu_runtime.profiling.rows import Latency
+from wgpu_runtime.profiling.rows import Latency, TracedLayer
 from wgpu_runtime.profiling.trace import Trace
 from wgpu_runtime.profiling.weights import weight_rows
 from wgpu_runtime.runtime import (
@@ -33,6 +35,8 @@ _SNAPSHOT_CELLS = 1 << 21
 _MOST_CELLS_EACH = 1 << 18
 #: The latency is the median of this many runs, or of as many as it takes to fill this time.
 _MOST_RUNS, _ENOUGH_SECONDS = 5, 0.05
+#: In a shorter run than this, one hiccup could make any layer the slowest, so each is timed thrice.
+_NOISY_SECONDS = 0.1
 
 
 @contextlib.contextmanager
@@ -65,13 +69,17 @@ def trace_run(storage: ModelStorage, inputs: Any, names: Sequence[str]) -> Trace
     rerun = Rerun(prepared, kept)
     # Keeping them in the traced run would change their lifetimes, and grow the worker's buffers.
     snapshots = _snapshots(rerun, names)
-    timing = None
+    timing, samples = None, []
     if can_rehearse(storage):
         given = lasting(storage, given)
         timing = _time_warm_run(storage, given, gpu_of(device))
+        if timing["total"] < _NOISY_SECONDS:
+            samples = [_time_layers(storage, given) for _ in range(2)]
     with Journal(one_run=True) as journal:
         results = storage.submit(given).wait()
     trace = journal.fill(Trace(), prepared.weights.nbytes, title_of(model), device.summary)
+    if samples:
+        trace.layers = _with_median_times(trace.layers, samples)
     steps = [stage.step for stage in journal.timeline]
     trace.weights = tuple(weight_rows(model, prepared.program_for(given), steps))
     trace.latency = _latency(timing, trace, gpu_of(device)) if timing else None
@@ -131,6 +139,24 @@ def _time_warm_run(storage: ModelStorage, inputs: Any, gpu: Gpu) -> Mapping[str,
     while len(runs) < _MOST_RUNS and sum(x["total"] for x in runs) < _ENOUGH_SECONDS:
         runs.append(timed())
     return sorted(runs, key=lambda x: x["total"])[(len(runs) - 1) // 2]
+
+
+def _time_layers(storage: ModelStorage, inputs: Any) -> tuple[TracedLayer, ...]:
+    with rehearsal(storage), Journal(one_run=True) as journal:
+        storage.submit(inputs).wait()
+    return journal.fill(Trace(), 0, "").layers
+
+
+def _with_median_times(
+    layers: tuple[TracedLayer, ...], samples: Sequence[Sequence[TracedLayer]]
+) -> tuple[TracedLayer, ...]:
+    def median(layer: TracedLayer, *others: TracedLayer) -> TracedLayer:
+        times = [x.seconds for x in (layer, *others) if x.seconds is not None]
+        return dataclasses.replace(layer, seconds=statistics.median(times) if times else None)
+
+    # A user's operator on the host may send each run another way.
+    names = [layer.name for layer in layers]
+    return tuple(map(median, layers, *(x for x in samples if [y.name for y in x] == names)))
 
 
 def _latency(seconds: Mapping[str, float], trace: Trace, gpu: Gpu) -> Latency:
