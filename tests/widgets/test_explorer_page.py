@@ -1,15 +1,21 @@
 """The exported explorer, driven in Chromium."""
 
 import contextlib
+import json
 import re
 
 import numpy as np
 import pytest
 from browsing import chromium, click_on, expect_layer, open_tab, point_at, statistic, watched_page
+from conftest import open_device
+from graphs import build, ints, node, noise
 from playwright.sync_api import expect
-from traced import HOSTILE, hidden, layered, with_nan
+from processes import ROOT
+from traced import HOSTILE, blocks, branching, hidden, layered, looping, with_nan
 
 import wgpu_runtime as wr
+
+IMAGE = "<img src=x onerror=alert(1)>"
 
 
 @pytest.fixture(scope="module")
@@ -25,6 +31,14 @@ def trace(software_device):
         made = worker.trace(inputs, values=[HOSTILE])
     made._title = HOSTILE
     return made
+
+
+@pytest.fixture(scope="module")
+def nested(software_device):
+    """Its outermost module has a hostile name."""
+    model, inputs = blocks(prefix=f"/{IMAGE}")
+    with wr.Worker(model, device=software_device) as worker:
+        return worker.trace(inputs, values=["raw1"])
 
 
 @pytest.fixture
@@ -44,6 +58,23 @@ def show(browser, tmp_path):
 
 def names_alive(explorer):
     return explorer.locator(".wr-alive tbody .wr-name")
+
+
+def rows(explorer, panel):
+    return explorer.locator(f".wr-{panel} tbody tr")
+
+
+def find(explorer, query):
+    explorer.get_by_role("searchbox").fill(query)
+    explorer.get_by_role("searchbox").press("Enter")
+
+
+def open_each_tab(explorer):
+    for button in explorer.get_by_role("group", name="Details").get_by_role("button").all():
+        if button.get_attribute("aria-expanded") == "false":
+            button.click()
+        expect(button).to_have_attribute("aria-expanded", "true")
+        yield button.inner_text()
 
 
 def map_pixels(explorer):
@@ -171,10 +202,11 @@ def test_nans_are_counted(show, software_device):
     assert (statistic(explorer, "NaN"), statistic(explorer, "infinite")) == (2, 0)
 
 
-def test_a_dark_and_narrow_page(show, trace):
-    explorer = show(trace, color_scheme="dark", viewport={"width": 360, "height": 800})
+def test_a_dark_and_narrow_page(show, nested):
+    explorer = show(nested, color_scheme="dark", viewport={"width": 360, "height": 800})
     expect(explorer).to_have_attribute("data-theme", "dark")
-    assert explorer.page.evaluate("document.documentElement.scrollWidth") <= 360
+    for tab in open_each_tab(explorer):
+        assert explorer.page.evaluate("document.documentElement.scrollWidth") <= 360, tab
     explorer.page.emulate_media(color_scheme="light")
     expect(explorer).to_have_attribute("data-theme", "light")
 
@@ -188,3 +220,163 @@ def test_plans_records_and_empty_traces(show, software_device):
         explorer.locator(".wr-map").click()
         explorer.page.keyboard.press("ArrowUp")
         expect(explorer.locator(".wr-title")).to_contain_text(f"{len(trace.tensors)} tensors")
+        assert "Tensors" in list(open_each_tab(explorer))
+
+
+def test_a_newcomer_sees_three_findings_and_the_map(show, nested):
+    explorer = show(nested)
+    peak, slowest, nan = explorer.locator(".wr-finding").all()
+    expect(explorer.locator(".wr-panel")).to_have_count(0)
+    expect(peak).to_contain_text("20 KiB at layer 2")
+    expect(slowest).to_contain_text(max(nested.layers, key=lambda layer: layer.seconds).name)
+    expect(nan).to_contain_text("None in the outputs")
+    peak.press("Enter")
+    expect(rows(explorer, "why").last.locator("td")).to_have_text(
+        ["s1", "2 KiB", "read by layer 4 (MatMul)", nested.layers[4].name, "18 KiB"]
+    )
+    explorer.get_by_role("button", name="read by layer 4").click()
+    expect_layer(explorer, 4)
+
+
+def test_the_tree_of_modules_by_keyboard(show, nested):
+    explorer = show(nested)
+    keyboard, whole = explorer.page.keyboard, map_pixels(explorer)
+    open_tab(explorer, "Modules")
+    names = rows(explorer, "modules").locator(".wr-name")
+    closed = ["The whole model", IMAGE, "embed", "blocks.0", "blocks.1", "head"]
+    expect(names).to_have_text(closed)
+    explorer.get_by_role("button", name="blocks.0", exact=True).focus()
+    for key in ("ArrowDown", "ArrowRight"):
+        keyboard.press(key)
+    expect(names).to_have_text([*closed[:5], "up", "down", "head"])
+    keyboard.press("Enter")
+    expect(explorer.locator(".wr-modules .wr-current")).to_contain_text("524 kFLOP64 KiB20 KiB")
+    expect_layer(explorer, 4)
+    assert map_pixels(explorer) != whole
+    keyboard.press("ArrowLeft")
+    expect(names).to_have_text(closed)
+    explorer.get_by_role("button", name="Leave the module").click()
+    assert map_pixels(explorer) == whole
+
+    open_tab(explorer, "Weights")
+    expect(rows(explorer, "weights").first).to_contain_text("32×256float32, packed32 KiB")
+    twice = rows(explorer, "weights").filter(has_text="on the device twice")
+    expect(twice.locator(".wr-row")).to_have_text(["table", "table"])
+
+
+def test_the_roofline_and_the_most_to_gain(show, nested, tmp_path):
+    """With made-up times, under roofs of 1 GFLOP/s and 1 GB/s."""
+    nested.save(path := tmp_path / "trace.json")
+    saved = json.loads(path.read_text())
+    for layer, microseconds in zip(saved["layers"], (200, 300, 270, 280, 290, 170), strict=True):
+        layer["seconds"] = microseconds / 1e6
+    saved["rates"] = dict.fromkeys(saved["rates"], 1e9)
+    saved["latency"] = {"total": 4e-3, "gpu": 2e-3, "waits": 1e-3, "transfers": 4e-4, "host": 6e-4}
+    path.write_text(json.dumps(saved))
+    explorer = show(wr.Trace.load(path))
+    explorer.locator(".wr-slowest").click()
+    expect_layer(explorer, 1)
+    expect(explorer.locator(".wr-latency .wr-legend span")).to_have_text(
+        [
+            "GPU work 2 ms 50%",
+            "Waits for readbacks 1 ms 25%",
+            "Transfers 400 µs 10%",
+            "Host 600 µs 15%",
+        ]
+    )
+    # The lookup is not the slowest, but it is the furthest from its limit.
+    lookup, product = (rows(explorer, "gains").nth(n).locator("td") for n in range(2))
+    expect(lookup).to_have_text([nested.layers[0].name, "Gather", "memory", "200 µs", "196 µs"])
+    expect(product).to_contain_text(["MatMul", "arithmetic", "300 µs", "37.9 µs"])
+    expect(explorer.locator(".wr-plot circle")).to_have_count(6)
+    explorer.locator(".wr-plot circle", has_text="Gather").click()
+    expect_layer(explorer, 0)
+
+
+def test_a_snapshot_of_what_fusion_removed(show, nested):
+    explorer = show(nested)
+    find(explorer, "raw1")
+    expect_layer(explorer, 3)
+    expect(explorer.locator(".wr-tensor")).to_contain_text("computed within 3 · MatMul")
+    assert statistic(explorer, "min") == pytest.approx(nested._snapshots["raw1"]["min"], rel=1e-3)
+    find(explorer, "s1")
+    explorer.get_by_role("button", name="1 snapshot").click()
+    expect(rows(explorer, "snapshots")).to_contain_text(["raw1"])
+
+
+def test_idle_layers_fold_and_an_alias_is_itself(show):
+    nodes = [node("MatMul", "x w", "whole"), node("Slice", "whole zero one", "row", name="cut")]
+    nodes += [node("MatMul", "row w", "z"), node("Softmax", "z", "y", name="last")]
+    constants = {"zero": ints(0), "one": ints(1), "w": noise(32, 32)}
+    planned = wr.plan(wr.load(build(nodes, {"x": noise(4, 32)}, "y whole", constants)))
+    assert [layer.dispatches for layer in planned.layers] == [1, 0, 1, 1]
+    explorer = show(planned)
+    for key, layer in [("Home", 0), ("ArrowRight", 2)]:
+        explorer.locator(".wr-map").press(key)
+        expect_layer(explorer, layer)
+    explorer.get_by_role("checkbox", name="Fold 1 idle layer").uncheck()
+    explorer.locator(".wr-map").press("ArrowLeft")
+    expect_layer(explorer, 1)
+    find(explorer, "row")
+    expect(explorer.locator(".wr-tensor dd")).to_contain_text(
+        ["float32[1, 32], 128 B, intermediate", "layers 1–2", "a view of an earlier tensor's 512 B"]
+    )
+    expect(explorer.locator(".wr-values")).to_contain_text("A plan has no values")
+    find(explorer, "softmax")
+    expect_layer(explorer, 3)
+
+
+def test_search_brings_a_small_match_into_view(show):
+    nodes = [node("MatMul", f"h{n} w", f"h{n + 1}", name=f"product{n}") for n in range(600)]
+    explorer = show(wr.plan(wr.load(build(nodes, {"h0": noise(4, 4)}, "h600", {"w": noise(4, 4)}))))
+    find(explorer, "product300")
+    expect_layer(explorer, 300)
+    # Unzoomed, a layer is under two pixels wide.
+    box = explorer.locator(".wr-time").bounding_box()
+    explorer.page.mouse.move(box["x"] + (box["width"] + 56) / 2 + 4, box["y"] + 20)
+    expect(explorer.locator(".wr-time .wr-tip b")).to_have_text("300 · MatMul")
+
+
+def test_inside_control_flow(show):
+    explorer = show(wr.plan(looping()[0]))
+    find(explorer, "loop/body/twice")
+    explorer.get_by_role("searchbox").press("Enter")
+    expect(explorer.locator(".wr-tensor dl")).to_contain_text("round 2 of 3")
+    operators = explorer.locator(".wr-graph .wr-operator")
+    expect(operators).to_have_text(["5 · Elementwise", "6 · CumSum"])
+    explorer = show(wr.plan(branching()[0]))
+    expect(explorer.locator(".wr-notice")).to_contain_text("Planned for True")
+    find(explorer, "product1")
+    expect(explorer.locator(".wr-layer .wr-name")).to_have_text("choice/then_branch/product1")
+
+
+def test_warm_up_is_flagged(show):
+    x = wr.tensor(noise(4), open_device())
+    with wr.record() as recorded:
+        wr.sin(x).numpy()
+    expect(show(recorded).locator(".wr-notice")).to_contain_text("the driver's warm-up")
+
+
+def test_a_trace_of_version_1(show):
+    explorer = show(wr.Trace.load(ROOT / "tests/released/trace.json"))
+    expect(explorer.locator(".wr-nan")).to_contain_text("Not checked")
+    assert {"Peak", "Speed", "Snapshots"} <= set(open_each_tab(explorer))
+    expect(explorer.locator(".wr-weights")).to_contain_text("does not list them")
+    expect(explorer.locator(".wr-latency, .wr-roofline")).to_have_count(0)
+
+
+def test_a_diff(show, nested, software_device):
+    model, inputs = blocks(prefix=f"/{IMAGE}")
+    with wr.Worker(model, device=software_device, precision="float16") as worker:
+        diff = nested.diff(worker.trace(inputs))
+    view = show(diff)
+    expect(view.locator(".wr-weight_bytes")).to_contain_text("168 KiB → 84 KiB")
+    shown = float(view.locator(".wr-finding.wr-error b").inner_text())
+    assert shown == pytest.approx(diff.output_errors["y"][1], rel=0.05)
+    expect(rows(view, "changes")).to_have_count(6)
+    view.get_by_role("combobox", name="Compare").select_option("weight_bytes")
+    view.get_by_role("combobox", name="By").select_option("operator")
+    view.get_by_role("searchbox").fill("matmul")
+    expect(rows(view, "changes")).to_contain_text(["5 layers148 KiB74 KiB2.00× less"])
+    view.page.set_viewport_size({"width": 360, "height": 800})
+    assert view.page.evaluate("document.documentElement.scrollWidth") <= 360

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import subprocess
 import sys
@@ -115,6 +116,11 @@ display(wr.compare(model, inputs, optimize=False))
 wr.widgets.Stepper(wr.Worker(broken, optimize=False), bad)""",
     "wr.widgets.PoolMonitor()",
     "kept = wr.tensor(np.ones(1 << 18, np.float32))\nwr.tensor(np.ones(1 << 20)).dispose()",
+    """
+with wr.record() as recorded:
+    kept + 1
+print(recorded.layers[0].name)
+wr.Worker(model).trace(inputs).diff(wr.Worker(model, optimize=False).trace(inputs))""",
 )
 
 
@@ -180,6 +186,10 @@ def test_the_widgets_in_jupyterlab(lab, tmp_path):
         monitor.get_by_role("button", name="Trim").click()
         expect(monitor).to_contain_text("cached 0 B")
 
+        diff = run(len(LAB_CELLS) - 1)
+        expect(diff).to_contain_text(re.compile(r"Cell In\[\d+\], line 3"))
+        expect(diff.locator(".wr-diff .wr-changes")).to_contain_text("product0")
+
         page.evaluate(
             'jupyterapp.commands.execute("apputils:change-theme", {theme: "JupyterLab Dark"})'
         )
@@ -193,3 +203,8 @@ def test_the_widgets_in_jupyterlab(lab, tmp_path):
                     .some(Boolean);
             }"""
         )
+
+        page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+        explorer.get_by_role("searchbox").fill("h3")
+        explorer.get_by_role("searchbox").press("Enter")
+        expect(explorer.locator(".wr-values")).to_contain_text("If it was restarted, run this cell")
