@@ -157,7 +157,7 @@ class Worker:
             yield layer
 
     def trace(self, inputs: Any, values: Sequence[str] | None = None) -> "Trace":
-        """Run once, and record each tensor's life and each layer's time.
+        """Record each tensor's life and each layer's time in one run, after a warm-up.
 
         `values` names tensors to keep bounded snapshots of, which a saved trace then shows.
         """
