@@ -8,6 +8,7 @@ import pytest
 from graphs import assert_same, build, node, noise
 from processes import NO_ADAPTER, python
 from samples import WIDTH, mlp_output, mlp_proto
+from traced import branching, looping
 
 import wgpu_runtime as wr
 from wgpu_runtime import cli
@@ -110,6 +111,21 @@ def test_inspect_reports_the_plan_with_no_adapter(command, tmp_path):
 def test_bench_reports_latency(command):
     status, text = command("bench mlp.onnx --shape rows=7 --runs 2")
     assert status == 0 and re.search(r"(?s)x \(7, 32\).*Latency +[\d.]+ ms", text)
+
+
+@pytest.mark.parametrize("limits", ["", "--limits baseline"])  # With timestamps, and without.
+def test_bench_looks_inside_control_flow(command, limits):
+    looping()[0].save("loop.onnx")
+    assert re.search(r"loop/body/sum +CumSum +3 ", command(f"bench loop.onnx --runs 1 {limits}")[1])
+    branching()[0].save("if.onnx")
+    np.save("flag.npy", np.array(True))
+    assert "choice/then_branch/product1" in command(f"bench if.onnx -i flag=flag.npy {limits}")[1]
+
+
+def test_inspect_looks_inside_control_flow(command):
+    branching()[0].save("if.onnx")
+    text = command("inspect if.onnx")[1]
+    assert re.search(r"(?s)MatMul +2 +gpu.*Planned for True.*choice/then_branch/p1 +float32", text)
 
 
 def test_the_demo_classifies_on_the_adapter(command):
