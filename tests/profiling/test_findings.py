@@ -1,8 +1,9 @@
 """What a trace says of why a model is big or slow."""
 
+import contextlib
 import json
-import math
 
+import numpy as np
 import pytest
 from conftest import open_device
 from graphs import build, floats, ints, node, noise
@@ -12,6 +13,7 @@ from traced import blocks, layered
 import wgpu_runtime as wr
 from wgpu_runtime.gpu import Lap
 from wgpu_runtime.profiling import tracing
+from wgpu_runtime.profiling.rows import Latency
 
 
 @pytest.fixture(scope="module")
@@ -98,7 +100,7 @@ def test_a_tensor_lives_only_until_it_is_overwritten():
 def test_one_slow_sample_does_not_make_a_layers_time(software_device, monkeypatch):
     samples = iter([1.0, 2.0, 100.0])
     monkeypatch.setattr(Lap, "seconds", lambda *_: next(samples))
-    monkeypatch.setattr(tracing, "_NOISY_SECONDS", math.inf)
+    monkeypatch.setattr(tracing, "_time_warm_run", lambda *_: Latency(0, 0, 0, 0, 0))
     model = wr.load(build([node("Softmax", "x", "y")], {"x": noise(4, 8)}))
     with wr.Worker(model, device=software_device) as worker:
         assert [layer.seconds for layer in worker.trace(noise(4, 8)).layers] == [2.0]
@@ -139,6 +141,19 @@ def test_a_trace_moves_the_state_on_once(device):
         trace = worker.trace({"x": floats(1, 2)}, values=["present"])
         assert trace._snapshots["present"]["max"] == 4
         assert worker.run({"x": floats(1, 2)})["y"].tolist() == [-3, -6]
+
+
+def test_rehearsals_do_not_change_how_a_cache_grows(software_device):
+    nodes = [node("Concat", "past x", "present", axis=0), node("ReduceSum", "present", "y")]
+    x = noise(1, 64)
+    model = wr.load(build(nodes, {"x": x, "past": (np.float32, ("n", 64))}, "y present"))
+
+    def places(around):
+        with wr.Worker(model, device=software_device, state={"past": "present"}) as worker, around:
+            traces = [worker.trace({"x": x}) for _ in range(5)]
+        return [[(x.name, x.aliases, x.shape, x.nbytes) for x in each.tensors] for each in traces]
+
+    assert places(contextlib.nullcontext()) == places(wr.record())  # That allows no rehearsal.
 
 
 def test_a_trace_takes_the_output_of_the_last_run(software_device):

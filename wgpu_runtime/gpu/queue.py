@@ -11,6 +11,7 @@ from wgpu_runtime.gpu import native
 from wgpu_runtime.gpu.buffer import Buffer, Range
 from wgpu_runtime.gpu.kernel import Dispatch
 from wgpu_runtime.gpu.receipts import Receipts
+from wgpu_runtime.gpu.stopwatch import running
 from wgpu_runtime.gpu.target import ALIGNMENT, MAX_PARAM_BYTES
 from wgpu_runtime.gpu.timing import Lap, Timer
 
@@ -158,9 +159,9 @@ class Queue:
                 native.encode_clears(encoder, commands)
             else:
                 blocks += map(_uniforms_of, commands)
-                if kind is TimedDispatch:
+                if passes := self._timed_passes(commands):
                     self._timer = self._timer or Timer(self._device, _BATCH_COMMANDS)
-                    start = self._timer.encode(encoder, commands, start, encode_pass)
+                    start = self._timer.encode(encoder, passes, start, encode_pass)
                 else:
                     start = encode_pass(encoder, commands, start)
         uniforms = b"".join(blocks)
@@ -171,6 +172,15 @@ class Queue:
             self._last_uniforms = uniforms
         if receipts:
             receipts.end_batch(encoder)
+
+    def _timed_passes(self, dispatches: list[Any]) -> list[tuple[list[Any], Lap]]:
+        """A trace times each dispatch alone. A stopwatch times the pass as it always runs."""
+        if type(dispatches[0]) is TimedDispatch:
+            return [([dispatch], dispatch.lap) for dispatch in dispatches]
+        if (watch := running.get()) and "timestamp-query" in self._device.features:
+            watch.passes.append(lap := Lap())
+            return [(dispatches, lap)]
+        return []
 
     def close(self) -> None:
         """Let go of the wgpu objects that would keep a released device alive."""

@@ -1,4 +1,4 @@
-"""Tells how long a thread spends in transfers, submits and waits, without changing how it runs."""
+"""Tells how long a thread spends in transfers, submits and waits, and its work on the GPU."""
 
 import contextlib
 import time
@@ -9,19 +9,26 @@ from typing import Any, TypeVar, cast
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_seconds = ContextVar[defaultdict[str, float] | None]("seconds", default=None)
+
+class Stopwatch:
+    def __init__(self) -> None:
+        #: By the names of `counts_as`, and at the end of the block those of the "total".
+        self.seconds = defaultdict[str, float](float)
+        #: A `Lap` for each compute pass that was submitted, if the device has timestamps.
+        self.passes: list[Any] = []
+
+
+running = ContextVar[Stopwatch | None]("stopwatch", default=None)
 
 
 @contextlib.contextmanager
-def stopwatch() -> Iterator[defaultdict[str, float]]:
-    """The block's seconds by the names of `counts_as`, and at its end those of the "total"."""
-    seconds = defaultdict[str, float](float)
-    token, start = _seconds.set(seconds), time.perf_counter()
+def stopwatch() -> Iterator[Stopwatch]:
+    token, start = running.set(watch := Stopwatch()), time.perf_counter()
     try:
-        yield seconds
+        yield watch
     finally:
-        seconds["total"] = time.perf_counter() - start
-        _seconds.reset(token)
+        watch.seconds["total"] = time.perf_counter() - start
+        running.reset(token)
 
 
 def counts_as(name: str) -> Callable[[Function], Function]:
@@ -29,11 +36,11 @@ def counts_as(name: str) -> Callable[[Function], Function]:
 
     def decorate(function: Function) -> Function:
         def counted(*arguments: Any) -> Any:
-            if (seconds := _seconds.get()) is None:
+            if (watch := running.get()) is None:
                 return function(*arguments)
             start = time.perf_counter()
             result = function(*arguments)
-            seconds[name] += time.perf_counter() - start
+            watch.seconds[name] += time.perf_counter() - start
             return result
 
         return cast(Function, counted)

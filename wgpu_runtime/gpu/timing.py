@@ -1,4 +1,4 @@
-"""Times single dispatches with timestamp queries."""
+"""Times compute passes with timestamp queries."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,25 +7,27 @@ import numpy as np
 
 from wgpu_runtime.gpu import native
 from wgpu_runtime.gpu.lock import LOCK
+from wgpu_runtime.gpu.stopwatch import counts_as
 
 _STAMP_BYTES = 8
 
 
 class Lap:
-    """The duration of one dispatch. It stays unknown where the device gives no timestamps."""
+    """The duration of one pass. It stays unknown where the device gives no timestamps."""
 
     def __init__(self) -> None:
         self.stamps: _Stamps | None = None
         self.position = 0
 
     def seconds(self, wait: Callable[[native.Signal], None]) -> float | None:
-        """Call it after the dispatch was submitted."""
+        """Call it after the pass was submitted."""
         return self.stamps.durations(wait)[self.position] if self.stamps else None
 
 
 class _Stamps:
     """A batch's timestamps. Its buffers are no part of any pool, and go when it is dropped."""
 
+    @counts_as("timestamps")
     def __init__(self, device: Any, count: int) -> None:
         self._nbytes = count * _STAMP_BYTES
         self._period = native.timestamp_period(device)
@@ -59,13 +61,17 @@ class Timer:
         self._resolved = device.create_buffer(size=count * _STAMP_BYTES, usage=usage)
 
     def encode(
-        self, encoder: Any, dispatches: Sequence[Any], start: int, encode_pass: Callable[..., int]
+        self,
+        encoder: Any,
+        passes: Sequence[tuple[Sequence[Any], Lap]],
+        start: int,
+        encode_pass: Callable[..., int],
     ) -> int:
-        """Like `encode_pass`, with each dispatch in a pass of its own between two timestamps."""
-        stamps = _Stamps(self._device, count := 2 * len(dispatches))
-        for position, dispatch in enumerate(dispatches):
-            start = encode_pass(encoder, [dispatch], start, self._queries, 2 * position)
-            dispatch.lap.stamps, dispatch.lap.position = stamps, position
+        """Like `encode_pass` for each list of dispatches, between two timestamps."""
+        stamps = _Stamps(self._device, count := 2 * len(passes))
+        for position, (dispatches, lap) in enumerate(passes):
+            start = encode_pass(encoder, dispatches, start, self._queries, 2 * position)
+            lap.stamps, lap.position = stamps, position
         native.encode_resolve(encoder, self._queries, count, self._resolved)
         native.encode_copy(encoder, self._resolved, stamps.staging)
         return start

@@ -69,11 +69,11 @@ def trace_run(storage: ModelStorage, inputs: Any, names: Sequence[str]) -> Trace
     rerun = Rerun(prepared, kept)
     # Keeping them in the traced run would change their lifetimes, and grow the worker's buffers.
     snapshots = _snapshots(rerun, names)
-    timing, samples = None, []
+    latency, samples = None, []
     if can_rehearse(storage):
         given = lasting(storage, given)
-        timing = _time_warm_run(storage, given, gpu_of(device))
-        if timing["total"] < _NOISY_SECONDS:
+        latency = _time_warm_run(storage, given, gpu_of(device))
+        if latency.total < _NOISY_SECONDS:
             samples = [_time_layers(storage, given) for _ in range(2)]
     with Journal(one_run=True) as journal:
         results = storage.submit(given).wait()
@@ -82,7 +82,7 @@ def trace_run(storage: ModelStorage, inputs: Any, names: Sequence[str]) -> Trace
         trace.layers = _with_median_times(trace.layers, samples)
     steps = [stage.step for stage in journal.timeline]
     trace.weights = tuple(weight_rows(model, prepared.program_for(given), steps))
-    trace.latency = _latency(timing, trace, gpu_of(device)) if timing else None
+    trace.latency = latency
     trace._rerun = rerun
     _attach(trace, model, snapshots)
     spoiled, first = [name for name, value in results.items() if has_nan(value)], None
@@ -122,13 +122,18 @@ def _host_copy(value: Any) -> Any:
     return value.numpy() if isinstance(value, Tensor) else copy.deepcopy(value)
 
 
-def _time_warm_run(storage: ModelStorage, inputs: Any, gpu: Gpu) -> Mapping[str, float]:
+def _time_warm_run(storage: ModelStorage, inputs: Any, gpu: Gpu) -> Latency:
     """The traced run goes layer by layer, so its own length would say little."""
 
-    def timed() -> Mapping[str, float]:
-        with rehearsal(storage), stopwatch() as seconds:
+    def timed() -> Latency:
+        with rehearsal(storage), stopwatch() as watch:
             storage.submit(inputs).wait()
-        return seconds
+        seconds = watch.seconds
+        # A software adapter computes, or waits for earlier work, within a submit.
+        waited = seconds["waits"] + seconds["submits"] * (gpu.adapter.kind == "software")
+        busy = min(sum(lap.seconds(gpu.wait) or 0 for lap in watch.passes), waited)
+        total, transfers = seconds["total"] - seconds["timestamps"], seconds["transfers"]
+        return Latency(total, busy, waited - busy, transfers, total - waited - transfers)
 
     def built() -> tuple[int, int]:
         return gpu.pipelines.pipelines_created, gpu.pipelines.bind_groups_created
@@ -136,9 +141,9 @@ def _time_warm_run(storage: ModelStorage, inputs: Any, gpu: Gpu) -> Mapping[str,
     before, runs = built(), [timed()]
     if built() != before:  # That was the warm-up.
         runs.clear()
-    while len(runs) < _MOST_RUNS and sum(x["total"] for x in runs) < _ENOUGH_SECONDS:
+    while len(runs) < _MOST_RUNS and sum(x.total for x in runs) < _ENOUGH_SECONDS:
         runs.append(timed())
-    return sorted(runs, key=lambda x: x["total"])[(len(runs) - 1) // 2]
+    return sorted(runs)[(len(runs) - 1) // 2]
 
 
 def _time_layers(storage: ModelStorage, inputs: Any) -> tuple[TracedLayer, ...]:
@@ -157,11 +162,3 @@ def _with_median_times(
     # A user's operator on the host may send each run another way.
     names = [layer.name for layer in layers]
     return tuple(map(median, layers, *(x for x in samples if [y.name for y in x] == names)))
-
-
-def _latency(seconds: Mapping[str, float], trace: Trace, gpu: Gpu) -> Latency:
-    # A software adapter computes, or waits for earlier work, within a submit.
-    waited = seconds["waits"] + seconds["submits"] * (gpu.adapter.kind == "software")
-    busy = min(sum(layer.seconds or 0 for layer in trace.layers), waited)
-    total, transfers = seconds["total"], seconds["transfers"]
-    return Latency(total, busy, waited - busy, transfers, total - waited - transfers)

@@ -20,7 +20,7 @@ function latencyPanel(store) {
   ].filter(Boolean);
   const piece = ([label, seconds, colour]) =>
     h("i", { title: label, style: { flexGrow: seconds / latency.total, background: store.palette[colour] } });
-  // The layers' times are from another run, so they may leave nothing over for the waits.
+  // GPU work that overlaps the host's may leave nothing over for the waits.
   const figures = (seconds) =>
     seconds ? [h("b", {}, duration(seconds)), ` ${percent(seconds / latency.total)}`] : "too short to tell";
   const key = ([label, seconds, colour]) => h("span", {}, swatch(store.palette[colour]), `${label} `, figures(seconds));
@@ -31,8 +31,8 @@ function latencyPanel(store) {
     h("div.legend", {}, parts.map(key)),
     hint(
       stops.size > 0 && `Before its end it stops ${plural(stops.size, "time")} to read a value back. `,
-      store.timed && store.totalCost > latency.gpu * 1.02 &&
-        `Timed one by one, the layers take ${duration(store.totalCost)}. The bar has only what the host waited for.`,
+      store.timed && Math.abs(store.totalCost - latency.gpu) > 0.1 * latency.total &&
+        `Timed one by one in another run, the layers take ${duration(store.totalCost)}.`,
     ),
   );
 }
@@ -136,7 +136,7 @@ function operatorsPanel(store) {
   const table = new Table({
     columns: [
       { title: "Operator", key: (x) => x.name, cell: (x) => rowButton(x.name, swatch(store.operatorColour(x.name))) },
-      { title: "Layers", key: (x) => x.each.length, text: String, width: 56 },
+      { title: "Layers", key: (x) => x.each.length, text: String, width: 56, isWide: true },
       { title: store.cost.title, key: (x) => x.cost, text: store.cost.text, width: 92 },
       { title: "Share", cell: (x) => meter(percent(share(x)), share(x)) },
     ],
