@@ -61,12 +61,15 @@ def test_two_exports_with_other_names(traced):
 
 
 def test_a_layer_that_only_one_run_has(traced):
-    inputs, soft = {"x": noise(4, 8)}, node("Softmax", "x", "y", name="soft")
-    extra = node("MatMul", "x w", "z", name="extra")
-    first = wr.load(build([soft], inputs))
-    second = wr.load(build([soft, extra], inputs, "y z", {"w": noise(8, 8)}))
-    rows = {row.name: row for row in traced(first, inputs).diff(traced(second, inputs)).rows}
-    assert (rows["extra"].nbytes, rows["soft"].relative_error) == ((None, 128), 0)
+    inputs, weights = {"x": noise(4, 8)}, {"w": noise(8, 8)}
+    start, end = node("Softmax", "x", "a", name="start"), node("MatMul", "a w", "y", name="end")
+    extra = [node("CumSum", "a axis", "b", name="extra"), node("MatMul", "b w", "y", name="end")]
+    first = wr.load(build([start, end], inputs, constants=weights))
+    second = wr.load(build([start, *extra], inputs, constants={**weights, "axis": np.array(1)}))
+    rows = traced(first, inputs).diff(traced(second, inputs)).rows
+    assert [row.name for row in rows] == ["start", "extra", "end"]
+    assert (rows[1].layers, rows[1].seconds[0]) == (((), (1,)), None)
+    assert rows[0].relative_error == 0 < rows[2].relative_error
 
 
 def test_saved_traces_compare_their_snapshots(traced, tmp_path):

@@ -142,7 +142,8 @@ class _Side:
 
 def _row(sides: Sequence[_Side], group: tuple[list[int], list[int]], errors: Errors) -> DiffRow:
     layers = [side.layers[at] for side, own in zip(sides, group, strict=True) for at in own]
-    main = max(layers, key=lambda layer: (layer.dispatches > 0, layer.flops or 0))
+    firsts = [layer for layer in layers[: len(group[0])] if layer.dispatches]
+    main = max(firsts or layers, key=lambda layer: (layer.dispatches > 0, layer.flops or 0))
     worst = max(errors, key=lambda name: errors[name][1], default=None)
     figures: Any = zip(*map(_Side.figures, sides, group), strict=True)
     seconds, nbytes, weight_bytes, peak_bytes = figures

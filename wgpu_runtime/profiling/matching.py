@@ -58,7 +58,16 @@ def match_layers(first: Sequence[TracedLayer], second: Sequence[TracedLayer]) ->
         working = [at for at in ours or [split + x for x in theirs] if layers[at].dispatches]
         if working and not (ours and theirs) and modules[working[0]]:
             lonely[modules[working[0]]][not ours].append(working[0])
-    return join((a[0], at) for a, b in lonely.values() if a and b for at in (*a, *b))
+    return _in_order(join((a[0], at) for a, b in lonely.values() if a and b for at in (*a, *b)))
+
+
+def _in_order(groups: list[Group]) -> list[Group]:
+    """That of the first trace. What only the second has follows what came before it there."""
+    owners = {at: group for group in groups for at in group[1]}
+    anchors, latest = {}, -1
+    for at in sorted(owners):
+        anchors[at] = latest = owners[at][0][0] if owners[at][0] else latest
+    return sorted(groups, key=lambda x: (x[0][0], -1) if x[0] else (anchors[x[1][0]], x[1][0]))
 
 
 def _without_wrappers(layers: Sequence[TracedLayer]) -> list[tuple[str, ...]]:

@@ -32,7 +32,7 @@ function diffFindings({ sides, outputs, note }) {
     return finding(key, label, `${text(pair[0])} → ${text(pair[1])}`, `B: ${changeText(pair, ...words)}`);
   };
   const [worst] = outputs.map(([name, error]) => [name, Number(error)]).sort((a, b) => b[1] - a[1]);
-  const label = "Largest error of an output";
+  const label = "Largest relative error of an output";
   return h(
     "div.findings",
     {},

@@ -50,7 +50,7 @@ export function peakPanel(store) {
     columns: [
       { title: "Tensor", key: (x) => x.name, cell: (x) => rowButton(x.name, swatch(colour(x))) },
       { title: "Size", key: sizeOf, cell: (x) => meter(bytes(sizeOf(x)), sizeOf(x) / peak), width: 96, isWide: true },
-      { title: "Alive because it is", cell: keeper, width: "32%", isText: true },
+      { title: "Why alive", cell: keeper, width: "32%", isText: true },
       { title: "That layer", cell: keeperName, width: "22%", isText: true, isWide: true },
       { title: "Peak without", key: (x) => x.peak_without, cell: without, width: 96 },
     ],
