@@ -98,7 +98,7 @@ def test_a_tensor_lives_only_until_it_is_overwritten():
 
 
 def test_one_slow_sample_does_not_make_a_layers_time(software_device, monkeypatch):
-    samples = iter([1.0, 2.0, 100.0])
+    samples = iter([3.0, 2.0, 100.0])
     monkeypatch.setattr(Lap, "seconds", lambda *_: next(samples))
     monkeypatch.setattr(tracing, "_time_warm_run", lambda *_: Latency(0, 0, 0, 0, 0))
     model = wr.load(build([node("Softmax", "x", "y")], {"x": noise(4, 8)}))

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import dataclasses
-import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -79,7 +78,7 @@ def trace_run(storage: ModelStorage, inputs: Any, names: Sequence[str]) -> Trace
         results = storage.submit(given).wait()
     trace = journal.fill(Trace(), prepared.weights.nbytes, title_of(model), device.summary)
     if samples:
-        trace.layers = _with_median_times(trace.layers, samples)
+        trace.layers = _with_least_times(trace.layers, samples)
     steps = [stage.step for stage in journal.timeline]
     trace.weights = tuple(weight_rows(model, prepared.program_for(given), steps))
     trace.latency = latency
@@ -152,13 +151,13 @@ def _time_layers(storage: ModelStorage, inputs: Any) -> tuple[TracedLayer, ...]:
     return journal.fill(Trace(), 0, "").layers
 
 
-def _with_median_times(
+def _with_least_times(
     layers: tuple[TracedLayer, ...], samples: Sequence[Sequence[TracedLayer]]
 ) -> tuple[TracedLayer, ...]:
-    def median(layer: TracedLayer, *others: TracedLayer) -> TracedLayer:
+    def least(layer: TracedLayer, *others: TracedLayer) -> TracedLayer:
         times = [x.seconds for x in (layer, *others) if x.seconds is not None]
-        return dataclasses.replace(layer, seconds=statistics.median(times) if times else None)
+        return dataclasses.replace(layer, seconds=min(times, default=None))
 
     # A user's operator on the host may send each run another way.
     names = [layer.name for layer in layers]
-    return tuple(map(median, layers, *(x for x in samples if [y.name for y in x] == names)))
+    return tuple(map(least, layers, *(x for x in samples if [y.name for y in x] == names)))
