@@ -64,7 +64,9 @@ class Rerun:
         for name in sorted(self._inputs, key=lambda name: order.get(name, len(order))):
             value = self._inputs[name]
             for x in value if isinstance(value, list) else [value]:
-                summary.update(repr((x.dtype, x.shape) if is_numeric(x) else x).encode())
+                # Not the repr of an array of strings, which leaves out the middle of a long one.
+                text = (x.dtype, x.shape) if is_numeric(x) else np.asarray(x).tolist()
+                summary.update(repr(text).encode())
                 summary.update(as_bytes(x).data if is_numeric(x) else b"")
         return summary.hexdigest()
 
