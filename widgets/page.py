@@ -30,6 +30,7 @@ def diff_json(diff: Diff) -> str:
             "title": title_of_trace(trace),
             "adapter": adapter_of(trace),
             "inputs": [(x.name, x.shape) for x in trace.tensors if x.scope == "input"],
+            "largest_weight": trace.weights[0].dtype if trace.weights else None,
             "latency": trace.latency and trace.latency.total,
             "seconds": sum(times) if times else None,
             "warm_up": any(layer.warm_up for layer in trace.layers),

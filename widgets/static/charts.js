@@ -107,7 +107,7 @@ function layerAxis({ g, x, across, floor }, { view, axis }) {
   let free = LEFT;
   for (const layer of axis.within(view)) {
     const at = x(axis.middle(layer));
-    if (at < free || at > LEFT + across - 12) continue;
+    if (at < free || at - g.measureText(layer).width / 2 < LEFT - 6 || at > LEFT + across - 12) continue;
     g.fillText(layer, at, floor + 11);
     free = at + 64;
   }

@@ -149,9 +149,9 @@ export function mountDiff(parent, diff) {
     const isWanted = (x) => [x.name, x.op_type, ...(x.nodes ?? [])].some((text) => text.toLowerCase().includes(query));
     fill(body, changesTable(rowsBy(by, key, diff).filter(isWanted), key));
   };
-  const describe = ({ title, adapter, inputs }, side) => {
+  const describe = ({ title, adapter, inputs, largest_weight: dtype }, side) => {
     const shapes = [...new Set(inputs.map(([, shape]) => shapeText(shape)))].slice(0, 3).join(", ");
-    const details = [shapes && `inputs ${shapes}`, adapter || "a plan"].filter(Boolean).join(" · ");
+    const details = [shapes && `inputs ${shapes}`, dtype && `${dtype} weights`, adapter || "a plan"].filter(Boolean).join(" · ");
     return h("div.title", {}, h("b", {}, badge(side), title || "Trace"), h("small", {}, details));
   };
   const oninput = ({ target }) => update({ query: target.value.trim().toLowerCase() });
