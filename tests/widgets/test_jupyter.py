@@ -187,7 +187,7 @@ def test_the_widgets_in_jupyterlab(lab, tmp_path):
         expect(monitor).to_contain_text("cached 0 B")
 
         diff = run(len(LAB_CELLS) - 1)
-        expect(diff).to_contain_text(re.compile(r"Cell In\[\d+\], line 3"))
+        expect(diff).to_contain_text(re.compile(r"Cell In\[\d+\], line 2"))
         expect(diff.locator(".wr-diff .wr-changes")).to_contain_text("product0")
 
         page.evaluate(
