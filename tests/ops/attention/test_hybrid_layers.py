@@ -109,6 +109,7 @@ def test_multimodal_rotary_embedding(software_device, layout, shape, options):
         ("CausalConvWithState", [(1, 2, 3), (2, 1, 2)], {"state_window": 2}, "state_window=2"),
         ("CausalConvWithState", [(1, 2, 3), (2, 1, 2)], {"state_length": 4}, "state_length"),
         ("CausalConvWithState", [(1, 2, 3), (2, 1, 2), (2,), (1, 2, 2)], {}, r"\(1, 2, 1\)"),
+        ("CausalConvWithState", [(1, 2, 3), (4, 1, 2)], {}, r"\[2, 1, taps\]"),
         ("GatedRMSNorm", [(2, 6), (4,), (2, 6)], {}, "must divide"),
         ("GatedRMSNorm", [(2, 6), (3,), (2, 6)], {"activation": "tanh"}, "activation='tanh'"),
     ],

@@ -127,6 +127,13 @@ def test_what_cannot_be_computed_is_named(software_device, options, message):
         run_op(software_device, "QMoE", *arrays, **{**SWIGLU, **options})
 
 
+def test_floats_are_not_read_as_codes(software_device):
+    codes, *rest = quantized(SIZE, INNER)[:3]
+    arrays = X, LOGITS, *quantized(2 * INNER, SIZE)[:3], codes.astype(np.float32), *rest
+    with pytest.raises(wr.InputError, match="must be uint8"):
+        run_op(software_device, "QMoE", *arrays, **SWIGLU)
+
+
 def test_weights_that_were_packed_for_cuda_are_refused(software_device):
     """The builder marks them by no attribute, but stores them as [experts, inputs, outputs]."""
     codes, *rest = quantized(SIZE, INNER)[:3]

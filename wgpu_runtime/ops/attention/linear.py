@@ -108,9 +108,9 @@ def contrib_linear_attention(
 ) -> list[View]:
     """ONNX Runtime's form. `kv_num_heads` counts the states, and the keys may have fewer heads."""
     size = split_heads(ctx, q, q_num_heads).shape[3]
-    key_heads = k.shape[2] // size if size and k.ndim == 3 else 0
+    key_heads = k.shape[2] // size if size and q.ndim == k.ndim == 3 else 0
     if min(key_heads, kv_num_heads) < 1:
-        raise InputError("it needs at least one head of keys, and one of values")
+        raise InputError("its inputs must have rank 3, with at least one head each")
 
     def repeated(x: View, heads: int) -> tuple[View, int]:
         """With a head for each state, if it has fewer."""

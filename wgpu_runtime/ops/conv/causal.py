@@ -60,6 +60,8 @@ def causal_conv_with_state(
         return reshape(ctx, view.transposed() if channels_last else view, shape)
 
     new = by_channel(x)
+    if filters[:2] != (new.shape[1], 1):
+        raise InputError(f"its filters must have the shape [{new.shape[1]}, 1, taps]")
     # Channels-last, which is how the convolution wants to read it.
     whole = ctx.empty((*new.shape[:2], carried + length), x.dtype, (0, 2, 1))
     if past:

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from wgpu_runtime.dtypes import UINT32, DType
+from wgpu_runtime.dtypes import UINT8, UINT32, DType
 from wgpu_runtime.errors import InputError, UnsupportedError
 from wgpu_runtime.gpu import Param
 from wgpu_runtime.ops.attention.operators import FLOATS_AND_INDICES
@@ -106,6 +106,12 @@ def _quantized_operands(ctx: Context, experts: Experts) -> dict[str, View]:
     """The codes as words, the scales at rank 3, and any zero points."""
     codes, _, bits, scales, zeros, block = experts
     groups, width, stored = codes.shape
+    if (
+        codes.dtype != UINT8
+        or (zeros or codes).dtype != UINT8
+        or (scales and scales.dtype == UINT8)
+    ):
+        raise InputError("its weights and zero points must be uint8, and its scales floats")
     if stored % 4 or block * bits % 32 or block < 0:
         raise UnsupportedError("the rows and blocks of its weights must fill whole 32-bit words")
     blocks = ceil_div(stored * 8 // bits, block) if block else 1

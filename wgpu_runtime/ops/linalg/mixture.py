@@ -100,7 +100,7 @@ def quantized_moe(
     block_size: int = 0,
     **options: Any,
 ) -> View:
-    bits = [options.get(f"fc{n}_expert_weight_bits", expert_weight_bits) for n in (1, 2, 3)]
+    bits = [int(options.get(f"fc{n}_expert_weight_bits", expert_weight_bits)) for n in (1, 2, 3)]
     layers = [
         Experts(fc1, fc1_bias, bits[0], fc1_scales, fc1_zeros, block_size),
         Experts(fc2, fc2_bias, bits[1], fc2_scales, fc2_zeros, block_size),
