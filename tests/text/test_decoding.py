@@ -131,6 +131,17 @@ def test_only_the_token_is_read_back_and_nothing_new_is_compiled(
     assert sizes == [1] * 20
 
 
+def test_no_progress_bar_writes_over_a_reply_that_has_begun(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("wgpu_runtime.runtime.progress._QUIET_SECONDS", 0)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    monkeypatch.delenv("WGPU_RUNTIME_PROGRESS", raising=False)
+    reply = wr.LanguageModel(save(tmp_path, bigrams(np.eye(40)))).generate(SHORT)
+    next(reply)
+    assert "Compiling" in capsys.readouterr().err
+    next(reply)
+    assert not capsys.readouterr().err
+
+
 def test_the_head_runs_for_the_last_position_alone(tmp_path, software_device):
     proto, vocabulary = decoders.optimum(), 1 << 13
     for weight in proto.graph.initializer:

@@ -13,6 +13,7 @@ from wgpu_runtime.runtime.inputs import (
 from wgpu_runtime.runtime.plan import Plan
 from wgpu_runtime.runtime.planner import Bindings, Planner
 from wgpu_runtime.runtime.prepared import Prepared, check_precision
+from wgpu_runtime.runtime.progress import without_progress
 from wgpu_runtime.runtime.record import Signature, aliases_of, record
 from wgpu_runtime.runtime.rehearsal import can_rehearse, lasting, rehearsal
 from wgpu_runtime.runtime.replay import Replayer

@@ -1,10 +1,12 @@
 """A progress bar for slow work, in a notebook or a terminal. Quick work shows none."""
 
+import contextlib
 import os
 import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 Item = TypeVar("Item")
@@ -12,6 +14,17 @@ Item = TypeVar("Item")
 _QUIET_SECONDS = 1.0
 _REDRAW_SECONDS = 0.1
 _WIDTH = 24
+_is_hidden = ContextVar("is_hidden", default=False)
+
+
+@contextlib.contextmanager
+def without_progress() -> Iterator[None]:
+    """For work in the midst of a line of output, which a terminal's bar would write over."""
+    token = _is_hidden.set(True)
+    try:
+        yield
+    finally:
+        _is_hidden.reset(token)
 
 
 def with_progress(items: Sequence[Item], title: str) -> Iterator[Item]:
@@ -33,7 +46,7 @@ def with_progress(items: Sequence[Item], title: str) -> Iterator[Item]:
 def _open_bar() -> "_NotebookBar | _TerminalBar | None":
     # What another thread shows would land in the midst of unrelated output.
     is_background = threading.current_thread() is not threading.main_thread()
-    if is_background or os.environ.get("WGPU_RUNTIME_PROGRESS") == "0":
+    if is_background or _is_hidden.get() or os.environ.get("WGPU_RUNTIME_PROGRESS") == "0":
         return None
     ipython = sys.modules.get("IPython")
     if ipython and hasattr(ipython.get_ipython(), "kernel"):

@@ -1,5 +1,6 @@
 """`LanguageModel`: text in, text out."""
 
+import contextlib
 import numbers
 import os
 import threading
@@ -9,6 +10,7 @@ from typing import Self
 from wgpu_runtime.callers import warn
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.memory import Device, MemoryStats, Tensor, TensorAllocator
+from wgpu_runtime.runtime import without_progress
 from wgpu_runtime.text.chat_template import Messages
 from wgpu_runtime.text.config import read_config
 from wgpu_runtime.text.decoder import Decoder
@@ -83,8 +85,9 @@ class LanguageModel:
                     f"The text was cut short: the context of {self.context_length} tokens is full."
                 )
                 return
+            has_begun = len(tokens) > len(prompt)
             # Replies may take turns: the decoder checks whose tokens its cache holds.
-            with self._lock:
+            with self._lock, without_progress() if has_begun else contextlib.nullcontext():
                 token = self._decoder.next_token(tokens, choose)
             if token in self._stop_tokens:
                 return
