@@ -36,9 +36,11 @@ def lines_run(work):
 
     def note(frame, event, argument):
         nonlocal count
-        count += 1
         # Waiting for the device takes as many rounds as it takes.
-        return None if "gpu" in frame.f_globals.get("__name__", "").split(".") else note
+        if {"gpu", "wgpu", "cffi"} & set(frame.f_globals.get("__name__", "").split(".")):
+            return None
+        count += 1
+        return note
 
     before = sys.gettrace()
     with shallow_stack():
