@@ -1,6 +1,7 @@
 """What import-linter cannot see: a package uses another only through that one's `__init__`."""
 
 import ast
+import re
 from collections import defaultdict
 from pathlib import Path
 
@@ -43,3 +44,10 @@ def test_no_package_touches_anothers_underscored_members():
     of_namedtuple = {"_asdict", "_fields", "_make", "_replace"}
     private = {name for name in defined if name[0] == "_" and name[:2] != "__"} - of_namedtuple
     assert not {name: used[name] - defined[name] for name in private if used[name] - defined[name]}
+
+
+def test_no_shader_takes_the_zero_value_of_an_alias():
+    """For `Real()` beside `f32()`, wgpu defines one HLSL function twice. Write `Real(0.0)`."""
+    text = "".join(path.read_text("utf-8") for path in (ROOT / "shaders").rglob("*.wgsl"))
+    aliases = "|".join(re.findall(r"^alias (\w+)", text, re.MULTILINE))
+    assert re.findall(rf"\b(?:{aliases})\(\)", text) == []

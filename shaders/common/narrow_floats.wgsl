@@ -7,7 +7,7 @@ fn float16_value(bits: u32) -> f32 {
 }
 
 fn float16_bits(value: f32) -> u32 {
-    let bits = bitcast<u32>(value);
+    let bits = bits_of(value);
     let magnitude = bits & 0x7fffffffu;
     let rounded = (magnitude - 0x38000000u + 0xfffu + ((magnitude >> 13u) & 1u)) >> 13u;
     let subnormal = u32(round(min(abs(value), 1.0) * 0x1p+24f));

@@ -25,12 +25,18 @@ struct Params {
 // surplus: a kernel must do nothing from `p.groups` on. Long work comes in several dispatches.
 fn group_index(group: vec3u) -> u32 { return p.first_group + group.x + group.y * p.groups_x; }
 
+// Metal's compiler and FXC assume that no float is NaN or infinite, and drop the code that makes or
+// finds one. So those bits pass through a zero that only the host knows: `groups_x` is below 2^16.
+fn opaque(bits: u32) -> u32 { return bits{{ " ^ (0u - (p.groups_x >> 16u))" if fast_math }}; }
+fn bits_of(x: f32) -> u32 { return opaque(bitcast<u32>(x)); }
 // WGSL has no literal for these, and refuses a constant expression that gives one.
-fn from_bits(bits: u32) -> f32 { return bitcast<f32>(bits); }
+fn from_bits(bits: u32) -> f32 { return bitcast<f32>(opaque(bits)); }
 fn infinity() -> f32 { return from_bits(0x7f800000u); }
 fn not_a_number() -> f32 { return from_bits(0x7fc00000u); }
 // Compilers fold `x != x` away.
-fn is_nan(x: f32) -> bool { return (bitcast<u32>(x) & 0x7fffffffu) > 0x7f800000u; }
+fn is_nan(x: f32) -> bool { return (bits_of(x) & 0x7fffffffu) > 0x7f800000u; }
+// Fast math may turn `a < b` into `!(a >= b)`, which is true of NaN. A comparison adds this test.
+fn are_ordered(a: f32, b: f32) -> bool { return {{ "!(is_nan(a) | is_nan(b))" if fast_math else "true" }}; }
 const LOWEST = -0x1.fffffep+127f;
 
 # include "common/narrow_floats.wgsl"

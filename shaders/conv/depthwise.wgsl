@@ -8,7 +8,7 @@ fn pixel(image: u32, channel: u32, row: u32, column: u32) -> Item {
     let is_inside = (row < p.input_0) & (column < p.input_1);
     let offset = image * p.x_strides_0 + channel * p.x_strides_1 + row * p.x_strides_2 + column * p.x_strides_3;
     let at = bitcast<u32>(bitcast<i32>(offset) >> {{ lanes // 2 }}u);
-    return select(Item(), load_x(select(0u, at, is_inside)), is_inside);
+    return select(Item(0.0), load_x(select(0u, at, is_inside)), is_inside);
 }
 
 # call for_each_item()
@@ -24,7 +24,7 @@ fn pixel(image: u32, channel: u32, row: u32, column: u32) -> Item {
   # set loaded = []
   # for r in range(block[0])
     # for c in range(block[1])
-    var sum{{ r }}_{{ c }} = Item();
+    var sum{{ r }}_{{ c }} = Item(0.0);
       # for tap in range(kernel[0] * kernel[1])
         # set y = r * stride[0] + tap // kernel[1] * dilation[0]
         # set x = c * stride[1] + tap % kernel[1] * dilation[1]

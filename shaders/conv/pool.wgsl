@@ -5,6 +5,7 @@
 # set type = "f64" if w else operands.x.type
 # set item = "vec4<%s>" % type if operands.x.lanes == 4 else type
 {{ define_real() }}
+# include "common/larger.wgsl"
 
 # set has_indices = "indices" in operands
 # if mode == "lp"
@@ -23,8 +24,8 @@ fn power(x: {{ item }}, y: Real) -> {{ item }} {
   # if mode == "max"
     var result = {{ item }}({{ {"f32": "-infinity()", "f64": "-infinity_f64()", "i32": "-128", "u32": "0"}[type] }});
   # else
-    var result = {{ item }}();
-    var count = Real();
+    var result = {{ item }}(0);
+    var count = Real(0.0);
   # endif
   # if has_indices
     var index = 0xffffffffu;
@@ -39,7 +40,7 @@ fn power(x: {{ item }}, y: Real) -> {{ item }} {
             let x = load_x{{ w }}(base{% for axis in range(rank) %} + source{{ axis }} * p.x_strides_{{ axis + 2 }}{% endfor %});
   # if has_indices
             // The first of equal values wins, and so does the first NaN.
-            if index == 0xffffffffu || x > result{% if type in ("f32", "f64") %} || (is_nan{{ w }}(x) && !is_nan{{ w }}(result)){% endif %} {
+            if index == 0xffffffffu || (x > result{{ " && are_ordered(x, result)" if type == "f32" }}){% if type in ("f32", "f64") %} || (is_nan{{ w }}(x) && !is_nan{{ w }}(result)){% endif %} {
                 result = x;
                 index = p.first_index + at0 * p.numbering_0 + at1 * p.numbering_1{% for axis in range(rank) %} + source{{ axis }} * p.numbering_{{ axis + 2 }}{% endfor %};
             }
@@ -49,9 +50,7 @@ fn power(x: {{ item }}, y: Real) -> {{ item }} {
   # elif w
             result = select(result, x, (x > result) | is_nan_f64(x));
   # elif type == "f32"
-            // Unlike max(), this keeps a NaN.
-            let bits = bitcast<{{ item | replace("f32", "u32") }}>(x) << {{ item | replace("f32", "u32") }}(1u);
-            result = select(result, x, (x > result) | (bits > {{ item | replace("f32", "u32") }}(0xff000000u)));
+            result = larger{{ operands.x.lanes }}(result, x);
   # else
             result = max(result, x);
   # endif

@@ -87,7 +87,7 @@ fn softplus_of{{ w }}(x: {{ T }}) -> {{ T }} {
   # set U, fraction, exponents = ("u64", 52, 2047) if is_double else ("u32", 23, 255)
 // The remainder with the sign of x. Long division of the mantissas makes it exact.
 fn fmod_of{{ w }}(x: {{ T }}, y: {{ T }}) -> {{ T }} {
-    let bits = vec2(bitcast<{{ U }}>(abs(x)), bitcast<{{ U }}>(abs(y)));
+    let bits = vec2(bitcast<{{ U }}>(abs(x)), bitcast<{{ U }}>(abs(y))) ^ vec2({{ U }}(opaque(0u)));
     let infinite = {{ U }}({{ exponents }}) << {{ fraction }}u;
     if bits.x >= infinite || bits.y > infinite || bits.y == 0 { return not_a_number{{ w }}(); }
     if bits.x < bits.y { return x; }

@@ -3,7 +3,7 @@ struct Angle { quarters: u32, rest: f32 }
 
 // Payne and Hanek's reduction: in integers, so that no compiler can reorder its digits away.
 fn reduce_angle(x: f32) -> Angle {
-    let bits = bitcast<u32>(x) & 0x7fffffffu;
+    let bits = bits_of(x) & 0x7fffffffu;
     let mantissa = (bits & 0x7fffffu) | 0x800000u;
     // Of the bits of 2 / pi, only 96 bear on the product modulo 4.
     let start = (bits >> 23u) - 120u;

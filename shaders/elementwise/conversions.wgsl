@@ -7,7 +7,7 @@ fn shift_and_round(value: u32, shift: u32) -> u32 {
 
 // The bits of |x| in a format whose exponent has no upper limit.
 fn small_float_bits(x: f32, fraction: u32, bias: i32) -> u32 {
-    let bits = bitcast<u32>(x) & 0x7fffffffu;
+    let bits = bits_of(x) & 0x7fffffffu;
     let exponent = i32(bits >> 23u) - 127 + bias;
     let shift = min(23u - fraction + u32(max(1 - exponent, 0)), 31u);
     return (u32(max(exponent - 1, 0)) << fraction) + shift_and_round((bits & 0x7fffffu) | 0x800000u, shift);
@@ -63,7 +63,7 @@ fn float8_e8m0fnu_value(bits: u32) -> f32 {
 
 // `increment` is what the rounding mode adds to the fraction, before it is cut off.
 fn float8_e8m0fnu_bits(x: f32, saturate: bool, increment: u32) -> u32 {
-    let bits = bitcast<u32>(x) & 0x7fffffffu;
+    let bits = bits_of(x) & 0x7fffffffu;
     if is_nan(x) || (bits < 0x400000u && !saturate) { return 255u; }
     let normal = select(bits, (max(bits, 0x400000u) - 0x400000u) * 2u, bits < 0x800000u);
     return min((normal + increment) >> 23u, 254u + u32(!saturate));
@@ -95,7 +95,7 @@ fn uint64_to_float64(a: vec2u) -> vec2u { return scaled_to_float64(a, 0); }
 fn int64_to_float64(a: vec2u) -> vec2u { return uint64_to_float64(abs_i64(a)) | vec2u(0u, a.y & 0x80000000u); }
 
 fn float_to_float64(x: f32) -> vec2u {
-    let bits = bitcast<u32>(x) & 0x7fffffffu;
+    let bits = bits_of(x) & 0x7fffffffu;
     let exponent = max(bits >> 23u, 1u) - 1u;
     let finite = scaled_to_float64(vec2u(bits - (exponent << 23u), 0u), i32(exponent) - 149);
     let special = vec2u(bits << 29u, 0x70000000u | (bits >> 3u));

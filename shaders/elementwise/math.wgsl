@@ -2,7 +2,7 @@
 
 // Compilers turn a float comparison and a select into min or max, which hide a NaN.
 fn unit_clamp(x: f32) -> f32 { return select(saturate(x), x, is_nan(x)); }
-fn relu_of(x: f32) -> f32 { return select(x, 0.0, bitcast<i32>(x) <= -0x800000); }
+fn relu_of(x: f32) -> f32 { return select(x, 0.0, bitcast<i32>(bits_of(x)) <= -0x800000); }
 
 fn with_sign_of(magnitude: f32, x: f32) -> f32 {
     return bitcast<f32>((bitcast<u32>(magnitude) & 0x7fffffffu) | (bitcast<u32>(x) & 0x80000000u));
@@ -24,7 +24,7 @@ fn exp_of(x: f32) -> f32 {
 fn log_of(x: f32) -> f32 {
     // x = m * 2^e with m near 1, and log(m) = 2 atanh((m - 1) / (m + 1)).
     let is_subnormal = bitcast<u32>(x) < 0x800000u;
-    let bits = bitcast<i32>(select(x, f32(bitcast<i32>(x)), is_subnormal));
+    let bits = bitcast<i32>(bits_of(select(x, f32(bitcast<i32>(x)), is_subnormal)));
     let e = (bits - 0x3f3504f3) >> 23u;
     let m = bitcast<f32>(bits - (e << 23u));
     let s = (m - 1.0) / (m + 1.0);
@@ -68,7 +68,7 @@ fn gelu_erf(x: f32) -> f32 {
 }
 
 fn pow_of(x: f32, y: f32) -> f32 {
-    let is_whole = floor(y) == y;
+    let is_whole = (floor(y) == y) & are_ordered(y, y);
     var magnitude = exp_of(y * log_of(abs(x)));
     if is_whole && abs(y) < 32.0 {
         // By squaring, which is exact where the result can be.
@@ -80,7 +80,7 @@ fn pow_of(x: f32, y: f32) -> f32 {
         square *= square;
         # endfor
     }
-    magnitude = select(magnitude, 1.0, ((abs(x) == 1.0) & !is_nan(y)) | (x == 1.0));
+    magnitude = select(magnitude, 1.0, (((abs(x) == 1.0) & !is_nan(y)) | (x == 1.0)) & are_ordered(x, x));
     let is_odd = is_whole & (floor(y * 0.5) != y * 0.5);
     let is_undefined = (x < 0.0) & (x >= LOWEST) & !is_whole;
     return select(select(magnitude, with_sign_of(magnitude, x), is_odd), not_a_number(), is_undefined);

@@ -7,7 +7,7 @@
 # call for_each_item()
 {{ unravel("i", "shape") }}
     let row = shape_at0 * p.theta_strides_0 + shape_at{{ rank + 1 }} * p.theta_strides_1;
-    var sum = Real();
+    var sum = Real(0.0);
   # for column in range(rank)
     # set axis = rank - 1 - column
     let twice{{ axis }} = Real(2u * (shape_at{{ axis + 1 }} + p.first_{{ axis }}) + p.margin);

@@ -22,7 +22,7 @@
     let share{{ axis }} = at{{ axis }} - floor(at{{ axis }});
   # endfor
     let base = pixel_at0 * p.x_strides_0 + channel * p.x_strides_1;
-    var sum = {{ "vec4f" if lanes == 4 else "Real" }}();
+    var sum = {{ "vec4f" if lanes == 4 else "Real" }}(0);
   # for corner in range(2 ** rank)
     {
         var weight = Real(1.0);

@@ -15,13 +15,12 @@ fn pixel(base: u32, x: u32, y: u32) -> {{ item }} {
     return load_x{{ w }}(base + y * p.x_strides_2 + x * p.x_strides_3);
 }
 
-// Unlike max(), this keeps a NaN.
+# include "common/larger.wgsl"
 fn larger(a: {{ item }}, b: {{ item }}) -> {{ item }} {
 # if w
     return select(a, b, (b > a) | is_nan_f64(b));
 # else
-    let size = bitcast<{{ "vec4u" if item == "vec4f" else "u32" }}>(b) & {{ "vec4u" if item == "vec4f" else "u32" }}(0x7fffffffu);
-    return select(a, b, (b > a) | (size > {{ "vec4u" if item == "vec4f" else "u32" }}(0x7f800000u)));
+    return larger{{ "4" if item == "vec4f" else "1" }}(a, b);
 # endif
 }
 

@@ -24,7 +24,7 @@ fn entry_at(i: u32) -> vec3u { return vec3u(load_table(2u * i).x, load_table(2u 
     # endif
     # set next = "%s + entry%d.x" % (at, level)
     # if level + 1 < axes | length
-        var sum{{ level + 1 }} = {{ sum }}();
+        var sum{{ level + 1 }} = {{ sum }}(0);
 {{ add_taps(level + 1, next) }}
     # else
         let sum{{ level + 1 }} = {{ sum }}(load_x{{ w }}({{ next }}));
@@ -47,12 +47,12 @@ fn entry_at(i: u32) -> vec3u { return vec3u(load_table(2u * i).x, load_table(2u 
   # if is_nearest
     var result = load_x(base{% for axis in axes %} + entry{{ loop.index0 }}_0.x{% endfor %});
   # else
-    var sum0 = {{ sum }}();
+    var sum0 = {{ sum }}(0);
 {{ add_taps(0, "base") }}
     # if operands.y.type == "f32"
     var result = sum0;
     # elif operands.y.type == "bool"
-    var result = sum0 != {{ sum }}();
+    var result = sum0 != {{ sum }}(0);
     # elif w
     var result = as_words(sum0);
     # else

@@ -22,30 +22,30 @@
     // Division is not exact on every adapter, and a whole quotient must not round up.
     var samples = ceil(bin);
     samples -= Real2((samples - 1.0) * bins >= extent);
-    samples = select(max(samples, Real2()), Real2(Real(p.samples)), p.samples != 0u);
+    samples = select(max(samples, Real2(0.0)), Real2(Real(p.samples)), p.samples != 0u);
     let start = box.xy + Real2(Real(at3), Real(at2)) * bin;
     let step = bin / max(samples, Real2(1.0));
     // Samples far outside the image are zeros, so a box of any size takes bounded work.
-    var first = Real2();
+    var first = Real2(0.0);
     var counts = samples;
     if p.samples == 0u {
         let spacing = max(step, Real2(1e-30));
-        first = clamp(floor((-2.0 - start) / spacing), Real2(), samples);
-        counts = clamp(min(ceil((size + 1.0 - start) / spacing), samples) - first, Real2(), 2.0 * size + 16.0);
+        first = clamp(floor((-2.0 - start) / spacing), Real2(0.0), samples);
+        counts = clamp(min(ceil((size + 1.0 - start) / spacing), samples) - first, Real2(0.0), 2.0 * size + 16.0);
     }
-    let loops = vec2u(select(Real2(), counts, counts > Real2()));
+    let loops = vec2u(select(Real2(0.0), counts, counts > Real2(0.0)));
     if !can_loop(loops) { return; }
   # if is_max
-    var result = {{ item }}(select(Real(), -infinity{{ w }}(), all(counts == samples) & all(samples > Real2())));
+    var result = {{ item }}(select(Real(0.0), -infinity{{ w }}(), all(counts == samples) & all(samples > Real2(0.0))));
   # else
-    var result = {{ item }}();
+    var result = {{ item }}(0);
   # endif
     for (var row = 0u; row < loops.y; row++) {
         for (var column = 0u; column < loops.x; column++) {
             let at = start + (first + Real2(Real(column), Real(row)) + 0.5) * step;
-            var value = {{ item }}();
+            var value = {{ item }}(0);
             if all(at >= Real2(-1.0)) & all(at <= size) {
-                let inside = clamp(at, Real2(), size - 1.0);
+                let inside = clamp(at, Real2(0.0), size - 1.0);
                 let low = vec2u(inside);
                 let high = min(low + 1u, vec2u(size) - 1u);
                 let t = inside - floor(inside);

@@ -39,10 +39,10 @@ fn quotient(a: u32, b: u32) -> f32 {
     let bin = Real2(quotient(extent.x, p.bins_1), quotient(extent.y, p.bins_0));
     let size = Real2(Real(p.input_3), Real(p.input_2));
     let own = Real2(Real(at3), Real(at2));
-    let start = vec2u(clamp(floor(own * bin) + box.xy, Real2(), size));
-    let end = max(vec2u(clamp(ceil((own + 1.0) * bin) + box.xy, Real2(), size)), start);
+    let start = vec2u(clamp(floor(own * bin) + box.xy, Real2(0.0), size));
+    let end = max(vec2u(clamp(ceil((own + 1.0) * bin) + box.xy, Real2(0.0), size)), start);
     if !can_loop(end - start) { return; }
-    var result = {{ item }}(select(Real(), -infinity{{ w }}(), all(end > start)));
+    var result = {{ item }}(select(Real(0.0), -infinity{{ w }}(), all(end > start)));
     for (var y = start.y; y < end.y; y++) {
         for (var x = start.x; x < end.x; x++) { result = larger(result, pixel(base, x, y)); }
     }

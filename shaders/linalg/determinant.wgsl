@@ -9,7 +9,7 @@ fn power_of_two(n: i32) -> Real { return bitcast<Real>({{ U }}(n + {{ bias }}) <
 
 // The exponent that brings it near 1.
 fn exponent_of(a: Number) -> i32 {
-    let biased = i32(bitcast<{{ U }}>(largest_part(a)) >> {{ digits }}u) & {{ 2 * bias + 1 }};
+    let biased = i32(rank_of(largest_part(a)) >> {{ digits % 32 }}u);
     return clamp(biased - {{ bias }}, -{{ bias - 1 }}, {{ bias - 1 }});
 }
 
@@ -29,5 +29,5 @@ fn exponent_of(a: Number) -> i32 {
     let half = clamp(exponent >> 1u, -{{ bias - 1 }}, {{ bias - 1 }});
     fraction = fraction * power_of_two(half) * power_of_two(half + (exponent & 1));
   # endif
-    put_y(i, 0u, 0u, select(fraction, Number(), is_zero(fraction)));
+    put_y(i, 0u, 0u, select(fraction, Number(0.0), is_zero(fraction)));
 # endcall

@@ -50,11 +50,11 @@ fn wait_for_team() { {{ "storageBarrier();" if team.size > 1 }} }
   # if not pivots
         if leads { put_a(matrix, k, k, pivot); }
   # endif
-        for (var r = k + 1u + member; r < n; r += {{ team.size }}u) {
-            let factor = get_a(matrix, r, k);
-            for (var c = k + 1u; c < p.end; c++) {
-                let top = {{ "get_a(matrix, k, c)" if pivots else "conj(get_a(matrix, c, k))" }};
-                put_a(matrix, r, c, get_a(matrix, r, c) - times(factor, top));
+        // With the loops the other way round, FXC takes the barriers for divergent.
+        for (var c = k + 1u; c < p.end; c++) {
+            let top = {{ "get_a(matrix, k, c)" if pivots else "conj(get_a(matrix, c, k))" }};
+            for (var r = k + 1u + member; r < n; r += {{ team.size }}u) {
+                put_a(matrix, r, c, get_a(matrix, r, c) - times(get_a(matrix, r, k), top));
             }
         }
         wait_for_team();

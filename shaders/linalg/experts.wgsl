@@ -17,7 +17,7 @@ fn plus(a: Real, b: Real) -> Real { return a + b; }
     let is_here = own < p.present;
     let x_at = shape_at0 * p.x_strides_0 / {{ operands.x.lanes }}u;
     let column = ({{ at("weights") }}) / {{ operands.weights.lanes }}u;
-    var sum = Real();
+    var sum = Real(0.0);
     for (var k = member; k < select(0u, p.depth, is_here); k += {{ team.size }}u) {
         let weights = load_weights{{ w }}(column + k * p.weights_strides_2);
   # if bits

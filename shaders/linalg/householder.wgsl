@@ -33,12 +33,12 @@ fn wait_for_team() { {{ "storageBarrier();" if team.size > 1 }} }
         let size = sqrt(norm * (norm + real(times(head / unit, conj(phase)))));
         wait_for_team();
         for (var r = first; r < end; r += {{ team.size }}u) {
-            let shift = select(Number(), phase * norm, r == k);
+            let shift = select(Number(0.0), phase * norm, r == k);
             put_v(matrix, r, k, (get_a(matrix, r, k) / unit + shift) / size);
-            put_a(matrix, r, k, select(Number(), -shift * unit, r == k));
+            put_a(matrix, r, k, select(Number(0.0), -shift * unit, r == k));
         }
         for (var c = k + 1u; c < p.width; c++) {
-            var share = Number();
+            var share = Number(0.0);
             for (var r = first; r < end; r += {{ team.size }}u) {
                 share += times(conj(get_v(matrix, r, k)), get_a(matrix, r, c));
             }

@@ -7,7 +7,7 @@
 
 // The top bits of a magnitude, which order as it does. NaN is the largest, and only zero gives 0.
 fn rank_of(x: Real) -> u32 {
-    return ({{ "as_words(x).y | min(as_words(x).x, 1u)" if w else "bitcast<u32>(x)" }}) & 0x7fffffffu;
+    return ({{ "as_words(x).y | min(as_words(x).x, 1u)" if w else "bits_of(x)" }}) & 0x7fffffffu;
 }
 fn larger(a: Real, b: Real) -> Real { return select(a, b, rank_of(b) > rank_of(a)); }
 // A GPU's x / x need not be 1, and then equal rows would not cancel.

@@ -9,13 +9,13 @@
   # if centered
     // Sum differences from one of the values, so that a large common offset costs no precision.
     let pivot = first_of(load_x(start));
-    var sums = Item();
+    var sums = Item(0.0);
     for (var i = member; i < end; i += {{ team.size }}u) { sums += load_x(start + i) - pivot; }
     let mean = pivot + team_sum(sum_of(sums), thread) / count;
   # else
     let mean = 0.0;
   # endif
-    var squares = Item();
+    var squares = Item(0.0);
     for (var i = member; i < end; i += {{ team.size }}u) {
         let deviation = load_x(start + i) - mean;
         squares += deviation * deviation;

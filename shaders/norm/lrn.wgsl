@@ -9,7 +9,7 @@
     let channel = shape_at{{ channel_axis }};
     let at = {{ offset("shape", "x_strides") }};
     let end = min(channel + p.above + 1u, p.shape_{{ channel_axis }});
-    var squares = Real();
+    var squares = Real(0.0);
     for (var other = channel - min(channel, p.below); other < end; other++) {
         let neighbour = load_x{{ w }}(at + (other - channel) * p.x_strides_{{ channel_axis }});
         squares += neighbour * neighbour;

@@ -12,15 +12,15 @@
     var largest = Item(-infinity());
     for (var i = start; i < end; i += {{ team.size }}u) { largest = max(largest, load_x(i)); }
     let peak = team_max(max_of(largest), thread);
-    var sums = Item();
-    var peaks = Item();
+    var sums = Item(0.0);
+    var peaks = Item(0.0);
     for (var i = start; i < end; i += {{ team.size }}u) {
         let shifted = load_x(i) - peak;
         var weight = exp(shifted);
   # if logarithm
         // The largest values are counted apart: beside their 1, small weights would be lost.
-        peaks += Item(shifted == Item());
-        weight = select(weight, Item(), shifted == Item());
+        peaks += Item(shifted == Item(0.0));
+        weight = select(weight, Item(0.0), shifted == Item(0.0));
   # endif
         // Last, since some drivers' exp(NaN) is not NaN, and some simplify ∞ − ∞ to 0.
         sums += select(weight, Item(not_a_number()), has_nan(shifted));
@@ -32,7 +32,7 @@
     let shift = select(log1p_of(others), others, is_nan(others));
     for (var i = start; i < end; i += {{ team.size }}u) {
         let shifted = load_x(i) - peak;
-        store_y(i, select(min(shifted, Item()), shifted, has_nan(shifted)) - shift);
+        store_y(i, select(min(shifted, Item(0.0)), shifted, has_nan(shifted)) - shift);
     }
   # else
     let scale = 1.0 / total;

@@ -134,6 +134,7 @@ fn element(j: u32) -> f32 {
 # call for_each_item()
     block = i / {{ size // 4 }}u * {{ bytes }}u;
     var values: vec4f;
-    for (var lane = 0u; lane < 4u; lane++) { values[lane] = element(i % {{ size // 4 }}u * 4u + lane); }
+    // Each value is shifted in, since FXC can write to `values[lane]` only if it unrolls the loop.
+    for (var lane = 0u; lane < 4u; lane++) { values = vec4f(values.yzw, element(i % {{ size // 4 }}u * 4u + lane)); }
     store_y(i, values);
 # endcall

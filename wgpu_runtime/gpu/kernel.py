@@ -174,6 +174,7 @@ def render(kernel: KernelKey, target: Target) -> str:
         "params": dict(kernel.params),
         "reports_faults": kernel.reports_faults,
         "subgroups": target.subgroups,
+        "fast_math": target.fast_math,
         "wide_words": target.wide_words,
         "exact_division": target.exact_division,
         **dict(kernel.constants),

@@ -58,6 +58,8 @@ class Target:
     wide_words: bool = False
     #: Its own float division rounds correctly, as a CPU's does.
     exact_division: bool = False
+    #: Its compiler may assume that no float is NaN or infinite, as those of Metal and D3D12 do.
+    fast_math: bool = True
     #: Shaders may use f64.
     float64: bool = False
     #: The driver ends a thread's loops in silence after this many rounds in all.

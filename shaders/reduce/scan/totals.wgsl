@@ -73,7 +73,7 @@ fn combine(a: f32, b: f32) -> f32 {
     let s = e / (2.0 + e);
     let q = s * s;
     let series = {% for n in range(1, 15, 2) %}2.0 / {{ n }}.0 + q * ({% endfor %}2.0 / 15.0{{ ")" * 7 }};
-    let is_infinite = (bitcast<u32>(high) << 1u) == 0xff000000u;
+    let is_infinite = (bits_of(high) << 1u) == 0xff000000u;
     return select(select(high + s * series, high, is_infinite), not_a_number(), is_nan(a) | is_nan(b));
 }
   # else

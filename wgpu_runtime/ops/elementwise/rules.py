@@ -127,7 +127,7 @@ simple(
 simple("Relu", floats="relu_of({0})", reals="select({0}, 0.0, ({0} < 0.0) & !is_nan{w}({0}))", signed="max({0}, 0)", int64="select({0}, vec2u(), is_negative64({0}))")  # noqa: E501
 simple("PRelu", native="select({0}, {1} * {0}, {0} < 0)", int64="select({0}, mul64({0}, {1}), is_negative64({0}))", uint64="{0}")  # noqa: E501
 simple("LeakyRelu", defaults={"alpha": 0.01}, reals="select({0}, {alpha} * {0}, {0} < 0.0)")
-simple("ThresholdedRelu", defaults={"alpha": 1.0}, reals="select(0.0, {0}, {0} > {alpha})")
+simple("ThresholdedRelu", defaults={"alpha": 1.0}, floats="select(0.0, {0}, ({0} > {alpha}) & are_ordered({0}, {alpha}))", reals="select(0.0, {0}, {0} > {alpha})")  # noqa: E501
 simple("Elu", defaults={"alpha": 1.0}, needs="functions", reals="select({0}, {alpha} * expm1_of{w}({0}), {0} < 0.0)")  # noqa: E501
 simple("Celu", defaults={"alpha": 1.0}, needs="functions", reals="select({0}, {alpha} * expm1_of{w}({0} / {alpha}), {0} < 0.0)")  # noqa: E501
 simple("Selu", defaults={"alpha": 1.6732632, "gamma": 1.050701}, needs="functions", reals="{gamma} * select({0}, {alpha} * expm1_of{w}({0}), {0} < 0.0)")  # noqa: E501
@@ -145,9 +145,9 @@ simple("BitwiseAnd", ints="{0} & {1}", wide="{0} & {1}")
 simple("BitwiseOr", ints="{0} | {1}", wide="{0} | {1}")
 simple("BitwiseXor", ints="{0} ^ {1}", wide="{0} ^ {1}")
 # Shader compilers may assume x == x, so NaN is tested apart.
-simple("Equal", BOOL, reals="({0} == {1}) & !is_nan{w}({0})", ints="{0} == {1}", bools="{0} == {1}", wide="all({0} == {1})")  # noqa: E501
-simple("Less", BOOL, native="{0} < {1}", int64="less_i64({0}, {1})", uint64="less_u64({0}, {1})")
-simple("LessOrEqual", BOOL, reals="({0} <= {1}) & !is_nan{w}({0})", ints="{0} <= {1}", int64="!less_i64({1}, {0})", uint64="!less_u64({1}, {0})")  # noqa: E501
+simple("Equal", BOOL, floats="({0} == {1}) & !is_nan({0}) & are_ordered({0}, {1})", reals="({0} == {1}) & !is_nan{w}({0})", ints="{0} == {1}", bools="{0} == {1}", wide="all({0} == {1})")  # noqa: E501
+simple("Less", BOOL, floats="({0} < {1}) & are_ordered({0}, {1})", native="{0} < {1}", int64="less_i64({0}, {1})", uint64="less_u64({0}, {1})")  # noqa: E501
+simple("LessOrEqual", BOOL, floats="({0} <= {1}) & !is_nan({0}) & are_ordered({0}, {1})", reals="({0} <= {1}) & !is_nan{w}({0})", ints="{0} <= {1}", int64="!less_i64({1}, {0})", uint64="!less_u64({1}, {0})")  # noqa: E501
 # The built-in remainder of a negative number is undefined on some drivers.
 _truncated_mod = expression(needs="functions", reals="fmod_of{w}({0}, {1})", ints="select({0} - {0} / {1} * {1}, 0, {1} == 0)", int64="rem_i64({0}, {1})", uint64="divmod_u64({0}, {1}).zw")  # noqa: E501
 _floored_mod = expression(needs="functions", reals="mod_of{w}({0}, {1})")
@@ -290,7 +290,7 @@ def is_inf(writer: Writer, x: Term, detect_negative: int = 1, detect_positive: i
     if x.dtype == FLOAT64:
         tests = [f"all({x.code} == vec2u(0u, {sign}ff00000u))" for sign in signs]
     else:
-        bits = f"bitcast<u32>({_float(writer, x).code})"
+        bits = f"bits_of({_float(writer, x).code})"
         tests = [f"({bits} == {sign}f800000u)" for sign in signs]
     return writer.let(" | ".join(tests) or "false", BOOL)
 
