@@ -133,3 +133,10 @@ def test_the_demo_classifies_on_the_adapter(command):
     assert status == 0 and wr.default_device().summary in text and "Latency" in text
     assert int(re.search(r"\((\d+) of 360", text)[1]) >= 350 and "of weights" in text
     assert MODEL.stat().st_size + SAMPLES.stat().st_size < 200_000
+
+
+def test_a_name_that_the_outputs_encoding_lacks_is_escaped(tmp_path):
+    onnx.save(build([node("Neg", "画像", "y")], {"画像": X}), tmp_path / "模型 1.onnx")
+    arguments = "-m", "wgpu_runtime", "inspect", tmp_path / "模型 1.onnx"
+    result = python(*arguments, PYTHONIOENCODING="cp1252")
+    assert result.returncode == 0 and r"\u753b\u50cf" in result.stdout

@@ -1,5 +1,6 @@
 """The `wgpu-runtime` command."""
 
+import io
 import sys
 import warnings
 
@@ -8,6 +9,7 @@ import typer
 import wgpu_runtime.custom
 from wgpu_runtime.cli.bench import bench
 from wgpu_runtime.cli.chat import chat
+from wgpu_runtime.cli.check import check
 from wgpu_runtime.cli.demo import demo
 from wgpu_runtime.cli.devices import devices
 from wgpu_runtime.cli.inspect import inspect
@@ -24,12 +26,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _command in (devices, run, inspect, bench, tune, trace, chat, demo):
+for _command in (devices, check, run, inspect, bench, tune, trace, chat, demo):
     app.command()(_command)
 
 
 def main() -> None:
     warnings.formatwarning = lambda message, *where, **more: f"Warning: {message}\n"
+    # A model's names may have letters that the output's encoding lacks, as in a pipe on Windows.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="wgpu-runtime")
     except Error as error:

@@ -1,13 +1,18 @@
 """One device's caches of pipelines and bind groups."""
 
+import contextlib
 import itertools
+import os
 import weakref
+import zlib
 from collections.abc import Callable, Hashable
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from cachetools import FIFOCache, LRUCache
 
 from wgpu_runtime.errors import DeviceError
+from wgpu_runtime.files import replacing
 from wgpu_runtime.gpu import native
 from wgpu_runtime.gpu.buffer import Buffer, Range
 from wgpu_runtime.gpu.kernel import KernelKey, render
@@ -47,6 +52,14 @@ class _BindGroups(FIFOCache[_Key, tuple[Any, frozenset[Buffer]]]):
             bound.buffer.bind_groups.discard(key)
 
 
+def dump_shader(folder: Path, source: str) -> None:
+    """Before it is compiled, so that the newest file is the one that crashed a driver."""
+    with contextlib.suppress(OSError):  # `replacing` explains what is wrong.
+        folder.mkdir(parents=True, exist_ok=True)
+    with replacing(folder / f"{zlib.crc32(source.encode()):08x}.wgsl") as file:
+        file.write(source.encode())
+
+
 class Pipelines:
     """Shapes travel in uniforms, so both caches outlive a change of shape."""
 
@@ -81,6 +94,8 @@ class Pipelines:
         access = dict(sorted((operand.binding, operand.read_only) for operand in kernel.operands))
         layout = BindGroupLayout((*access.values(), *[False] * kernel.reports_faults))
         source = render(kernel, self._target)
+        if folder := os.environ.get("WGPU_RUNTIME_DUMP_SHADERS"):
+            dump_shader(Path(folder, kernel.template), source)
         try:
             module = native.create_finite_shader(self._device, source)
             return self.create(kernel.template, layout, {"module": module, "entry_point": "main"})

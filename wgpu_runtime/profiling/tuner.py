@@ -30,7 +30,7 @@ class Finding(NamedTuple):
 Launch = tuple[Dispatch, BoundDispatch]
 
 
-class _Trial(Tuning):
+class Trial(Tuning):
     """Answers each problem with its n-th candidate, the default being the first."""
 
     def __init__(self, number: int) -> None:
@@ -86,7 +86,7 @@ def tune(model: Model, inputs: Mapping[str, Any], device: Device) -> list[Findin
     with Worker(model, backend="gpu", device=device):
         try:
             for number in itertools.count():
-                gpu.target = dataclasses.replace(target, tuning=(trial := _Trial(number)))
+                gpu.target = dataclasses.replace(target, tuning=(trial := Trial(number)))
                 try:
                     for (problem, name), seconds in _time_trial(
                         model, inputs, device, trial
@@ -109,7 +109,7 @@ def tune(model: Model, inputs: Mapping[str, Any], device: Device) -> list[Findin
 
 
 def _time_trial(
-    model: Model, inputs: Mapping[str, Any], device: Device, trial: _Trial
+    model: Model, inputs: Mapping[str, Any], device: Device, trial: Trial
 ) -> dict[tuple[str, str], float]:
     groups = defaultdict(list)
     with Worker(model, backend="gpu", device=device) as worker:
