@@ -1,11 +1,13 @@
 """Opens the files that users name, and writes a file whole or not at all."""
 
 import contextlib
+import ctypes
 import errno
 import io
 import os
 import secrets
 import stat
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
@@ -26,7 +28,23 @@ def reason(error: Exception) -> str:
 def open_regular(path: Path) -> io.FileIO:
     """Raises OSError for a pipe or a device, which could block or never end."""
     _check_regular(path.stat())
-    return io.FileIO(path)
+    return io.FileIO(path, opener=_open_removable)
+
+
+def _open_removable(path: str, flags: int) -> int:
+    """On Windows, `os.open` would keep everyone from deleting or renaming the file."""
+    if sys.platform != "win32":
+        return os.open(path, flags)
+    else:
+        import msvcrt
+
+        create = ctypes.WinDLL("kernel32", use_last_error=True).CreateFileW
+        create.restype = ctypes.c_ssize_t
+        read_data, share_all, open_existing = 0x120089, 7, 3
+        handle = create(os.fspath(path), read_data, share_all, None, open_existing, 0, None)
+        if handle == -1:
+            raise ctypes.WinError(ctypes.get_last_error())
+        return msvcrt.open_osfhandle(handle, flags)
 
 
 def _check_regular(status: os.stat_result) -> None:
