@@ -1,6 +1,7 @@
 import os
 import signal
 import warnings
+import zlib
 
 import bind_groups
 import hypothesis
@@ -20,6 +21,15 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+#: The fuzzer needs POSIX's signals and limits.
+collect_ignore = ["test_fuzz.py"] if os.name == "nt" else []
+
+
+def pytest_collection_modifyitems(items):
+    """With ONE_IN=N, only about each N-th test runs, and always the same ones."""
+    step = int(os.environ.get("ONE_IN", "1"))
+    items[:] = [item for item in items if zlib.crc32(item.nodeid.encode()) % step == 0]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -93,7 +93,7 @@ def compare(actual, expected, case):
 
 def read_list():
     listed, outcome = {}, None
-    for line in LIST.read_text().splitlines():
+    for line in LIST.read_text("utf-8").splitlines():
         if line.startswith(" "):
             listed.update(dict.fromkeys(line.split(), outcome))
         elif line and not line.startswith("#"):

@@ -38,7 +38,7 @@ def describe():
 
 
 def test_the_public_api_is_as_in_its_snapshot():
-    assert list(describe()) == SNAPSHOT.read_text().splitlines()
+    assert list(describe()) == SNAPSHOT.read_text("utf-8").splitlines()
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@ import os
 import re
 
 import pytest
+from platforms import linux_only
 from processes import NO_ADAPTER, ROOT
 
 from wgpu_runtime.gpu.adapters import list_adapters
@@ -85,6 +86,7 @@ def test_options_win_over_the_environment_and_reach_the_default_device(run, monk
     assert run(source, "--wgpu-limits=high").ret == pytest.ExitCode.USAGE_ERROR
 
 
+@linux_only
 def test_without_an_adapter_tests_fail_and_say_what_to_install(run, monkeypatch):
     for name, value in NO_ADAPTER.items():
         monkeypatch.setenv(name, value)
@@ -220,5 +222,7 @@ def test_leaks_are_blamed_on_their_lines_and_nothing_else_is(run, monkeypatch):
 
 
 def test_the_documented_example_passes(run):
-    (example,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/testing.md").read_text(), re.DOTALL)
+    (example,) = re.findall(
+        r"```py\n(.*?)```", (ROOT / "docs/testing.md").read_text("utf-8"), re.DOTALL
+    )
     run(example, "-o", "usefixtures=no_tensor_leaks").assert_outcomes(passed=1)

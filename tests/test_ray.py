@@ -63,7 +63,9 @@ def check_on_ray():
 def test_on_a_local_ray_instance():
     """One test, since starting Ray takes most of its time."""
     wr.load(MINILM)  # Into the cache.
-    (example,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/ecosystem.md").read_text(), re.DOTALL)
+    (example,) = re.findall(
+        r"```py\n(.*?)```", (ROOT / "docs/ecosystem.md").read_text("utf-8"), re.DOTALL
+    )
     on_local_ray("import test_ray; test_ray.check_on_ray()", example)
 
 

@@ -30,7 +30,8 @@ def test_a_trace(tmp_path):
     trace = wr.Trace.load(RELEASED / "trace.json")
     trace.save(tmp_path / "again.json")
     before, after = (
-        json.loads(path.read_text()) for path in (RELEASED / "trace.json", tmp_path / "again.json")
+        json.loads(path.read_text("utf-8"))
+        for path in (RELEASED / "trace.json", tmp_path / "again.json")
     )
     assert before | {"version": 2} == cut_to(before, after) and before["values"]
     # It shows what it has, and makes up nothing else.
@@ -58,7 +59,7 @@ def test_a_kernels_pickle():
 
 
 def test_a_tuning_cache(cache):  # noqa: F811
-    stored = json.loads((RELEASED / "tuning.json").read_text())
+    stored = json.loads((RELEASED / "tuning.json").read_text("utf-8"))
     cache.path.parent.mkdir()
     # A cache serves only the adapter that it names.
     cache.path.write_text(json.dumps(stored | {"setup": cache.setup}))
@@ -68,5 +69,5 @@ def test_a_tuning_cache(cache):  # noqa: F811
 def test_the_report_of_inspect(tmp_path):
     onnx.save(mlp_proto(), tmp_path / "mlp.onnx")
     result = CliRunner().invoke(cli.app, ["inspect", str(tmp_path / "mlp.onnx"), "--json"])
-    before = json.loads((RELEASED / "inspect.json").read_text())
+    before = json.loads((RELEASED / "inspect.json").read_text("utf-8"))
     assert cut_to(before, json.loads(result.output)) == before

@@ -239,7 +239,9 @@ def test_how_types_look(device, of, array, body, expected):
 
 @pytest.mark.parametrize("name", ["uint8", "int8", "float16", "bfloat16"])
 def test_the_manual_says_how_to_read_narrow_types(software_device, name):
-    row = re.search(rf"^\| {name}\b.*`(.*)` \|$", (ROOT / "docs/kernels.md").read_text(), re.M)
+    row = re.search(
+        rf"^\| {name}\b.*`(.*)` \|$", (ROOT / "docs/kernels.md").read_text("utf-8"), re.M
+    )
     kernel = reading(
         "array<u32>", f"for (var i = 0u; i < 5; i++) {{ y[i] = f32({row[1]}); }}", "f32"
     )

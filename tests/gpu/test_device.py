@@ -1,20 +1,18 @@
 import dataclasses
 import os
 import re
-import sys
 import warnings
 from types import SimpleNamespace
 
 import pytest
 from conftest import open_device
+from platforms import linux_only
 from processes import NO_ADAPTER, python, script
 
 import wgpu_runtime as wr
 from wgpu_runtime.cli.devices import devices
 from wgpu_runtime.gpu import adapters, opening
 from wgpu_runtime.gpu.target import BASELINE_LIMITS
-
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="It hides drivers the Linux way.")
 
 
 def test_adapters_are_chosen_by_index_or_by_part_of_their_summary():

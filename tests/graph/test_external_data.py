@@ -9,6 +9,7 @@ import onnx
 import pytest
 from graphs import assert_same, build, node, noise
 from onnx import helper, numpy_helper
+from platforms import WINDOWS, needs_links
 from processes import script
 
 import wgpu_runtime as wr
@@ -79,9 +80,12 @@ def test_a_weight_is_read_and_checked_wherever_it_is(tmp_path, place):
     assert_same(result(wr.load(saved(tmp_path, with_weight(place, external("w"))))), X + W)
     short = numpy_helper.from_array(W, "w")
     short.raw_data = short.raw_data[:-4]
-    os.mkfifo(tmp_path / "pipe")
     (tmp_path / "folder").mkdir()
-    os.symlink("loop", tmp_path / "loop")
+    odd = {"NUL": "outside|a pipe|cannot be read"}
+    if not WINDOWS:
+        os.mkfifo(tmp_path / "pipe")
+        os.symlink("loop", tmp_path / "loop")
+        odd = {"pipe": "a pipe", "loop": "cannot be read"}
     for tensor, cause in [
         (short, "does not match its shape"),
         (external("w", length=8), r"8 bytes, and needs 10,240"),
@@ -94,10 +98,10 @@ def test_a_weight_is_read_and_checked_wherever_it_is(tmp_path, place):
         (external("w", location="other.bin"), "is missing"),
         (external("w", location="../w.bin"), "outside the model's folder"),
         (external("w", location="C:\\w.bin"), "outside the model's folder"),
-        (external("w", location="pipe"), "a pipe"),
+        *((external("w", location=bad), f"({why})") for bad, why in odd.items()),
         (external("w", location="folder"), "a folder"),
         (external("w", location=""), "a folder"),
-        *((external("w", location=bad), "cannot be read") for bad in ("loop", "a\0", "a" * 999)),
+        *((external("w", location=bad), "cannot be read") for bad in ("a\0", "a" * 999)),
     ]:
         with pytest.raises(wr.ModelError, match=rf"(?s)(?=.*'w(__1)?').*{cause}"):
             wr.load(saved(tmp_path, with_weight(place, tensor)))
@@ -117,6 +121,7 @@ def test_external_data_of_packed_and_rare_types(tmp_path, dtype):
         wr.load(proto)
 
 
+@needs_links
 def test_the_hub_cache_with_its_hashed_blobs(tmp_path):
     (blobs := tmp_path / "blobs").mkdir()
     (folder := tmp_path / "snapshots/0a1b/onnx").mkdir(parents=True)
@@ -145,6 +150,7 @@ def hub_snapshot(cache, shared):
 
 
 @pytest.mark.parametrize("shared", ["m.onnx", "w.bin", "m.onnx w.bin"])
+@needs_links
 def test_the_hub_cache_with_its_shared_store(tmp_path, shared):
     assert_same(result(wr.load(hub_snapshot(tmp_path, shared) / "m.onnx")), X + W)
 
@@ -157,6 +163,7 @@ def test_the_hub_cache_with_its_shared_store(tmp_path, shared):
         ("snapshots/0a1b/onnx/w.bin", "blobs/c0/c0de"),
     ],
 )
+@needs_links
 def test_any_other_link_in_the_hub_cache_is_refused(tmp_path, link, target):
     folder = hub_snapshot(tmp_path, "m.onnx w.bin")
     W.tofile(tmp_path / "private.bin")
@@ -189,6 +196,7 @@ def test_a_model_outlives_the_removal_or_replacement_of_its_files(tmp_path):
     assert_same(result(model), X + W)
 
 
+@pytest.mark.skipif(WINDOWS, reason="it counts the entries of /dev/fd")
 def test_a_file_for_each_weight_needs_few_descriptors(tmp_path):
     proto = build([node("Sum", "x " + " ".join(f"w{i}" for i in range(100)), "y")], {"x": X})
     for index in range(100):

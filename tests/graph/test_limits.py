@@ -33,7 +33,7 @@ def refused(error, message):
 
 
 def test_the_docs_state_each_limit():
-    page = (ROOT / "docs/limits.md").read_text()
+    page = (ROOT / "docs/limits.md").read_text("utf-8")
     stated = set(re.findall(r"^\|[^|]+\| ([\d,]+(?: [GM]iB)?) \|", page, re.MULTILINE))
     for name, value in vars(limits).items():
         if name.startswith("MAX_"):

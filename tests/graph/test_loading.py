@@ -13,6 +13,7 @@ import onnxruntime
 import pytest
 from graphs import assert_same, build, check, floats, node, noise, run
 from onnx import helper
+from platforms import WINDOWS, needs_links, pipe_at
 from samples import WIDTH, mlp_output, mlp_proto
 
 import wgpu_runtime as wr
@@ -52,12 +53,13 @@ def test_a_model_is_the_plain_graph_and_immutable():
 def test_every_kind_of_source_loads(tmp_path, monkeypatch):
     content, path = mlp_proto().SerializeToString(), tmp_path / "mödel one.JSON"
     path.write_bytes(content)
-    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE" if WINDOWS else "HOME", str(tmp_path))
     with path.open("rb") as file:
         for source in (path, str(path), f"~/{path.name}", content, io.BytesIO(content), file):
             assert_is_the_mlp(source)
 
 
+@needs_links
 def test_external_data_loads_also_through_the_links_of_a_hub_cache(tmp_path):
     assert_is_the_mlp(save_external(tmp_path / "blobs"))
     (snapshot := tmp_path / "snapshot").mkdir()
@@ -66,6 +68,7 @@ def test_external_data_loads_also_through_the_links_of_a_hub_cache(tmp_path):
     assert_is_the_mlp(snapshot / "m.onnx")
 
 
+@needs_links
 def test_bad_external_data_is_explained(tmp_path):
     path = save_external(tmp_path / "a")
     with pytest.raises(wr.ModelError, match="Pass the model's path"):
@@ -223,9 +226,8 @@ def test_other_things_that_cannot_load():
 
 
 def test_a_path_that_is_no_plain_file_is_refused_without_blocking(tmp_path):
-    os.mkfifo(tmp_path / "pipe")
     for path, cause in [
-        (tmp_path / "pipe", "a pipe"),
+        (pipe_at(tmp_path / "pipe"), "a pipe"),
         (tmp_path, "a folder"),
         ("", "a folder"),
         ("a\0", "null"),

@@ -1,11 +1,10 @@
-import os
-
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
 from graphs import assert_same, build, node, noise, oracle
 from onnx import numpy_helper
+from platforms import pipe_at
 
 import wgpu_runtime as wr
 from wgpu_runtime.compiler.quantization.quantize import quantize
@@ -76,8 +75,8 @@ def test_a_failed_save_leaves_the_old_model_whole(tmp_path, monkeypatch, limit):
 
 def test_bad_paths(tmp_path):
     model = wr.load(affine())
-    os.mkfifo(pipe := tmp_path / "pipe")
+    pipe = pipe_at(tmp_path / "pipe")
     for path in (tmp_path / "missing" / "m.onnx", tmp_path, pipe, tmp_path / "a\0", "", None):
         with pytest.raises(wr.InputError):
             model.save(path)
-    assert list(tmp_path.iterdir()) == [pipe] and pipe.is_fifo()
+    assert set(tmp_path.iterdir()) <= {pipe} and pipe.exists() and not pipe.is_file()

@@ -14,6 +14,7 @@ import pytest
 from graphs import assert_same, build, declare, node, noise
 from huggingface_hub import hf_hub_download
 from onnx import helper
+from platforms import linux_only
 from processes import NO_ADAPTER, script
 from samples import WIDTH, mlp, mlp_output, mlp_proto
 
@@ -198,6 +199,7 @@ def test_layers_on_the_host_are_reported_or_refused():
         wr.InferenceSession(content, options)
 
 
+@linux_only
 def test_without_an_adapter_it_says_that_it_is_on_the_cpu():
     source = """
         import numpy as np, samples, wgpu_runtime as ort

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 from graphs import build, declare, ints, node, noise
 from onnx import helper
+from platforms import WINDOWS, pipe_at
 from traced import hidden, layered
 
 import wgpu_runtime as wr
@@ -259,8 +260,8 @@ def test_json_round_trip(trace, tmp_path):
     assert (loaded.layers, loaded.tensors) == (trace.layers, trace.tensors)
     assert (loaded.weights, loaded.latency) == (trace.weights, trace.latency)
     loaded.save(tmp_path / "b.json")
-    assert json.loads((tmp_path / "a.json").read_text()) == json.loads(
-        (tmp_path / "b.json").read_text()
+    assert json.loads((tmp_path / "a.json").read_text("utf-8")) == json.loads(
+        (tmp_path / "b.json").read_text("utf-8")
     )
 
 
@@ -283,7 +284,7 @@ def test_json_round_trip(trace, tmp_path):
 def test_damaged_files(trace, tmp_path, damage, message):
     path = tmp_path / "trace.json"
     trace.save(path)
-    document = json.loads(path.read_text())
+    document = json.loads(path.read_text("utf-8"))
     damage(document)
     path.write_text(json.dumps(document))
     with pytest.raises(wr.InputError, match=message):
@@ -297,13 +298,13 @@ def test_bad_paths(trace, tmp_path):
         trace.save(tmp_path / "missing" / "trace.json")
     with pytest.raises(wr.InputError, match="cannot be read"):
         wr.Trace.load(tmp_path / "missing.json")
-    os.mkfifo(pipe := tmp_path / "pipe.json")
+    pipe = pipe_at(tmp_path / "pipe.json")
     (folder := tmp_path / "folder.json").mkdir()
     for path in (pipe, folder, tmp_path / "a\0.json", None, 3):
         for use in (trace.save, wr.Trace.load):
             with pytest.raises(wr.InputError):
                 use(path)
-    assert pipe.is_fifo() and len(list(tmp_path.iterdir())) == 2
+    assert set(tmp_path.iterdir()) <= {pipe, folder} and pipe.exists() and not pipe.is_file()
     with pytest.raises(wr.InputError, match="not the index of a layer"):
         trace.alive_at("first")
 
@@ -328,14 +329,15 @@ def test_a_failed_save_leaves_the_old_trace_whole(trace, tmp_path, monkeypatch, 
         patch.setattr(os, "fsync", fail)
         with pytest.raises(wr.InputError, match="No space left"):
             trace.save(path)
-    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+    assert [file.read_text("utf-8") for file in tmp_path.iterdir()] == ["old"]
     trace.save(path)
-    assert path.read_text() != "old" and path.stat().st_mode & 0o777 == 0o600
+    assert path.read_text("utf-8") != "old"
+    assert WINDOWS or path.stat().st_mode & 0o777 == 0o600
 
 
 def test_perfetto_export(trace, tmp_path):
     trace.save(tmp_path / "run.perfetto.json")
-    events = json.loads((tmp_path / "run.perfetto.json").read_text())["traceEvents"]
+    events = json.loads((tmp_path / "run.perfetto.json").read_text("utf-8"))["traceEvents"]
     slices = [event for event in events if event["ph"] in "BE"]
     assert "".join(event["ph"] for event in slices) == "BE" * len(trace.layers)
     assert [event["name"] for event in slices[::2]] == [layer.name for layer in trace.layers]
