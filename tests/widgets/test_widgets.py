@@ -9,7 +9,7 @@ import pytest
 from graphs import build, node, noise
 from traced import HOSTILE, layered, with_nan
 from typer.testing import CliRunner
-from wgpu_runtime.widgets import LifetimeExplorer, PoolMonitor, Stepper, reprs
+from wgpu_runtime.widgets import LifetimeExplorer, PoolMonitor, reprs
 
 import wgpu_runtime as wr
 from wgpu_runtime import cli
@@ -32,28 +32,6 @@ def test_the_traits_refuse_what_the_trace_lacks():
         explorer.tensor = "sofft"
     with pytest.raises(wr.InputError, match="A Trace is needed"):
         LifetimeExplorer("trace.json")
-
-
-def test_the_stepper(device):
-    model, inputs = with_nan(HOSTILE)
-    with wr.Worker(model, device=device, optimize=False) as worker:
-        stepper = Stepper(worker, inputs)
-        assert stepper.layer is None and stepper.next_layer().name == "softmax"
-        assert stepper.run_to("last").name == stepper.next_layer().name == "last"
-        assert stepper.run_to(1).name == "overflow"
-        assert np.isinf(worker.storage.peek_tensor("huge").numpy()).sum() == 2
-        assert stepper.run_to_nan().name == HOSTILE
-        assert HOSTILE in text_of(stepper._report.value) and "⚠ 2" in stepper._report.value
-        with pytest.raises(wr.InputError, match="no layer 'lost'"):
-            stepper.run_to("lost")
-        worker.run(inputs)
-        with pytest.raises(wr.InputError, match="ran again"):
-            stepper.next_layer()
-        assert stepper.next_layer().name == "softmax"
-    model, inputs = layered()
-    for backend in ("gpu", "cpu"):
-        with wr.Worker(model, backend=backend, device=device) as worker:
-            assert Stepper(worker, inputs).run_to_nan() is None
 
 
 def test_the_monitor(fresh_device):

@@ -10,6 +10,7 @@ from wgpu_runtime.profiling.modules import totals_by_name
 from wgpu_runtime.profiling.planning import known_layouts, plan
 from wgpu_runtime.profiling.rates import Rates, measure_rates
 from wgpu_runtime.profiling.rows import TracedLayer, TracedTensor
+from wgpu_runtime.profiling.stepping import Stop, Walk
 from wgpu_runtime.profiling.trace import (
     Trace,
     adapter_of,

@@ -1,6 +1,7 @@
 """Runs a traced model again on the same inputs, for values whose buffers were reused long ago."""
 
 import contextlib
+import copy
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,13 +13,21 @@ from wgpu_runtime.compiler import Program, compile_program
 from wgpu_runtime.dtypes import Array, as_bytes
 from wgpu_runtime.errors import InputError, UnsupportedError, suggest
 from wgpu_runtime.graph import Layer, model_data, reads_of
-from wgpu_runtime.memory import TensorAllocator
+from wgpu_runtime.memory import Tensor, TensorAllocator
 from wgpu_runtime.ops import Value
 from wgpu_runtime.profiling.digests import is_numeric
 from wgpu_runtime.profiling.journal import Journal
 from wgpu_runtime.profiling.lifetimes import SCRATCH
 from wgpu_runtime.profiling.modules import nodes_of
-from wgpu_runtime.runtime import ModelStorage, Prepared, Replayer, latest_run
+from wgpu_runtime.runtime import (
+    ModelStorage,
+    Prepared,
+    Replayer,
+    check_input,
+    declared_input,
+    latest_run,
+    named_inputs,
+)
 
 #: Given a layer's index, a name that it gives and the way to its values. True ends the run.
 Visitor = Callable[[int, str, Callable[[], Array]], bool | None]
@@ -151,6 +160,21 @@ class Rerun:
                 self.model, backend="gpu", optimize=optimize, precision=precision
             )
             yield storage
+
+
+def host_inputs(
+    storage: ModelStorage, inputs: Any, defaults: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """Copies of all that a run would read now, with the state."""
+    run, model = latest_run(storage), latest_run(storage).prepared.model
+    given = {} if inputs is None and defaults is not None else named_inputs(model, inputs)
+    kept = {name: check_input(declared_input(model, name), x) for name, x in given.items()}
+    kept = {**(defaults or {}), **kept}
+    kept.update(run.prepared.state.current(kept))
+    for name, x in kept.items():
+        x = run.scope.download(x) if isinstance(x, Value) else x
+        kept[name] = x.numpy() if isinstance(x, Tensor) else copy.deepcopy(x)
+    return kept
 
 
 def has_nan(value: Any) -> bool:

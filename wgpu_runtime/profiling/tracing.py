@@ -1,7 +1,6 @@
 """`Worker.trace` and `record`: run code under a journal."""
 
 import contextlib
-import copy
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -9,20 +8,18 @@ from typing import Any
 from wgpu_runtime.errors import OutOfMemoryError, UnsupportedError
 from wgpu_runtime.gpu import Gpu, stopwatch
 from wgpu_runtime.graph import Model
-from wgpu_runtime.memory import Tensor, gpu_of
+from wgpu_runtime.memory import gpu_of
 from wgpu_runtime.profiling.digests import Digest, digest
 from wgpu_runtime.profiling.journal import Journal
 from wgpu_runtime.profiling.lifetimes import title_of
 from wgpu_runtime.profiling.modules import nodes_of
-from wgpu_runtime.profiling.reruns import Rerun, has_nan
+from wgpu_runtime.profiling.reruns import Rerun, has_nan, host_inputs
 from wgpu_runtime.profiling.rows import Latency, TracedLayer
 from wgpu_runtime.profiling.trace import Trace
 from wgpu_runtime.profiling.weights import weight_rows
 from wgpu_runtime.runtime import (
     ModelStorage,
     can_rehearse,
-    check_input,
-    declared_input,
     lasting,
     latest_run,
     named_inputs,
@@ -63,9 +60,7 @@ def trace_run(storage: ModelStorage, inputs: Any, names: Sequence[str]) -> Trace
             "shows the memory plan without an adapter."
         )
     given = dict(named_inputs(model, inputs))
-    kept = {n: _host_copy(check_input(declared_input(model, n), x)) for n, x in given.items()}
-    kept.update((n, run.scope.download(x)) for n, x in prepared.state.current(kept).items())
-    rerun = Rerun(prepared, kept)
+    rerun = Rerun(prepared, host_inputs(storage, given))
     # Keeping them in the traced run would change their lifetimes, and grow the worker's buffers.
     snapshots = _snapshots(rerun, names)
     latency, samples = None, []
@@ -115,10 +110,6 @@ def _attach(trace: Trace, model: Model, snapshots: Mapping[str, Digest]) -> None
             found = (at for at, x in enumerate(trace.layers) if not makers.isdisjoint(x.sources))
             snapshot["layer"] = max(found, default=None)
     trace._snapshots = snapshots
-
-
-def _host_copy(value: Any) -> Any:
-    return value.numpy() if isinstance(value, Tensor) else copy.deepcopy(value)
 
 
 def _time_warm_run(storage: ModelStorage, inputs: Any, gpu: Gpu) -> Latency:

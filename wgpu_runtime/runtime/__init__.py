@@ -15,8 +15,16 @@ from wgpu_runtime.runtime.planner import Bindings, Planner
 from wgpu_runtime.runtime.prepared import Prepared, check_precision
 from wgpu_runtime.runtime.progress import without_progress
 from wgpu_runtime.runtime.record import Signature, aliases_of, record
-from wgpu_runtime.runtime.rehearsal import can_rehearse, lasting, rehearsal
+from wgpu_runtime.runtime.rehearsal import (
+    can_rehearse,
+    lasting,
+    private_steps,
+    rehearsal,
+    set_inputs_of,
+)
 from wgpu_runtime.runtime.replay import Replayer
+from wgpu_runtime.runtime.run import Run
+from wgpu_runtime.runtime.scope import Scope
 from wgpu_runtime.runtime.storage import ModelStorage, drop_activations, forget_inputs, latest_run
 from wgpu_runtime.runtime.weights import Weights
 from wgpu_runtime.runtime.worker import Worker

@@ -54,6 +54,11 @@ class Run:
         self._cursor: Cursor | None = None
         self._epoch: int | None = None
 
+    @property
+    def is_open(self) -> bool:
+        """It has started, and is neither finished nor released."""
+        return self._epoch is not None
+
     def start(self, targets: Mapping[str, Tensor]) -> None:
         scope, state, inputs = self.scope, self.prepared.state, self._inputs
         carried = state.current(inputs)

@@ -257,6 +257,8 @@ class ModelStorage:
             scope.bind(name, value)
             if value.data is not None and name:
                 scope.device.named(name, value)
+        if observers:
+            notify("executed", step, scope)
 
     def dispose_after_layer(self, layer: Layer) -> None:
         """Release the tensors whose last reader is this layer."""
