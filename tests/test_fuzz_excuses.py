@@ -106,6 +106,31 @@ EXAMPLES = {
         noise(32),
         **CONTRIB,
     ),
+    "Without channels": single(
+        "QLinearConv",
+        *(np.zeros((1, 0, 4), np.uint8), ONE, MIDDLE, np.zeros((8, 0, 1), np.uint8)),
+        *(ONE, MIDDLE, ONE, MIDDLE, np.arange(8, dtype=np.int32) + 3),
+    ),
+    "On some CPUs": single("MatMulInteger", CODES | 200, np.full((32, 4), 120, np.int8)),
+    "A code within": single(
+        "QLinearGlobalAveragePool",
+        np.uint8([128, 255] * 10 + [128] * 20).reshape(1, 2, 4, 5),
+        *(np.float32(-1e30), MIDDLE) * 2,
+        **CONTRIB,
+    ),
+    "ONNX Runtime saturates a product": single(
+        "ReduceProd", np.int32([[99999] * 2, [2, 3]]), ints(1)
+    ),
+    "Among the scores": single(
+        "Attention",
+        *noise(3, 1, 1, 3, 4),
+        noise(3, 5),
+        *noise(2, 1, 1, 2, 4),
+        is_causal=1,
+        qk_matmul_output_mode=2,
+        outputs=4,
+        opset=23,
+    ),
     "Before opset 11": single("OneHot", ints(-1, 1), np.int64(3), floats(0, 1), opset=9),
     "Both oracles": single("Erf", noise(8, dtype=np.float64)),
     "ONNX Runtime computes a part": single(
@@ -136,6 +161,8 @@ def test_a_rule_excuses_its_example_and_not_a_wrong_last_element(job, monkeypatc
     monkeypatch.setattr(judge, "excuse_for", lambda it: disputes.append(it) or excuse_for(it))
     case = ModelCase("", proto.SerializeToString(), [inputs], "software", {"precision": "float32"})
     verdict = job.run(case)
+    if name.startswith(("On some CPUs", "Without channels")) and not disputes:
+        return  # This CPU, or the memory that it left unwritten, hides the fault.
     assert verdict.kind == name, verdict.detail
 
     spoiled = disputes[0].ours[0].copy()

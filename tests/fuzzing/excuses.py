@@ -257,6 +257,61 @@ def _(it):
     return it.ours_is(it.ask(padded))
 
 
+@rule("QLinearConv")
+def _(it):
+    """Without channels ONNX Runtime writes no result either, and is right with one of zeros."""
+    x, _, x_zero, w, *rest = it.operands
+    if x.shape[1] or it.attribute("group", 1) != 1 or not it.has_same_shapes:
+        return False
+    x, w = (np.full((len(v), 1, *v.shape[2:]), x_zero, v.dtype) for v in (x, w))
+    return it.ours_is(it.ask([x, *it.operands[1:3], w, *rest]))
+
+
+@rule("MatMulInteger DynamicQuantizeMatMul MatMulIntegerToFloat")
+def _(it):
+    """On some CPUs ONNX Runtime saturates uint8 times int8 in 16 bits, and is right given uint8."""
+    at = 5 if it.node.op_type == "MatMulIntegerToFloat" else 3
+    operands = [it.operand(index) for index in range(max(len(it.operands), at + 1))]
+    if operands[1].dtype != np.int8:
+        return False
+    for index in (1, at):
+        codes = np.int8(0) if operands[index] is None else operands[index]
+        operands[index] = np.asarray(codes.astype(np.int16) + 128, np.uint8)
+    return it.ours_is(it.ask(operands))
+
+
+@rule(_QUANTIZERS)
+def _(it):
+    """A code within the rounding of its scale from a tie may fall to either side."""
+    ours, answers = it.ours[0], [it.theirs[0]]
+    if ours.dtype.kind not in "iu" or not it.has_same_shapes:
+        return False
+    for at, scale in enumerate(it.operands):
+        if scale is not None and is_real(scale) and scale.size == 1:
+            for sign in (1, -1):
+                nudged = (scale * (1 + sign * 4 * np.finfo(scale.dtype).eps)).astype(scale.dtype)
+                answers += (
+                    it.ask([*it.operands[:at], np.asarray(nudged), *it.operands[at + 1 :]]) or []
+                )[:1]
+    is_between = (np.min(answers, 0) <= ours) & (ours <= np.max(answers, 0))
+    return it.differs_only(lambda x, y: is_between & (np.abs(x - y) <= 1))
+
+
+@rule("ReduceProd")
+def _(it):
+    """ONNX Runtime saturates a product of integers that overflows. It wraps here, as in NumPy."""
+    if not it.reference_agrees or it.ours[0].dtype.kind not in "iu":
+        return False
+    limits = np.iinfo(it.ours[0].dtype)
+    return it.differs_only(lambda _, y: np.isin(y, (limits.min, limits.max)))
+
+
+@rule("Attention")
+def _(it):
+    """Among the scores, ONNX Runtime gives a masked one as the lowest number, and ONNX as -inf."""
+    return it.differs_only(lambda x, y: (x == -np.inf) & (y == np.finfo(it.ours[0].dtype).min))
+
+
 @rule("OneHot")
 def _(it):
     """Before opset 11 a negative index is out of range. The oracles count it from the end."""
@@ -265,9 +320,9 @@ def _(it):
     return it.opset < 11 and it.ours_is(it.ask([beyond, depth, values]))
 
 
-@rule("Erf Gelu")
+@rule("Erf Gelu BiasGelu FastGelu HardSwish")
 def _(it):
-    """Both oracles compute the error function of float64 in float32."""
+    """Both oracles compute the error function of float64 in float32, and so their constants."""
     return it.ours[0].dtype == np.float64 and not difference(it.ours, it.theirs, 1e-6)
 
 

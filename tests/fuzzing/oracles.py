@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 import onnxruntime
+from ml_dtypes import float8_e4m3fn
 from onnx.reference import ReferenceEvaluator
 
 onnxruntime.set_default_logger_severity(4)
@@ -42,7 +43,11 @@ def runtime(model, feed):
         session = onnxruntime.InferenceSession(
             model, options, ["CPUExecutionProvider"], enable_fallback=False
         )
-        return _bounded(session.run(None, feed))
+        pairs = zip(session.run(None, feed), session.get_outputs(), strict=True)
+        # It hands this type to Python as bytes.
+        return _bounded(
+            [x.view(float8_e4m3fn) if y.type == "tensor(float8e4m3fn)" else x for x, y in pairs]
+        )
     except Exception as error:
         message = f"{type(error).__name__}: {error}"
         if any(sign in message for sign in _TOO_LARGE):

@@ -142,12 +142,22 @@ class ReverseSequence(load_op("", "ReverseSequence")):  # type: ignore[misc]
         return super()._run(x, lengths, batch_axis=batch_axis, time_axis=time_axis)
 
 
+class PRelu(load_op("", "PRelu")):  # type: ignore[misc]
+    """The reference multiplies 0 by the slope too, which an infinite one turns into NaN."""
+
+    op_domain = ""
+
+    def _run(self, x: Array, slope: Array) -> tuple[Array]:
+        return (np.where(x == 0, x, super()._run(x, slope)[0]),)
+
+
 CORRECTIONS: list[type[OpRun]] = [
     Attention,
     BatchNormalization,
     Hardmax,
     LogSoftmax,
     MatMulInteger,
+    PRelu,
     QLinearMatMul,
     ReverseSequence,
     RoiAlign,
