@@ -1,5 +1,9 @@
 """Arithmetic on sizes, and their wording."""
 
+import re
+
+from wgpu_runtime.errors import InputError
+
 
 def ceil_div(value: int, divisor: int) -> int:
     return -(-value // divisor)
@@ -24,3 +28,16 @@ def format_bytes(count: float) -> str:
 def format_seconds(seconds: float) -> str:
     scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
     return f"{float(f'{seconds * scale:.3g}'):g} {unit}"
+
+
+def both_units(nbytes: int) -> str:
+    return f"{nbytes:,} bytes" + (f" ({format_bytes(nbytes)})" if nbytes >= 1024 else "")
+
+
+def parse_bytes(text: str) -> int:
+    """MB is a million bytes. MiB, or M alone, is 1024 squared."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(ib|b)?|b)?", text.lower())
+    if match is None:
+        raise InputError(f"{text!r} is not a size. Write it as 500MiB, 1.5GB or a number of bytes.")
+    base = 1000 if match[3] == "b" else 1024
+    return int(float(match[1]) * base ** " kmgt".index(match[2] or " "))

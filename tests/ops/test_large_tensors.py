@@ -108,11 +108,11 @@ def test_a_dot_product_beyond_a_baseline_binding():
         assert run(proto, {"x": x}, device)[0] == 34_603_008
 
 
-def test_a_tensor_beyond_the_largest_buffer_is_refused_by_name(hardware_device):
+def test_a_device_output_beyond_the_largest_buffer_is_refused_by_name(hardware_device):
     nodes = [node("Add", "column row", "y", name="outer")]
     inputs = {"column": noise(10_000, 1), "row": noise(10_000)}
     with pytest.raises(wr.OutOfMemoryError, match=r"'outer'.*400,000,000 bytes.*268,435,456"):
-        run(build(nodes, inputs), inputs, hardware_device)
+        wr.Worker(wr.load(build(nodes, inputs)), device=hardware_device).execute(inputs)
 
 
 def test_more_workgroups_than_one_axis_holds():

@@ -218,10 +218,14 @@ def test_moved_dispatches_are_those_that_binding_gives(device):
         for past in (20, 21, 22, 23):
             worker.run(decoder_inputs(past, 4))
             *_, bound = latest_run(worker.storage).prepared.plans.plans.values()
-            rows = zip(bound.segment.steps, bound.plan.layers, bound.layers, strict=True)
+            rows = zip(
+                bound.segment.steps, bound.plan.layers, bound.commands[0].layers, strict=True
+            )
             for step, layer, commands in rows:
-                ranges = [None if at is None else bound.ranges[at] for at in layer.slots]
-                ranges += bound.ranges[-2:]
+                ranges = [
+                    None if at is None else bound.commands[0].ranges[at] for at in layer.slots
+                ]
+                ranges += bound.commands[0].ranges[-2:]
                 assert commands == bind(gpu, layer.recording, ranges, step.title)
 
 

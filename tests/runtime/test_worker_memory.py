@@ -177,18 +177,19 @@ def test_a_run_over_budget_fails_alone(fresh_device):
     allocator = wr.TensorAllocator(fresh_device, budget_bytes=100_000)
     worker = wr.Worker(mlp(), allocator=allocator)
     for _ in range(2):
+        # Its output must lie on the device as a whole.
         with pytest.raises(
-            wr.OutOfMemoryError, match=r"(?s)'hidden'.*256,000 bytes.*100,000.*'w1'"
+            wr.OutOfMemoryError, match=r"at least 1\d\d,\d{3} bytes.*100,000.*layer"
         ):
-            worker.run({"x": X})
+            worker.execute({"x": np.tile(X, (2, 1))})
         assert_same(worker.run({"x": X[:5]})["y"], mlp_output(X[:5]))
     assert allocator.stats.peak_bytes <= 100_000
     allocator.reset(keep_cached_memory=False)
     assert_same(worker.run({"x": X[:5]})["y"], mlp_output(X[:5]))
     worker.dispose()
     assert allocator.stats.total_bytes == allocator.stats.cached_bytes
-    with pytest.raises(wr.OutOfMemoryError, match="weight"):
-        wr.Worker(mlp(), allocator=wr.TensorAllocator(fresh_device, budget_bytes=10_000))
+    with pytest.raises(wr.OutOfMemoryError, match="at least"):
+        wr.Worker(mlp(), device=fresh_device, budget_bytes=1000).run({"x": X})
     assert fresh_device.stats.weight_bytes == 0
 
 

@@ -12,7 +12,7 @@ from wgpu_runtime.compiler import operator_support
 from wgpu_runtime.errors import OutOfMemoryError, UnsupportedError
 from wgpu_runtime.graph import Model, TensorInfo, load, model_data
 from wgpu_runtime.profiling import plan
-from wgpu_runtime.sizes import format_bytes
+from wgpu_runtime.sizes import format_bytes, parse_bytes
 
 _JSON_VERSION = 1
 _LISTED_TENSORS = 10
@@ -22,9 +22,12 @@ def inspect(
     model: arguments.ModelArgument,
     shape: arguments.ShapeOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    budget: Annotated[
+        str | None, typer.Option(help="Plan within this much device memory: 500MiB, 2GB or bytes.")
+    ] = None,
 ) -> None:
     """Show a model's inputs, operators, weights and planned memory. Needs no adapter."""
-    report = _report(load(model), shape)
+    report = _report(load(model), shape, None if budget is None else parse_bytes(budget))
     if as_json:
         print(json.dumps(report, indent=2))
     else:
@@ -33,7 +36,7 @@ def inspect(
         raise typer.Exit(1)
 
 
-def _report(model: Model, shape_options: list[str] | None) -> dict[str, Any]:
+def _report(model: Model, shape_options: list[str] | None, budget: int | None) -> dict[str, Any]:
     weights = model_data(model).constants().values()
     report: dict[str, Any] = {
         "version": _JSON_VERSION,
@@ -51,7 +54,7 @@ def _report(model: Model, shape_options: list[str] | None) -> dict[str, Any]:
         return {**report, "no_plan_because": "An input has no rank. Give its shape with --shape."}
     shapes = arguments.input_shapes(model, shape_options)
     try:
-        trace = plan(model, shapes)
+        trace = plan(model, shapes, budget_bytes=budget)
     except (UnsupportedError, OutOfMemoryError) as error:
         return {**report, "no_plan_because": str(error)}
     alive = [
@@ -65,6 +68,7 @@ def _report(model: Model, shape_options: list[str] | None) -> dict[str, Any]:
     ]
     report["plan"] = {
         "shapes": shapes,
+        "budget_bytes": budget,
         "weight_bytes": trace.weight_bytes,
         "peak_bytes": trace.peak_bytes,
         "no_reuse_bytes": sum(tensor.nbytes for tensor in trace.tensors),

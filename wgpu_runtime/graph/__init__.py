@@ -37,6 +37,6 @@ from wgpu_runtime.graph.nodes import (
     to_layers,
 )
 from wgpu_runtime.graph.source import HUB_PREFIX, ModelSource, Origin, download
-from wgpu_runtime.graph.streaming import byte_pieces, streamed_constants
+from wgpu_runtime.graph.streaming import byte_pieces, rows_of, streamed_constants
 from wgpu_runtime.graph.weights import HostWeights, Weight, read_tensor, values_of
 from wgpu_runtime.graph.writing import CHANGES_OF_MEANING, embed_weights, raise_opset

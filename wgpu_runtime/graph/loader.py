@@ -40,7 +40,7 @@ def load(
     proto, origin = read_model(*exported(source, example_inputs, dynamic_shapes))
     _check_opsets(proto, origin)
     skeleton, weights = _split(proto, origin)
-    host = HostWeights(weights, functools.partial(_reread_weights, origin))
+    host = HostWeights(weights, functools.partial(_reread_weights, origin), bool(origin.version))
     return assemble(origin.name, skeleton, host)
 
 

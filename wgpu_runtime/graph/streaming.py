@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator
 
+import numpy as np
+
 from wgpu_runtime.dtypes import Array, as_bytes
 from wgpu_runtime.graph.constant import Constant
 from wgpu_runtime.graph.model import ModelData
@@ -34,3 +36,15 @@ def byte_pieces(
     else:
         array = constant.array()
         yield 0, as_bytes(packing(array) if packing else array)
+
+
+def rows_of(constant: Constant, indices: Array) -> Array:
+    """`array[indices]`. Of a weight in a file, only those rows are read."""
+    if not isinstance(constant, _Streamed):
+        return np.asarray(constant.array()[indices])
+    count, *row = constant.shape
+    rows, positions = np.unique(indices % count, return_inverse=True)
+    size, found = constant.nbytes // count, np.empty((rows.size, *row), constant.dtype)
+    for at, index in enumerate(rows.tolist()):
+        found[at] = constant.read_bytes(index * size, size).view(constant.dtype).reshape(row)
+    return np.asarray(found[positions.reshape(indices.shape)])

@@ -81,8 +81,12 @@ class HostWeights(Mapping[str, Array]):
     """
 
     def __init__(
-        self, arrays: Mapping[str, Weight], reread: Callable[[], Mapping[str, Weight]] = _gone
+        self,
+        arrays: Mapping[str, Weight],
+        reread: Callable[[], Mapping[str, Weight]] = _gone,
+        has_file: bool = False,
     ) -> None:
+        self.has_file = has_file
         self.specs = {name: (array.shape, array.dtype) for name, array in arrays.items()}
         self._arrays = arrays
         self._reread = reread

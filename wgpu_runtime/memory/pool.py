@@ -10,7 +10,7 @@ from wgpu_runtime.errors import Error, OutOfMemoryError, TensorDisposedError
 from wgpu_runtime.gpu import LOCK, VECTOR_BYTES, Buffer, Gpu, Range, native
 from wgpu_runtime.memory.idle import IdleBlocks, size_class
 from wgpu_runtime.memory.leak_report import report_on
-from wgpu_runtime.sizes import format_bytes, round_up
+from wgpu_runtime.sizes import both_units, format_bytes, round_up
 
 Purpose: TypeAlias = Literal["weight", "activation", "staging"]
 
@@ -60,6 +60,8 @@ class Pool:
         self.device: Callable[[], Any] = weakref.ref(device)
         self.gpu = gpu
         self.budget_bytes = budget_bytes
+        #: A run needs most of the budget, so no buffer may be larger than was asked for.
+        self.is_tight = False
         self.active: dict[Purpose, int] = {"weight": 0, "activation": 0, "staging": 0}
         self.peak_bytes = self.buffers_created = self.hits = 0
         #: Once this one is closed, the pool that has its buffers.
@@ -97,7 +99,7 @@ class Pool:
         mappable: bool = False,
     ) -> Lease:
         """A buffer of at least `nbytes`; if `exact`, with no more than the padding."""
-        needed = round_up(nbytes or 1, VECTOR_BYTES)
+        needed, exact = round_up(nbytes or 1, VECTOR_BYTES), exact or self.is_tight
         limit = self.gpu.target.max_buffer
         if needed > limit:
             check_size(label, nbytes, self.gpu.target.max_buffer)
@@ -154,8 +156,8 @@ class Pool:
             self.trim()
             listing = self._largest()
             raise OutOfMemoryError(
-                f"{label} needs {_both_units(nbytes)}, which does not fit the budget of "
-                f"{_both_units(self.budget_bytes)}, of which {format_bytes(in_use)} is in use. "
+                f"{label} needs {both_units(nbytes)}, which does not fit the budget of "
+                f"{both_units(self.budget_bytes)}, of which {format_bytes(in_use)} is in use. "
                 "Raise budget_bytes, use smaller inputs or dispose of tensors."
                 + (f" The largest live tensors:{listing}" if listing else "")
             )
@@ -285,14 +287,10 @@ class Pool:
             self.gpu.push(self.gpu.fill(Range(loan.buffer, 0, loan.buffer.nbytes)))
 
 
-def _both_units(nbytes: int) -> str:
-    return f"{nbytes:,} bytes" + (f" ({format_bytes(nbytes)})" if nbytes >= 1024 else "")
-
-
 def check_size(label: object, nbytes: int, limit: int, end: str = ".") -> None:
     """Refuse what no buffer can hold. Without an `end`, it is a clause for an operator's error."""
     if round_up(nbytes, VECTOR_BYTES) > limit:
         raise OutOfMemoryError(
-            f"{label} takes {_both_units(nbytes)}, but a buffer of this device holds at most "
-            f"{_both_units(limit)}; use smaller inputs, or a device with higher limits{end}"
+            f"{label} takes {both_units(nbytes)}, but a buffer of this device holds at most "
+            f"{both_units(limit)}; use smaller inputs, or a device with higher limits{end}"
         )

@@ -7,6 +7,16 @@ from wgpu_runtime.ops import registry
 from wgpu_runtime.ops.context import FAULT_WORD, RUN_COUNTER, Context, Part
 from wgpu_runtime.ops.control.runner import CONTROLS, Body, Control, Runner
 from wgpu_runtime.ops.conv.convolution import is_depthwise
+from wgpu_runtime.ops.cutting.demand import (
+    CUT_RULES,
+    Box,
+    Demand,
+    cropped,
+    hull,
+    shape_of,
+    slices,
+    within,
+)
 from wgpu_runtime.ops.elementwise.casts import cast_formula
 from wgpu_runtime.ops.elementwise.epilogue import MAX_EPILOGUE_OPERANDS
 from wgpu_runtime.ops.elementwise.formula import (
@@ -32,6 +42,7 @@ from wgpu_runtime.ops.elementwise.kernel import (
 )
 from wgpu_runtime.ops.elementwise.operators import FUSIBLE
 from wgpu_runtime.ops.host.evaluator import HostOperator
+from wgpu_runtime.ops.index.addresses import out_of_range
 from wgpu_runtime.ops.index.movement import distinct_axes
 from wgpu_runtime.ops.linalg.gemm import multiply_by_weights, panel_shape, to_panels
 from wgpu_runtime.ops.norm.contrib import MICROSOFT

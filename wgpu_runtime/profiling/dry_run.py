@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 
 from wgpu_runtime.compiler import Program, Segment, Step, StepInput, Use
 from wgpu_runtime.dtypes import BOOL, STORABLE, UINT8, Array, stand_in
-from wgpu_runtime.errors import UnsupportedError
+from wgpu_runtime.errors import Error, OutOfMemoryError, UnsupportedError
 from wgpu_runtime.gpu import Target
 from wgpu_runtime.graph import (
     Model,
@@ -27,7 +28,20 @@ from wgpu_runtime.profiling.modules import nodes_of
 from wgpu_runtime.profiling.timeline import Timeline
 from wgpu_runtime.profiling.trace import Trace
 from wgpu_runtime.profiling.weights import weight_rows
-from wgpu_runtime.runtime import Bindings, Plan, Planner, Signature, Weights, aliases_of, record
+from wgpu_runtime.runtime import (
+    Bindings,
+    BoundPlan,
+    Ends,
+    Plan,
+    Planner,
+    Schedule,
+    Signature,
+    Weights,
+    aliases_of,
+    beside_arena,
+    find_schedule,
+    record,
+)
 
 #: Beyond this many layers, loops are no longer followed round by round.
 _MOST_STAGES = 20_000
@@ -47,11 +61,16 @@ class DryRun:
     """A device value has a `Life` for its memory.
 
     `conditions` has those that only data decides, and gains a True for each that it lacks. If it
-    is None, nothing is assumed and no body is entered.
+    is None, nothing is assumed, no body is entered and nothing is cut to fit.
     """
 
     def __init__(
-        self, model: Model, program: Program, target: Target, conditions: dict[str, bool] | None
+        self,
+        model: Model,
+        program: Program,
+        target: Target,
+        conditions: dict[str, bool] | None,
+        budget: float = math.inf,
     ) -> None:
         self.model, self.program, self.target, self.conditions = model, program, target, conditions
         self.values: dict[str, Value] = {}
@@ -59,6 +78,9 @@ class DryRun:
         self.timeline.nodes = nodes_of(model)
         self._weights, self._lives = Weights(), list[Life]()
         self._arena: list[int] = []
+        self._budget, self._schedules = budget, list[Schedule]()
+        #: The most that one segment or stretch takes, beside weights.
+        self._peak = 0
         self._planners: dict[Hashable, Planner] = {}
         #: The host arrays whose elements are made up, by id.
         self._unknown: dict[int, Array] = {}
@@ -119,13 +141,59 @@ class DryRun:
             if self.conditions is None or value.dtype != BOOL or np.prod(value.shape) != 1:
                 raise DependsOnDataError(name)
             imports[name] = value._replace(host=np.full(value.shape, self.assume(name)))
-        bindings = Bindings.of(
-            imports, frozenset() if segment is self.program.segments[-1] else None
-        )
-        if (segment, bindings) not in self._planners:
-            planner = Planner(program, segment, bindings, self.target, self._weights)
-            self._planners[segment, bindings] = planner
-        plan = self._planners[segment, bindings].plan(imports)
+        is_last = segment is self.program.segments[-1]
+        bindings = Bindings.of(imports, frozenset() if is_last else None)
+        ends = Ends(self.program.output_set if is_last else frozenset())
+        taken = sum(life.nbytes for life in {x.data for x in imports.values() if x.data})
+        plain: int | Error
+        try:
+            if (segment, bindings) not in self._planners:
+                planner = Planner(program, segment, bindings, self.target, self._weights)
+                self._planners[segment, bindings] = planner
+            plan = self._planners[segment, bindings].plan(imports)
+            weights = sum(BoundPlan(program, segment, plan, 0).weights.values())
+            plain = weights + sum(plan.buffer_sizes) + beside_arena(plan, ends)
+            if taken + plain <= self._budget:
+                self._peak = max(self._peak, taken + sum(plan.buffer_sizes))
+                return values.update(self._follow_plan(plan, segment, imports))
+        except (OutOfMemoryError, UnsupportedError) as error:
+            if self.conditions is None:
+                raise
+            plain = error
+        fitted = program, segment, imports, ends, self.target, self._budget, taken, plain
+        schedule = find_schedule(*fitted)
+        self._peak = max(self._peak, taken + schedule.need - sum(schedule.weights.values()))
+        self._follow_schedule(schedule, values)
+
+    def _follow_schedule(self, schedule: Schedule, values: dict[str, Value]) -> None:
+        self._schedules.append(schedule)
+        self.notes.update(dict.fromkeys(schedule.notes()))
+        flow = schedule.flow
+        values.update(flow.static)
+        for stretch in schedule.stretches:
+            for name in (exports := flow.exports(stretch.span)):
+                spec = flow.specs[name]
+                values[name] = self._made_up(stand_in(spec.shape, spec.dtype))
+                if name in schedule.residence.tensors:
+                    values[name] = self._new(name, spec)
+            for piece, feeds, _ in stretch.tiles:
+                parts = {
+                    name: self._new(name, x.spec) if x.spec else x
+                    for name, x in piece.imports.items()
+                }
+                self._follow_plan(piece.bound.plan, piece.segments[0], parts)
+                self.hold(
+                    values[x] for x in (*exports, *(x.name for x in feeds.values())) if x in values
+                )
+
+    def _new(self, name: str, spec: TensorSpec) -> Value:
+        life = self.allocate(spec.capacity * spec.dtype.itemsize, self.now + 1)
+        life.name(name, spec.dtype, spec.shape, self.now + 1)
+        return Value(None, spec, life)
+
+    def _follow_plan(
+        self, plan: Plan, segment: Segment, imports: Mapping[str, Value]
+    ) -> dict[str, Value]:
         columns = itertools.zip_longest(self._arena, plan.buffer_sizes, fillvalue=0)
         self._arena = list(map(max, columns))
         lives = {slot: imports[name].data for slot, name in plan.imports.items()}
@@ -136,8 +204,10 @@ class DryRun:
         ends = {step.index: self._follow(step, plan, lives, segment) for step in segment.steps}
         for at, life in lives.items():
             life.last = ends[plan.slots[at].last]
-        for name, value in plan.exports.items():
-            values[name] = value._replace(data=value.spec and lives[plan.slot_of[name]])
+        return {
+            name: x._replace(data=x.spec and lives[plan.slot_of[name]])
+            for name, x in plan.exports.items()
+        }
 
     def _follow(self, step: Step, plan: Plan, lives: Mapping[int, Life], segment: Segment) -> int:
         """Add a planned step's stages, and describe its tensors. Returns the last stage."""
@@ -224,7 +294,11 @@ class DryRun:
         weights = weight_rows(self.model, self.program, [x.step for x in self.timeline])
         tensors = tensor_rows(layers, self._lives, {at: at for at in range(len(sizes))})
         weight_bytes, title = sum(weight.nbytes for weight in weights), title_of(self.model)
-        trace = Trace(layers, tensors, sizes, weight_bytes, title=title)
+        peak = sum(sizes)
+        if self._schedules:  # Buffers and weights then make way for each other.
+            weight_bytes = max(sum(schedule.weights.values()) for schedule in self._schedules)
+            peak = self._peak
+        trace = Trace(layers, tensors, sizes, weight_bytes, peak_bytes=peak, title=title)
         trace.weights, trace.notes = tuple(weights), tuple(self.notes)
         trace._details["kind"] = "plan"
         return trace

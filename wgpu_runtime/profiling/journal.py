@@ -27,6 +27,7 @@ from wgpu_runtime.profiling.lifetimes import Alias, Life, tensor_rows
 from wgpu_runtime.profiling.modules import nodes_of
 from wgpu_runtime.profiling.timeline import Stage, Timeline
 from wgpu_runtime.profiling.trace import Trace
+from wgpu_runtime.runtime import Schedule
 
 #: Calls into these files run models.
 _RUNTIME = tuple(
@@ -74,6 +75,8 @@ class Journal:
         self._call: _UserCall | None = None
         self._call_released = self._is_starting = False
         self._user_tensors = itertools.count(1)
+        #: Of the runs that were cut to fit.
+        self._notes: dict[str, None] = {}
 
     def __enter__(self) -> Self:
         with LOCK:
@@ -91,6 +94,10 @@ class Journal:
         if self._is_ours:
             self._program, self._is_starting = program, True
             self.timeline.nodes = nodes_of(model)
+
+    def scheduled(self, schedule: Schedule) -> None:
+        if self._is_ours:
+            self._notes.update(dict.fromkeys(schedule.notes()))
 
     def entered(self, step: Step) -> None:
         if self._is_ours:
@@ -261,11 +268,12 @@ class Journal:
             weight_bytes,
             reserved_bytes=reserved,
             peak_bytes=max(reserved, default=0)
-            if self._thread is None
+            if self._thread is None or self._notes
             else sum(x.nbytes for x in counted),
             title=title,
             adapter=adapter,
         )
+        trace.notes = tuple(self._notes)
         return trace
 
     @property

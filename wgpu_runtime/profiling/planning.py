@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from wgpu_runtime.dtypes import Array, stand_in
 from wgpu_runtime.errors import Error
 from wgpu_runtime.gpu import LARGEST_BINDING, Target, is_baseline
 from wgpu_runtime.graph import Model, check_model, settled
+from wgpu_runtime.memory import as_count
 from wgpu_runtime.profiling.dry_run import DependsOnDataError, DryRun
 from wgpu_runtime.profiling.trace import Trace
 from wgpu_runtime.runtime import check_precision, stand_ins
@@ -22,13 +24,17 @@ def plan(
     shapes: Mapping[str, Iterable[int]] | None = None,
     limits: str | None = "baseline",
     precision: str = "float32",
+    *,
+    budget_bytes: int | None = None,
 ) -> Trace:
     """The plan for inputs of these shapes. Inputs whose shape is fixed may be left out.
 
-    `limits=None` plans for a device whose buffers may be as large as kernels can address.
+    `limits=None` plans for a device whose buffers may be as large as kernels can address. Under
+    `budget_bytes`, its `notes` say what is cut and streamed.
     """
     check_model(model)
     check_precision(precision)
+    budget = math.inf if budget_bytes is None else as_count(budget_bytes, "budget_bytes")
     model = settled(model)
     target = Target() if is_baseline(limits) else _LARGEST
     program = _compiled(model, target, precision)
@@ -36,7 +42,7 @@ def plan(
 
     def attempt(conditions: dict[str, bool]) -> Trace | Error:
         try:
-            (run := DryRun(model, program, target, conditions)).run(arrays)
+            (run := DryRun(model, program, target, conditions, budget)).run(arrays)
         except Error as error:
             return error
         return run.trace()

@@ -27,6 +27,7 @@ from wgpu_runtime.runtime import (
     declared_input,
     latest_run,
     named_inputs,
+    whole_name,
 )
 
 #: Given a layer's index, a name that it gives and the way to its values. True ends the run.
@@ -88,6 +89,10 @@ class Rerun:
     def values(self, names: Sequence[str], since: int | None = None) -> dict[str, Found]:
         """What the layer `since` or the next gave for each name, or else the last round."""
         outer = {name for layer in self.model.layers for name in layer.outputs}
+        wholes = {name: name if name in outer else whole_name(name) for name in names}
+        if any(whole != name for name, whole in wholes.items()):
+            found = self.values(list(wholes.values()), since)
+            return {name: found[whole]._replace(layer=None) for name, whole in wholes.items()}
         outer.update(self.model.inputs, model_data(self.model).weights.specs)
         inner = {x for node in nodes_of(self.model).values() for x in node.outputs} - outer
         steps = self._program.all_steps()

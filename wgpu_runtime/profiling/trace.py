@@ -54,7 +54,7 @@ class Trace:
         #: Largest first.
         self.weights: tuple[TracedWeight, ...] = ()
         self.latency: Latency | None = None
-        #: What a plan had to assume.
+        #: What a plan had to assume, and what was cut or streamed to fit.
         self.notes: tuple[str, ...] = ()
         self._peak_bytes = sum(buffer_sizes) if peak_bytes is None else peak_bytes
         self._reserved = tuple(reserved_bytes or [self._peak_bytes] * len(layers))

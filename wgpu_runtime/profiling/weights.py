@@ -6,12 +6,12 @@ from collections.abc import Hashable, Iterator, Sequence
 from wgpu_runtime.compiler import Program, Step, StepInput, Use
 from wgpu_runtime.graph import SMALL_ELEMENTS, Constant, Model, model_data
 from wgpu_runtime.profiling.rows import TracedWeight
-from wgpu_runtime.runtime import Weights
+from wgpu_runtime.runtime import weight_bytes
 
 
 def weight_rows(model: Model, program: Program, steps: Sequence[Step | None]) -> list[TracedWeight]:
     """Largest first. `steps` has the step of each of the trace's layers."""
-    constants, counter = program.constants, Weights()
+    constants = program.constants
     stored = {constant.key: name for name, constant in model_data(model).constants().items()}
 
     def key_of(argument: StepInput) -> Hashable:
@@ -22,12 +22,10 @@ def weight_rows(model: Model, program: Program, steps: Sequence[Step | None]) ->
         for argument in _arguments(step) if step else ():
             if argument.name in constants:
                 readers[key_of(argument)][index] = None
-    sizes = {}
+    distinct: dict[Hashable, StepInput] = {}
     for argument in program.device_constants():
-        before = counter.nbytes
-        counter.value(argument, constants[argument.name])
-        if nbytes := counter.nbytes - before:  # Or else an equal one is there already.
-            sizes[argument] = nbytes
+        distinct.setdefault(key_of(argument), argument)
+    sizes = {x: weight_bytes(x, constants[x.name]) for x in distinct.values()}
     rows: list[TracedWeight] = []
     firsts: dict[Hashable, int] = {}
     for argument in sorted(sizes, key=lambda x: -sizes[x]):

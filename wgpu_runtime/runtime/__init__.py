@@ -1,5 +1,8 @@
 """Runs programs: `Worker`, `ModelStorage`, record and replay."""
 
+from wgpu_runtime.runtime.fitting.fitter import Ends, beside_arena, find_schedule
+from wgpu_runtime.runtime.fitting.pieces import whole_name
+from wgpu_runtime.runtime.fitting.schedule import Schedule
 from wgpu_runtime.runtime.inputs import (
     DimensionConflictError,
     check_input,
@@ -11,6 +14,7 @@ from wgpu_runtime.runtime.inputs import (
     stand_ins,
 )
 from wgpu_runtime.runtime.plan import Plan
+from wgpu_runtime.runtime.plan_cache import BoundPlan
 from wgpu_runtime.runtime.planner import Bindings, Planner
 from wgpu_runtime.runtime.prepared import Prepared, check_precision
 from wgpu_runtime.runtime.progress import without_progress
@@ -26,5 +30,5 @@ from wgpu_runtime.runtime.replay import Replayer
 from wgpu_runtime.runtime.run import Run
 from wgpu_runtime.runtime.scope import Scope
 from wgpu_runtime.runtime.storage import ModelStorage, drop_activations, forget_inputs, latest_run
-from wgpu_runtime.runtime.weights import Weights
+from wgpu_runtime.runtime.weights import Weights, weight_bytes
 from wgpu_runtime.runtime.worker import Worker

@@ -30,13 +30,17 @@ class Arena:
         self._order = itertools.count()
 
     @property
+    def sizes(self) -> list[int]:
+        return [lease.range.nbytes for lease in self._leases]
+
+    @property
     def nbytes(self) -> int:
-        return sum(lease.range.nbytes for lease in self._leases)
+        return sum(self.sizes)
 
     def reserve(self, sizes: Sequence[int], label: Callable[[], str]) -> list[Buffer]:
         """Vacant buffers of at least these sizes."""
         self.evict()
-        held = [lease.range.nbytes for lease in self._leases]
+        held = self.sizes
         if len(sizes) > len(held) or any(map(int.__gt__, sizes, held)):
             limit, name = self._pool.gpu.target.max_binding, label()
             try:
@@ -45,7 +49,9 @@ class Arena:
                 ):
                     if size > has:
                         roomy = min(round_up(int(has * _HEADROOM), ALIGNMENT), limit)
-                        self._replace(index, max(size, roomy), name)
+                        self._replace(
+                            index, size if self._pool.is_tight else max(size, roomy), name
+                        )
             except BaseException as error:
                 self.free()
                 if not isinstance(error, OutOfMemoryError) or not held:

@@ -30,7 +30,7 @@ def run_control(
 def _handed_on(scope: Scope, weights: Weights, name: str) -> Value:
     """A large constant is handed on from the device, and a small one from the host."""
     if name in scope.program.weights:
-        return weights.value(StepInput(name, Use.DEVICE), scope.program.constants[name])
+        return weights.value(StepInput(name, Use.DEVICE), scope.program.constants[name], pin=True)
     value = scope.get(name)
     return Value(value.host.copy()) if name in scope.shown and not value.spec else value
 

@@ -3,9 +3,9 @@
 import functools
 import itertools
 import operator
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from cachetools import LRUCache
@@ -22,7 +22,7 @@ from wgpu_runtime.runtime.planner import Bindings, Planner
 from wgpu_runtime.runtime.progress import with_progress
 from wgpu_runtime.runtime.replay import Replayer, bind
 from wgpu_runtime.runtime.state import State
-from wgpu_runtime.runtime.weights import Weights
+from wgpu_runtime.runtime.weights import Weights, weight_key
 
 _MAX_PLANS = 64
 _MAX_BINDINGS = 4
@@ -30,6 +30,18 @@ _MAX_BINDINGS = 4
 _binding = operator.attrgetter("kernel", "spans", "fault", "title")
 #: The arena shrinks after this many changes of shape in a row that needed under a quarter of it.
 _SHRINK_AFTER = 32
+
+
+class Commands(NamedTuple):
+    """A plan's dispatches, bound to memory."""
+
+    plan: Plan
+    #: The arena's buffers, and how many weights had been evicted by then.
+    memory: tuple[list[Buffer], int]
+    #: Of each slot, then of the run counter and the fault word.
+    ranges: list[Any]
+    layers: list[list[BoundDispatch]]
+    in_order: list[BoundDispatch]
 
 
 @dataclass(eq=False)
@@ -41,15 +53,14 @@ class BoundPlan:
     plan: Plan
     #: About how much of the arena it would take in a layout of its own.
     needs: float
-    #: The plan that the rest was bound for. A new one starts with that of the one that it revises.
-    bound_for: Plan | None = None
-    buffers: Sequence[Buffer] = ()
-    #: Of each slot, then of the run counter and the fault word.
-    ranges: list[Any] = field(default_factory=list)
-    layers: list[list[BoundDispatch]] = field(default_factory=list)
-    commands: list[BoundDispatch] = field(default_factory=list)
-    #: The ranges, layers and commands of its last few bindings, since outputs swap their buffers.
-    earlier: list[tuple[list[Any], Any, Any]] = field(default_factory=list)
+    #: The latest first, since outputs swap their buffers. A revision starts with its forebear's.
+    commands: list[Commands] = field(default_factory=list)
+
+    @functools.cached_property
+    def weights(self) -> dict[Hashable, int]:
+        """The bytes of each that it binds."""
+        constants, plan = self.program.constants, self.plan
+        return {weight_key(x, constants[x.name]): plan.sizes[at] for at, x in plan.weights.items()}
 
     def label(self) -> str:
         plan, spots = self.plan, range(len(self.plan.slots))
@@ -91,15 +102,14 @@ class PlanCache:
         bindings: Bindings,
         create: bool = True,
     ) -> BoundPlan | None:
-        shapes = [x.spec or (x.dtype, x.shape) for x in imports.values()]
-        key = segment, bindings, *shapes, *[key_of(imports[name].host) for name in segment.by_value]
+        key = plan_key(segment, imports, bindings)
         found = self.plans.get(key)
         if found is None and create:
             planner, last = self._planners.get(key[:2]) or (None, None)
             planner = planner or Planner(
                 program, segment, bindings, self._gpu.target, self._weights
             )
-            plan = planner.plan({name: _abstract(segment, name, x) for name, x in imports.items()})
+            plan = planner.plan({name: abstract(segment, name, x) for name, x in imports.items()})
             inner = [at for at, slot in enumerate(plan.slots) if slot.buffer is not None]
             share = sum([plan.sizes[at] for at in inner]) / sum(
                 [1, *[x.capacity for x in plan.slots]]
@@ -107,9 +117,7 @@ class PlanCache:
             found = self.plans[key] = BoundPlan(
                 program, segment, plan, share * sum(plan.buffer_sizes)
             )
-            if last is not None:
-                found.bound_for, found.buffers = last.bound_for, last.buffers
-                found.ranges, found.layers = last.ranges, last.layers
+            found.commands = last.commands[:1] if last else []
             self._planners[key[:2]] = planner, found
         return found
 
@@ -136,27 +144,26 @@ class PlanCache:
         replayer.title = "a run's results"
         for slot in plan.outputs:
             memories[slot] = targets.get(slot) or replayer.allocate(plan.sizes[slot])
-        is_same = (
-            bound.bound_for and bound.bound_for.slots is plan.slots and bound.buffers == buffers
-        )
-        ranges = bound.ranges.copy() if is_same else self._fixed_ranges(bound)
-        for slot, memory in memories.items():
-            ranges[slot] = memory.range
+        memory, last = (buffers, self._weights.evictions), bound.commands and bound.commands[0]
+        is_same = last and last.plan.slots is plan.slots and last.memory == memory
+        ranges = last.ranges.copy() if last and is_same else self._fixed_ranges(bound)
+        for slot, allocation in memories.items():
+            ranges[slot] = allocation.range
         if RUN_COUNTER in plan.users:
             ranges[RUN_COUNTER] = replayer.next_count()
         if FAULT_WORD in plan.users:
             ranges[FAULT_WORD] = replayer.fault_word().allocation.range
-        if bound.bound_for is not plan or ranges != bound.ranges:
-            self._bind(bound, ranges, buffers)
+        if not (last and is_same and last.plan is plan and ranges == last.ranges):
+            last = self._bind(bound, ranges, memory)
         with LOCK:
             for slot, source in plan.uploads.items():
                 array = imports[source].host if isinstance(source, str) else source
                 self._gpu.write(ranges[slot], as_bytes(array))
             state.is_overwritten |= plan.overwrites_state
             if self._gpu.poison:
-                self._push_with_poison(bound, replayer)
+                self._push_with_poison(last, bound.segment, replayer)
             else:
-                replayer.push(bound.commands)
+                replayer.push(last.in_order)
         exports = {}
         for name, value in plan.exports.items():
             if value.spec is not None:
@@ -173,19 +180,19 @@ class PlanCache:
             ranges[slot] = self._weights.value(argument, constants[argument.name]).data.range
         return [*ranges, None, None]
 
-    def _bind(self, bound: BoundPlan, ranges: list[Any], buffers: Sequence[Buffer]) -> None:
+    def _bind(self, bound: BoundPlan, ranges: list[Any], memory: Any) -> Commands:
         """Only the layers that were recorded anew, or whose memory has moved."""
-        plan, before, steps = bound.plan, bound.bound_for, bound.segment.steps
-        for known, layers, commands in bound.earlier:
-            if known == ranges:
-                with LOCK:
-                    bound.buffers, bound.ranges = buffers, ranges
-                    bound.layers, bound.commands = layers, commands
-                return
-        layers, stale = [[]] * len(steps), set(range(len(steps)))
-        if before is not None and before.users is plan.users:
-            layers, stale = bound.layers.copy(), set()
-            for at in _where(map(operator.ne, ranges, bound.ranges)):
+        plan, steps = bound.plan, bound.segment.steps
+        for known in bound.commands:
+            if known.plan is plan and known.ranges == ranges:
+                others = [x for x in bound.commands if x is not known]
+                bound.commands = [known._replace(memory=memory), *others]
+                return known
+        layers: list[list[BoundDispatch]] = [[]] * len(steps)
+        stale = set(range(len(steps)))
+        if bound.commands and (last := bound.commands[0]).plan.users is plan.users:
+            layers, stale, before = last.layers.copy(), set(), last.plan
+            for at in _where(map(operator.ne, ranges, last.ranges)):
                 stale.update(plan.users.get(at if at < len(plan.slots) else at - len(ranges), ()))
             for at in set(_where(map(operator.is_not, plan.layers, before.layers))) - stale:
                 new, old = plan.layers[at].recording, before.layers[at].recording
@@ -199,14 +206,12 @@ class PlanCache:
                 memories = [None if slot is None else ranges[slot] for slot in slots] + ranges[-2:]
                 with LOCK:
                     layers[position] = bind(self._gpu, recording, memories, steps[position].title)
-        commands = list(itertools.chain.from_iterable(layers))
-        with LOCK:  # So that Ctrl-C cannot come between these.
-            bound.bound_for, bound.buffers, bound.ranges = plan, buffers, ranges
-            bound.layers, bound.commands = layers, commands
-            bound.earlier = [(ranges, layers, commands), *bound.earlier[: _MAX_BINDINGS - 1]]
+        made = Commands(plan, memory, ranges, layers, list(itertools.chain.from_iterable(layers)))
+        bound.commands = [made, *bound.commands[: _MAX_BINDINGS - 1]]
+        return made
 
-    def _push_with_poison(self, bound: BoundPlan, replayer: Replayer) -> None:
-        plan, start = bound.plan, bound.segment.steps[0].index
+    def _push_with_poison(self, bound: Commands, segment: Segment, replayer: Replayer) -> None:
+        plan, start = bound.plan, segment.steps[0].index
         dying: list[list[Range]] = [[] for _ in bound.layers]
         for at, slot in enumerate(plan.slots):
             if slot.buffer is not None and slot.last - start < len(dying) - 1:
@@ -220,7 +225,12 @@ def _where(flags: Iterable[object]) -> Iterator[int]:
     return itertools.compress(itertools.count(), flags)
 
 
-def _abstract(segment: Segment, name: str, value: Value) -> Value:
+def plan_key(segment: Segment, imports: Mapping[str, Value], bindings: Bindings) -> tuple[Any, ...]:
+    shapes = [x.spec or (x.dtype, x.shape) for x in imports.values()]
+    return segment, bindings, *shapes, *[key_of(imports[name].host) for name in segment.by_value]
+
+
+def abstract(segment: Segment, name: str, value: Value) -> Value:
     """What a plan may know and keep of an import."""
     if name in segment.by_value:
         return Value(np.array(value.host), value.spec)

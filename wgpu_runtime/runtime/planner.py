@@ -26,13 +26,15 @@ from wgpu_runtime.runtime.record import (
     input_of,
     record,
 )
-from wgpu_runtime.runtime.weights import Weights
+from wgpu_runtime.runtime.weights import Weights, weight_bytes
 from wgpu_runtime.sizes import round_up
 
 #: Operators may switch between a few ways as a length grows, such as for every fourth.
 _MAX_DRAFTS = 4
 #: A slot that outgrows its room by a small step gets this much, so that it seldom does so again.
 _HEADROOM, _SMALL_STEP = 1.5, 1.25
+
+_Recordings = dict[tuple[Call, Signature], Recording]
 
 
 class Bindings(NamedTuple):
@@ -83,20 +85,23 @@ class Planner:
                 if argument and (constant := program.constants.get(argument.name)):
                     self._fixed[-1][at] = weights.input(argument, constant)
                     if argument.use is Use.DEVICE:
-                        self._weights[-1].append((at, argument, constant.nbytes))
+                        nbytes = weight_bytes(argument, constant)
+                        if nbytes > target.max_buffer:
+                            check_size(f"The weight {argument.name!r}", nbytes, target.max_buffer)
+                        self._weights[-1].append((at, argument, nbytes))
                 elif argument:
                     self._variable[-1].append((at, *argument[:2]))
         self._reads = [[name for _, name, _ in each] for each in self._variable]
         self._forms = [tuple(at for at, *_ in each) for each in self._variable]
         #: The latest of each structure, the newest first.
         self._drafts: list[_Draft] = []
-        self._recordings: dict[tuple[Call, Signature], Recording] = {}
+        self._recordings: _Recordings = {}
         #: How many operators ran for the latest plan.
         self.recorded = 0
 
-    def plan(self, imports: Mapping[str, Value]) -> Plan:
+    def plan(self, imports: Mapping[str, Value], shared: _Recordings | None = None) -> Plan:
         """Imports have no memory here, and only those that are taken by value have elements."""
-        self._recordings, self.recorded = {}, 0
+        self._recordings, self.recorded = {} if shared is None else shared, 0
         for index, base in enumerate(self._drafts):
             if draft := self._revise(base, imports):
                 del self._drafts[index]

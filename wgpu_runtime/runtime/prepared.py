@@ -1,5 +1,6 @@
 """`Prepared`: a compiled model, with what outlasts a run: weights, plans and state."""
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Collection, Mapping, Sequence
@@ -9,7 +10,7 @@ import numpy as np
 
 from wgpu_runtime.callers import warn
 from wgpu_runtime.compiler import Options, Program, compile_program, summarize
-from wgpu_runtime.errors import InputError, suggest
+from wgpu_runtime.errors import InputError, OutOfMemoryError, suggest
 from wgpu_runtime.gpu import INSTALL_HINT, LOCK, NoAdapterError
 from wgpu_runtime.graph import Model, check_model, is_tensor_type, model_data, settled
 from wgpu_runtime.memory import (
@@ -24,6 +25,7 @@ from wgpu_runtime.memory import (
     shares_memory,
 )
 from wgpu_runtime.ops import Value
+from wgpu_runtime.runtime.fitting.fitter import Fitter
 from wgpu_runtime.runtime.inputs import check_input, declared_input, fits, known_output, stand_ins
 from wgpu_runtime.runtime.plan_cache import PlanCache
 from wgpu_runtime.runtime.planner import Bindings
@@ -53,6 +55,9 @@ class Prepared:
         self.device: Device | None = self.pool.device() if self.pool else None
         self.weights, self.counter = Weights(self.pool), RunCounter()
         self.plans = PlanCache(self.pool, self.weights) if self.pool else None
+        self.fitter = (
+            Fitter(self.pool, self.weights, self.plans) if self.pool and self.plans else None
+        )
         float64 = self.pool is not None and self.pool.gpu.target.float64
         self.options = Options(
             bool(self.pool), bool(host_fallback), bool(optimize), precision, float64
@@ -64,7 +69,7 @@ class Prepared:
         weakref.finalize(self, LOCK.defer, self.weights.release).atexit = False
         try:
             self.program = self._compile(model.outputs)
-            self.weights.upload_all(self.program)
+            self._is_uploaded = self.weights.upload_all(self.program)
             if shapes is not None:
                 self._plan_ahead(shapes)
         except BaseException:
@@ -99,12 +104,23 @@ class Prepared:
             if self.pool and self.plans and segment.recordable and not segment.by_value:
                 imports = {name: Value(arrays[name]) for name in segment.imports}
                 external = self.state.sources if segment is program.segments[-1] else None
-                bound = self.plans.find(program, segment, imports, Bindings.of(imports, external))
-                assert bound is not None
-                self.plans.reserve(bound, Replayer(self.pool))
+                # What does not fit as a whole is planned by its first run.
+                with contextlib.suppress(OutOfMemoryError):
+                    bound = self.plans.find(
+                        program, segment, imports, Bindings.of(imports, external)
+                    )
+                    assert bound is not None
+                    self.plans.reserve(bound, Replayer(self.pool))
 
     def take_over_weights(self) -> None:
-        model_data(self.model).weights.release()
+        """Weights that may have to be streamed stay on the host, unless their file has them."""
+        weights, has_budget = (
+            model_data(self.model).weights,
+            self.pool and self.pool.budget_bytes is not None,
+        )
+        self.weights.on_host = None
+        if self._is_uploaded and (weights.has_file or not has_budget):
+            weights.release()
 
     def check_input(self, name: str, value: Any, snapshot: bool) -> Any:
         """A Tensor as it is, and anything else as an array: with `snapshot`, one of our own."""
@@ -151,14 +167,16 @@ class Prepared:
                 )
 
     def forget_plans(self) -> bool:
-        """Whether there was anything to forget."""
+        """Whether that, or making room under a budget, may let a run fit."""
         had_plans = bool(self.plans and self.plans.plans)
         if self.plans:
             self.plans.clear()
-        return had_plans
+        return had_plans or bool(self.pool and self.pool.budget_bytes is not None)
 
     def dispose(self) -> None:
         self.forget_plans()
+        if self.fitter:
+            self.fitter.schedules.clear()
         self.state.reset()
         self.weights.release()
         self.counter = RunCounter()

@@ -98,6 +98,8 @@ class Replayer:
     #: What its results report when they are read, if any kernel so far could set a fault.
     faults: FaultWord | None = None
     dispatches = 0
+    #: Set while pieces run, so that they do not each count as a run.
+    fixed_count: Range | None = None
 
     def __init__(self, pool: Pool, title: str = "", counter: RunCounter | None = None) -> None:
         self.pool, self.gpu = pool, pool.gpu
@@ -235,10 +237,11 @@ class Replayer:
                 self.buffers[buffer.id] = buffer.nbytes
                 self.named(name, value)
 
-    def named(self, name: str, value: Value) -> None:
+    def named(self, name: str, value: Value, is_filled: bool = True) -> None:
         if observers and value.data is not None:
             notify("named", value.data, value.dtype, value.shape, name)
-            notify("gave", self, name, value)
+            if is_filled:
+                notify("gave", self, name, value)
 
     def releasing(self, value: Value, reason: str) -> None:
         if observers and value.data is not None:
@@ -298,7 +301,13 @@ class Replayer:
 
     def next_count(self) -> Range:
         self._counter = self._counter or RunCounter(secrets.randbits(31))
-        return self._counter.advance(self.pool.heir or self.pool)
+        return self.fixed_count or self._counter.advance(self.pool.heir or self.pool)
+
+    @property
+    def word_bytes(self) -> int:
+        """Of those of the two that it has."""
+        has_counter = self._counter is not None and self._counter._memory is not None
+        return VECTOR_BYTES * (has_counter + (self._merged is not None))
 
     def fault_word(self) -> FaultWord:
         """One that this run may write to. Until now it may have shared that of an input."""

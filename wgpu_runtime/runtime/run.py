@@ -7,11 +7,16 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from wgpu_runtime.compiler import Program, Segment
-from wgpu_runtime.errors import Error
+from wgpu_runtime.errors import Error, OutOfMemoryError, UnsupportedError
 from wgpu_runtime.gpu import observers
 from wgpu_runtime.memory import Allocation, Owner, Tensor, TensorAllocator, allocation_of, is_owned
 from wgpu_runtime.ops import Value
 from wgpu_runtime.runtime.cursor import Cursor
+from wgpu_runtime.runtime.fitting.cuts import padded
+from wgpu_runtime.runtime.fitting.fitter import Ends
+from wgpu_runtime.runtime.fitting.pieces import Piece
+from wgpu_runtime.runtime.fitting.schedule import Schedule
+from wgpu_runtime.runtime.fitting.tiling import Tiling
 from wgpu_runtime.runtime.inputs import check_together
 from wgpu_runtime.runtime.outputs import Targets, separate
 from wgpu_runtime.runtime.plan_cache import BoundPlan
@@ -51,7 +56,7 @@ class Run:
         self._inputs, self._is_tight = inputs, is_tight
         self._is_whole = mode in (Mode.READ_BACK, Mode.ON_DEVICE)
         self._targets: Targets | None = None
-        self._cursor: Cursor | None = None
+        self._cursor: Cursor | Tiling | None = None
         self._epoch: int | None = None
 
     @property
@@ -111,11 +116,13 @@ class Run:
             self.scope.replayer.close()
             self.prepared.plans.end_run()
 
-    def replay(self, scope: Scope, segment: Segment) -> None:
-        """All of a segment's layers in one go."""
+    def replay(self, scope: Scope, segment: Segment) -> bool:
+        """All of a segment's layers in one go. False if they do not fit, and need a cursor."""
         imports = scope.imports(segment)
         bound = self._plan(scope, segment, imports, create=True)
-        assert bound is not None and self.prepared.plans is not None
+        if not isinstance(bound, BoundPlan):
+            return False
+        assert self.prepared.plans is not None
         state, targets = self.prepared.state, self._targets_in(scope, bound)
         for name, value in self.prepared.plans.replay(
             bound, scope.device, imports, targets, state
@@ -123,14 +130,15 @@ class Run:
             scope.bind(name, value)
         for name in segment.consumed:
             scope.release(name, "the end of its last reader")
+        return True
 
-    def enter(self, segment: Segment) -> Cursor:
+    def enter(self, segment: Segment) -> Cursor | Tiling:
         """The cursor over this segment of the model."""
         if self._cursor is None or self._cursor.segment is not segment:
             self._cursor = self.cursor(self.scope, segment)
         return self._cursor
 
-    def cursor(self, scope: Scope, segment: Segment) -> Cursor:
+    def cursor(self, scope: Scope, segment: Segment) -> Cursor | Tiling:
         prepared, plans, is_main = self.prepared, self.prepared.plans, scope is self.scope
         if segment.recordable and plans is not None:
             is_whole, by_hand = self._is_whole or not is_main, self.mode is Mode.BY_HAND
@@ -138,11 +146,17 @@ class Run:
             # Without a plan, the layers before a faulty one still run, and can be looked at.
             with contextlib.suppress(*() if is_whole else [Error]):
                 create = is_whole or not by_hand or prepared.has_shapes
-                if bound := self._plan(scope, segment, scope.imports(segment), create):
+                bound = self._plan(scope, segment, scope.imports(segment), create)
+                if isinstance(bound, Schedule):
+                    hands_out = is_main and self.mode is not Mode.READ_BACK
+                    return Tiling(scope, segment, prepared, bound, hands_out)
+                if bound is not None:
                     targets = self._targets_in(scope, bound)
                     plans.reserve(bound, scope.device)
                     planned = bound.plan, plans.arena
                     return Cursor(scope, segment, prepared, planned, targets, keeps)
+        elif self._is_tight and prepared.fitter is not None:
+            prepared.fitter.vacate()
         return Cursor(scope, segment, prepared)
 
     def _targets_in(self, scope: Scope, bound: BoundPlan) -> dict[int, Allocation]:
@@ -150,7 +164,9 @@ class Run:
 
     def _plan(
         self, scope: Scope, segment: Segment, imports: Mapping[str, Value], create: bool
-    ) -> BoundPlan | None:
+    ) -> BoundPlan | Schedule | None:
+        if isinstance(scope.program, Piece):
+            return scope.program.bound
         state, is_main = self.prepared.state, scope is self.scope
         # Only what the model's last segment gives to be read back can stay in the arena.
         stays = (
@@ -169,8 +185,34 @@ class Run:
                 ]
             )
             bindings = Bindings(*bindings[:2], own, frozenset() if self._is_tight else own)
-        assert self.prepared.plans is not None
-        return self.prepared.plans.find(scope.program, segment, imports, bindings, create)
+        plans, fitter, question = (
+            self.prepared.plans,
+            self.prepared.fitter,
+            (scope.program, segment, imports, bindings),
+        )
+        assert plans is not None and fitter is not None
+        if not create or (scope.device.pool.budget_bytes is None and not fitter.schedules):
+            try:
+                return plans.find(*question, create)
+            except (OutOfMemoryError, UnsupportedError):
+                pass  # A tensor may be beyond the device's limits.
+        return fitter.find(*question, self._ends(scope, segment), scope.device.word_bytes)
+
+    def _ends(self, scope: Scope, segment: Segment) -> Ends:
+        if scope is not self.scope:
+            return Ends()
+        results = scope.program.output_set - self.prepared.state.sources
+        if self.mode is Mode.ON_DEVICE:
+            written = frozenset(self._targets.tensors if self._targets else ())
+            return Ends(handed_out=results - written, written=written)
+        if self.mode is not Mode.READ_BACK or segment is not scope.program.segments[-1]:
+            return Ends()
+        earlier = [scope.values[name] for name in results & scope.values.keys()]
+        # One that is not the run's own is copied first.
+        sizes = [
+            padded(x.data.nbytes) * (1 + (x.data.owner is not Owner.RUN)) for x in earlier if x.spec
+        ]
+        return Ends(read_back=results, later_bytes=sum(sizes))
 
     def has_made(self, tensor: Tensor) -> bool:
         """Whether it is over memory of this run, as a reshape of a peeked output is."""

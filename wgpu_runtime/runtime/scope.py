@@ -141,6 +141,10 @@ class Scope:
                 shown[0].upload_if_dirty()  # Other names for its memory live on.
             release(shown[0], reason)
 
+    def skip(self, name: str, reason: str) -> None:
+        """It will have no value, and asking for one tells why."""
+        self._released[name] = reason
+
     def close(self, reason: str, allocator: TensorAllocator) -> None:
         """Release all. A tensor that user code is polling for becomes the user's."""
         for tensor, _ in self.shown.values():

@@ -33,6 +33,7 @@ from wgpu_runtime.memory import (
 )
 from wgpu_runtime.runtime.control import run_control
 from wgpu_runtime.runtime.cursor import Cursor
+from wgpu_runtime.runtime.fitting.tiling import Tiling
 from wgpu_runtime.runtime.inputs import as_name, as_names, check_together, named_inputs
 from wgpu_runtime.runtime.outputs import Results
 from wgpu_runtime.runtime.prepared import Prepared
@@ -202,8 +203,7 @@ class ModelStorage:
         is_main = scope is run.scope
         is_watched = bool(observers) or (is_main and (run.mode is Mode.STEPS or self._has_hooks()))
         for segment in scope.program.segments:
-            if segment.recordable and not is_watched:
-                run.replay(scope, segment)
+            if segment.recordable and not is_watched and run.replay(scope, segment):
                 continue
             cursor = None if is_main else run.cursor(scope, segment)
             is_unseen = is_main and run.mode is not Mode.STEPS
@@ -243,8 +243,10 @@ class ModelStorage:
             check_together(run.prepared.model, (), self._inputs)
         self._execute(run.scope, step, run.enter(segment))
 
-    def _execute(self, scope: Scope, step: Step, cursor: Cursor) -> None:
+    def _execute(self, scope: Scope, step: Step, cursor: Cursor | Tiling) -> None:
         run = self._run
+        if isinstance(cursor, Tiling):
+            return cursor.execute(step, functools.partial(self._drain, run))
         if observers:
             notify("entered", step)
         if step.control is None:
@@ -494,6 +496,12 @@ class ModelStorage:
                 f"{layer!r} is not one of this storage's layers. Loop over storage.layers."
             )
         return found
+
+
+def budgeted_storage(budget_bytes: int) -> ModelStorage:
+    storage = ModelStorage(TensorAllocator(budget_bytes=budget_bytes))
+    storage._owns_allocator = True
+    return storage
 
 
 def latest_run(storage: ModelStorage) -> Run:

@@ -15,7 +15,7 @@ from wgpu_runtime.graph import Layer, Model, model_data
 from wgpu_runtime.memory import Device, MemoryStats, Tensor, TensorAllocator, run_lock_of
 from wgpu_runtime.runtime.inputs import as_names, named_inputs
 from wgpu_runtime.runtime.outputs import Results
-from wgpu_runtime.runtime.storage import ModelStorage, is_disposed, latest_run
+from wgpu_runtime.runtime.storage import ModelStorage, budgeted_storage, is_disposed, latest_run
 from wgpu_runtime.seam import above
 
 if TYPE_CHECKING:
@@ -29,9 +29,9 @@ class Worker:
     """Compiles a model for one device and runs it: a `ModelStorage`, a lock and conveniences.
 
     `backend` is "gpu", "cpu", or "auto", which takes the CPU only where there is no adapter.
-    `allocator` brings a memory budget. `state` feeds each of its inputs from that output of the
-    run before. `run`, `run_async` and `stream` may be called from several threads; the other
-    methods from one at a time.
+    Under `budget_bytes`, or an `allocator` with a budget, a run is cut up until it fits. `state`
+    feeds each of its inputs from that output of the run before. `run`, `run_async` and `stream`
+    may be called from several threads; the other methods from one at a time.
     """
 
     def __init__(
@@ -47,8 +47,19 @@ class Worker:
         allocator: TensorAllocator | None = None,
         storage: ModelStorage | None = None,
         state: Mapping[str, str] | None = None,
+        budget_bytes: int | None = None,
     ) -> None:
-        self._storage = ModelStorage(allocator) if storage is None else _checked(storage, allocator)
+        if budget_bytes is not None:
+            if allocator is not None or storage is not None:
+                raise InputError(
+                    "budget_bytes is short for an allocator of the worker's own. With your "
+                    "allocator or storage, give it to TensorAllocator(budget_bytes=...) instead."
+                )
+            self._storage = budgeted_storage(budget_bytes)
+        elif storage is None:
+            self._storage = ModelStorage(allocator)
+        else:
+            self._storage = _checked(storage, allocator)
         self._lock = run_lock_of(self._storage.allocator)
         # A subclass's own prepare_storage may not know of state.
         more: dict[str, Any] = {} if state is None else {"state": state}

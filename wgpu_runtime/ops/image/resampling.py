@@ -28,6 +28,8 @@ class Axis(NamedTuple):
     #: The region of interest, as shares of the length.
     start: np.floating = np.float32(0)
     end: np.floating = np.float32(1)
+    #: For a tile: its outputs. Its input then starts at the first position that they read.
+    part: range | None = None
 
     @property
     def is_kept(self) -> bool:
@@ -68,18 +70,19 @@ class Sampling:
 
     def taps(self, axis: Axis) -> Taps:
         real = np.float32 if self.mode == "nearest" else type(axis.scale)
-        axis = Axis(axis.length, axis.resized, real(axis.scale), real(axis.start), real(axis.end))
-        centres = self._centres(axis)[:, None]
+        axis = axis._replace(scale=real(axis.scale), start=real(axis.start), end=real(axis.end))
+        centres = self._centres(axis)[axis.part or slice(None), None]
         if self.mode == "nearest":
             positions, weights = self._nearest(centres, axis), np.ones(centres.shape)
         else:
             positions, weights = self._filter(centres.astype(np.float64), axis)
         if self.transformation == "tf_crop_and_resize":
             weights = np.where((centres < 0) | (centres > axis.length - 1), np.nan, weights)
-        return Taps(positions.clip(0, axis.length - 1).astype(np.int64), weights.astype(real))
+        positions = positions.clip(0, axis.length - 1).astype(np.int64)
+        return Taps(positions - positions.min() if axis.part else positions, weights.astype(real))
 
     def _centres(self, axis: Axis) -> Array:
-        length, resized, scale, start, end = axis
+        length, resized, scale, start, end, _ = axis
         real = type(scale)
         at, last = np.arange(resized, dtype=real), real(length - 1)
         match self.transformation:

@@ -1,5 +1,6 @@
 """Resize and Upsample, at any rank and along any axes. They preserve a channels-last layout."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -50,13 +51,11 @@ def _cannot_blend(layer: Layer, types: Sequence[DType | None]) -> str | None:
 
 @operator("Upsample", types=STORABLE, host=["scales"], check=_cannot_blend)
 def upsample(ctx: Context, x: View, scales: Array, *, mode: str = "nearest") -> View:
-    plan = _plan(x, range(x.ndim), scales, None, "stretch")
-    return _resize(ctx, x, plan, Sampling(mode, "asymmetric", "legacy"), None)
+    return resample(ctx, x, *resampling_of(9, x, scales, mode=mode))
 
 
-@operator("Resize", types=STORABLE, host=["roi", "scales", "sizes"], check=_cannot_blend)
-def resize(
-    ctx: Context,
+def resampling_of(
+    opset: int,
     x: View,
     roi: Array | None = None,
     scales: Array | None = None,
@@ -71,9 +70,11 @@ def resize(
     keep_aspect_ratio_policy: str = "stretch",
     mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor",
-) -> View:
-    if ctx.opset < 11 and roi is not None:
-        return upsample(ctx, x, roi, mode=mode)  # There the second input is the scales.
+) -> tuple[dict[int, Axis], Sampling, float | None]:
+    """The axes that change, how they are sampled, and the value for what lies outside."""
+    if opset < 11:  # There the second input is the scales.
+        roi, scales = None, scales if roi is None else roi
+        coordinate_transformation_mode, nearest_mode = "asymmetric", "legacy"
     chosen = distinct_axes(axes or range(x.ndim), x.ndim)
     plan = _plan(x, chosen, scales, sizes, keep_aspect_ratio_policy)
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
@@ -84,7 +85,16 @@ def resize(
             plan[axis] = plan[axis]._replace(start=start, end=end)
     filtering = bool(antialias), cubic_coeff_a, bool(exclude_outside)
     sampling = Sampling(mode, coordinate_transformation_mode, nearest_mode, *filtering)
-    return _resize(ctx, x, plan, sampling, extrapolation_value if crops else None)
+    # Scales that change no length change no value either, as in ONNX Runtime and PyTorch.
+    is_same = not crops and all(axis.resized == axis.length for axis in plan.values())
+    changed = {at: axis for at, axis in plan.items() if not (is_same or axis.is_kept)}
+    return changed, sampling, extrapolation_value if crops else None
+
+
+@operator("Resize", types=STORABLE, host=["roi", "scales", "sizes"], check=_cannot_blend)
+@functools.wraps(resampling_of, ())  # It takes the same inputs and attributes.
+def resize(ctx: Context, x: View, *inputs: Array | None, **attributes: Any) -> View:
+    return resample(ctx, x, *resampling_of(ctx.opset, x, *inputs, **attributes))
 
 
 def _plan(
@@ -121,22 +131,22 @@ def _plan(
     }
 
 
-def _resize(
+def resample(
     ctx: Context, x: View, plan: Mapping[int, Axis], sampling: Sampling, outside: float | None
 ) -> View:
-    shape = [plan[axis].resized if axis in plan else dim for axis, dim in enumerate(x.shape)]
+    shape = list(x.shape)
+    for axis, along in plan.items():
+        shape[axis] = len(along.part) if along.part else along.resized
     if not math.prod(shape):
         return ctx.empty(shape, x.dtype)
-    # The axes that shrink most go first, which leaves later passes less to do.
-    changed = sorted((a for a in plan if not plan[a].is_kept), key=lambda a: plan[a].scale)
-    taps = {axis: sampling.taps(plan[axis]) for axis in changed}
-    # Scales that change no length change no value either, as in ONNX Runtime and PyTorch.
-    if not taps or (tuple(shape) == x.shape and outside is None):
+    if not plan:
         return x
+    # The axes that shrink most go first, which leaves later passes less to do.
+    taps = {axis: sampling.taps(plan[axis]) for axis in sorted(plan, key=lambda a: plan[a].scale)}
     if sampling.mode != "nearest" and x.dtype in BEYOND_FLOAT32:
         require_float64(ctx, FLOAT64)
         if x.dtype != FLOAT64:
-            wide = _resize(ctx, evaluate(ctx, cast_formula(FLOAT64), x), plan, sampling, outside)
+            wide = resample(ctx, evaluate(ctx, cast_formula(FLOAT64), x), plan, sampling, outside)
             return evaluate(ctx, Formula.over(_saturated, 1, to=x.dtype), wide)
     order = kept_order(ctx, x)
     out = ctx.empty(shape, x.dtype, order)

@@ -1,0 +1,1 @@
+"""Which part of its inputs each operator needs for a part of its result."""
