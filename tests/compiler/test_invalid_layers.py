@@ -24,6 +24,7 @@ STEP, ZERO = np.float32(1), np.uint8(0)
         ("Cast", [X], {"to": 0}, "no element type"),
         ("RandomUniformLike", [X], {"dtype": 99}, "no element type"),
         ("ReduceSum", [X], {"keepdims": 2}, "must be 0 or 1"),
+        ("NegativeLogLikelihoodLoss", [X, ints(0, 1)], {"reduction": "max"}, "must be one of"),
         ("Split", [X], {"num_outputs": 2**29, "outputs": 2}, "and it has 2"),
         ("Gelu", [X], {"pads": [1], "opset": 13}, "unknown attribute"),
         ("SwiGLU", [X] * 5, {}, "has 5 inputs"),

@@ -182,13 +182,16 @@ def _(it):
     )
 
 
-@rule("Cast CastLike Pow")
+@rule("Cast CastLike Pow Shrink")
 def _(it):
     """ONNX leaves it undefined which integer a real number out of range becomes."""
     if it.ours[0].dtype.name.lstrip("u")[:3] != "int":
         return False
     is_power, exact = it.node.op_type == "Pow", it.operands[0].astype(np.float64)
     exact = exact ** it.operands[1].astype(np.float64) if is_power else exact
+    if it.node.op_type == "Shrink":
+        is_moved = np.abs(exact) > it.attribute("lambd", 0.5)
+        exact = is_moved * (exact - np.sign(exact) * it.attribute("bias", 0))
     limits = ml_dtypes.iinfo(it.ours[0].dtype)
     # ONNX Runtime takes powers in float64, which holds whole numbers up to 2**53.
     fits = (exact > max(limits.min, -(2**53)) - 1) & (exact < min(limits.max, 2**53) + 1)

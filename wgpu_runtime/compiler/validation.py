@@ -38,6 +38,7 @@ _ATTRIBUTE_TYPES = {
     **dict.fromkeys((_Type.INTS, _Type.FLOATS, _Type.STRINGS), tuple),
 }
 _TYPE_CODES = ("to", "dtype", "output_datatype", "output_dtype")
+_REDUCTIONS = ("none", "sum", "mean")
 #: Boolean attributes. Runtimes disagree on what a value other than 0 and 1 means.
 _FLAGS = """
 align_corners allowzero antialias ceil_mode center_point_box channels_last count_include_pad
@@ -151,6 +152,8 @@ def _of_attributes(signature: _OpSignature, layer: Layer) -> Iterator[str]:
             yield f"its attribute {name!r} is {value}, which is no element type"
         elif wanted is int and name in _FLAG_NAMES and value not in (0, 1):
             yield f"its attribute {name!r} is {value}, and must be 0 or 1"
+        elif name == "reduction" and layer.op_type.endswith("Loss") and value not in _REDUCTIONS:
+            yield f"its attribute {name!r} is {value!r}, and must be one of {_REDUCTIONS}"
         elif name == "num_outputs" and (node := node_of(layer)) and value != len(node.output):
             yield f"its attribute {name!r} is {value}, and it has {len(node.output)}"
 

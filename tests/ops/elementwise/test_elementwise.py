@@ -311,3 +311,10 @@ def test_more_inputs_than_bindings(hardware_device, op_type, function):
 def test_more_than_one_binding(hardware_device):
     x = np.resize(noise(1001), 2**25 + 5)
     assert np.array_equal(run_op(hardware_device, "Relu", x), np.maximum(x, 0))
+
+
+@pytest.mark.parametrize("backend", ["gpu", "cpu"])
+def test_prelu_leaves_zero_alone_whatever_its_slope(software_device, backend):
+    proto, inputs = single("PRelu", floats(0, -1, 2), floats(-np.inf))
+    with wr.Worker(wr.load(proto), backend=backend, device=software_device) as worker:
+        assert next(iter(worker.run(inputs).values())).tolist() == [0, np.inf, 2]
