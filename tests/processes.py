@@ -20,14 +20,17 @@ NO_ADAPTER = {
 
 def python(*arguments, cwd=ROOT, **environment):
     paths = os.pathsep.join([str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
-    return subprocess.run(
+    result = subprocess.run(
         [sys.executable, *map(str, arguments)],
-        env={**os.environ, "PYTHONPATH": paths, **environment},
+        env={**os.environ, "PYTHONPATH": paths, "PYTHONIOENCODING": "utf-8", **environment},
         cwd=cwd,
         capture_output=True,
-        text=True,
+        encoding="utf-8",
         timeout=600,
     )
+    # wgpu says this when it lists the adapters under Wine.
+    result.stderr = result.stderr.replace("create_factory_media failed: 0x80004002\n", "")
+    return result
 
 
 def script(source, **environment):

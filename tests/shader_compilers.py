@@ -21,6 +21,8 @@ ROOT = Path(__file__).parents[1]
 #: wgpu has these types beyond the standard. Metal and most D3D12 devices lack the first.
 FLOAT64, ANY_64 = r"\bf64\b", r"\b[fiu]64\b"
 SUBGROUPS = r"\bsubgroup([A-Z]|_id)"
+#: Without the guards against fast math, which FXC always gets.
+FOR_LLVMPIPE = re.escape("fn opaque(bits: u32) -> u32 { return bits; }")
 
 
 def sources(folder, without):
@@ -76,7 +78,8 @@ def fxc(folder, most="inf"):
     from wgpu_runtime.gpu import choose_adapter, native
 
     device = choose_adapter("D3D12").handle.request_device_sync()
-    shaders, errors, seconds = sources(folder, f"{ANY_64}|{SUBGROUPS}"), {}, Counter()
+    shaders = sources(folder, f"{ANY_64}|{SUBGROUPS}|{FOR_LLVMPIPE}")
+    errors, seconds = {}, Counter()
     for path in some_of_each(shaders, most):
         start, errors[path] = time.process_time(), ""
         try:

@@ -19,7 +19,7 @@
     let at{{ axis }} = shape_at{{ loop.index0 }}{{ " * 4u" if axis == 2 and lanes == 4 }};
   # endfor
     let base = {{ offset("x", 3) }};
-    var sum = {{ "vec4<%s>" % type if lanes == 4 else type }}(0);
+    var sum = {{ "vec4<%s>" % type if lanes == 4 else type }}();
   # for axis in range(rank)
     // Before the first window, this is negative.
     let padded{{ axis }} = bitcast<i32>(at{{ axis + 3 }} + p.pad_{{ axis }});

@@ -56,10 +56,10 @@ fn weights(t: Real) -> vec4<Real> {
     # set next = "%s + offset%d_%d" % (at, axis, tap)
     # set within = "%s & inside%d_%d" % (inside, axis, tap)
     # if axis + 1 < rank
-        { var sum{{ axis + 1 }} = {{ item }}(0);
+        { var sum{{ axis + 1 }} = {{ item }}();
 {{ add_taps(axis + 1, next, within) }}
     # else
-        { let sum{{ axis + 1 }} = select({{ item }}(0), load_x{{ own }}({{ next }}), {{ within }});
+        { let sum{{ axis + 1 }} = select({{ item }}(), load_x{{ own }}({{ next }}), {{ within }});
     # endif
         sum{{ axis }} {{ "=" if taps == 1 else "+= weights%d[%d] *" % (axis, tap) }} sum{{ axis + 1 }}; }
   # endfor
@@ -84,7 +84,7 @@ fn weights(t: Real) -> vec4<Real> {
     let result = at0 * p.y_strides_0{% for axis in range(rank) %} + at{{ axis + 2 }} * p.y_strides_{{ axis + 2 }}{% endfor %};
     for (var channel = at1 * p.block; channel < min((at1 + 1u) * p.block, p.channels); channel++) {
         let base = at0 * p.x_strides_0 + channel * p.x_strides_1;
-        var sum0 = {{ item }}(0);
+        var sum0 = {{ item }}();
 {{ add_taps(0, "base", "true") }}
         store_y{{ own }}(result + channel * p.y_strides_1, sum0);
     }

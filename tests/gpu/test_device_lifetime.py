@@ -8,7 +8,6 @@ import weakref
 
 import numpy as np
 import pytest
-import wgpu
 from conftest import open_device
 from graphs import assert_same, noise
 from isolation import isolated
@@ -187,7 +186,7 @@ def test_a_device_can_ignore_the_tuning_cache(monkeypatch):
 
 
 def keep_a_users_device():
-    handle = wgpu.gpu.request_adapter_sync().request_device_sync()
+    handle = wr.default_device()._gpu.adapter.handle.request_device_sync()
     buffer = handle.create_buffer(size=16, usage="STORAGE|COPY_SRC|COPY_DST")
     for end in (wr.Device.dispose, lambda device: None):
         device = wr.Device.from_wgpu(handle)

@@ -81,11 +81,11 @@ def test_a_weight_is_read_and_checked_wherever_it_is(tmp_path, place):
     short = numpy_helper.from_array(W, "w")
     short.raw_data = short.raw_data[:-4]
     (tmp_path / "folder").mkdir()
-    odd = {"NUL": "outside|a pipe|cannot be read"}
+    odd = {"NUL": "outside|a pipe|cannot be read", "a" * 999: "is missing|cannot be read"}
     if not WINDOWS:
         os.mkfifo(tmp_path / "pipe")
         os.symlink("loop", tmp_path / "loop")
-        odd = {"pipe": "a pipe", "loop": "cannot be read"}
+        odd = {"pipe": "a pipe", "loop": "cannot be read", "a" * 999: "cannot be read"}
     for tensor, cause in [
         (short, "does not match its shape"),
         (external("w", length=8), r"8 bytes, and needs 10,240"),
@@ -101,7 +101,7 @@ def test_a_weight_is_read_and_checked_wherever_it_is(tmp_path, place):
         *((external("w", location=bad), f"({why})") for bad, why in odd.items()),
         (external("w", location="folder"), "a folder"),
         (external("w", location=""), "a folder"),
-        *((external("w", location=bad), "cannot be read") for bad in ("a\0", "a" * 999)),
+        (external("w", location="a\0"), "cannot be read"),
     ]:
         with pytest.raises(wr.ModelError, match=rf"(?s)(?=.*'w(__1)?').*{cause}"):
             wr.load(saved(tmp_path, with_weight(place, tensor)))
@@ -191,7 +191,8 @@ def test_a_model_outlives_the_removal_or_replacement_of_its_files(tmp_path):
     model = wr.load(saved(tmp_path, with_weight("initializer", external("w"))))
     wr.Worker(model, takeover_weights=True).dispose()
     for file in list(tmp_path.iterdir()):
-        file.unlink()
+        # Wine, like old versions of Windows, keeps the name of a deleted file while that is open.
+        (file.rename(f"{file}.old") if WINDOWS else file).unlink()
     saved(tmp_path, with_weight("initializer", external("w")), -W)
     assert_same(result(model), X + W)
 

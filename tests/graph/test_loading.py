@@ -150,7 +150,7 @@ def safetensors():
         (b"\n<!DOCTYPE html><html></html>", "HTML page"),
         (torch_checkpoint(), "PyTorch"),
         (safetensors(), "safetensors"),
-        (None, "No such file"),
+        (None, "(No such file|not found|cannot find)"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
