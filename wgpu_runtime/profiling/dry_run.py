@@ -143,7 +143,7 @@ class DryRun:
             imports[name] = value._replace(host=np.full(value.shape, self.assume(name)))
         is_last = segment is self.program.segments[-1]
         bindings = Bindings.of(imports, frozenset() if is_last else None)
-        ends = Ends(self.program.output_set if is_last else frozenset())
+        ends = Ends(program.output_set if program is self.program else frozenset())
         taken = sum(life.nbytes for life in {x.data for x in imports.values() if x.data})
         plain: int | Error
         try:

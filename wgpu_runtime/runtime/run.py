@@ -185,27 +185,24 @@ class Run:
                 ]
             )
             bindings = Bindings(*bindings[:2], own, frozenset() if self._is_tight else own)
-        plans, fitter, question = (
-            self.prepared.plans,
-            self.prepared.fitter,
-            (scope.program, segment, imports, bindings),
-        )
+        plans, fitter = self.prepared.plans, self.prepared.fitter
+        question = scope.program, segment, imports, bindings
         assert plans is not None and fitter is not None
         if not create or (scope.device.pool.budget_bytes is None and not fitter.schedules):
             try:
                 return plans.find(*question, create)
             except (OutOfMemoryError, UnsupportedError):
                 pass  # A tensor may be beyond the device's limits.
-        return fitter.find(*question, self._ends(scope, segment), scope.device.word_bytes)
+        return fitter.find(*question, self._ends(scope), scope.device.word_bytes)
 
-    def _ends(self, scope: Scope, segment: Segment) -> Ends:
+    def _ends(self, scope: Scope) -> Ends:
         if scope is not self.scope:
             return Ends()
         results = scope.program.output_set - self.prepared.state.sources
         if self.mode is Mode.ON_DEVICE:
             written = frozenset(self._targets.tensors if self._targets else ())
             return Ends(handed_out=results - written, written=written)
-        if self.mode is not Mode.READ_BACK or segment is not scope.program.segments[-1]:
+        if self.mode is not Mode.READ_BACK:
             return Ends()
         earlier = [scope.values[name] for name in results & scope.values.keys()]
         # One that is not the run's own is copied first.

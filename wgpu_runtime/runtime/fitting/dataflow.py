@@ -70,7 +70,7 @@ class Dataflow:
             ("max_buffer", "max_binding", "max_work"), _UNLIMITED
         )
         # The hardware's kernels take few dispatches, whatever the size, and so plan quickly.
-        unlimited = dataclasses.replace(target, software=False, **limits)
+        unlimited = dataclasses.replace(target, software=False, max_loop_rounds=None, **limits)
         planner = Planner(program, segment, Bindings.of(imports, None), unlimited, Weights())
         plan = planner.plan(imports)
         self.draws = RUN_COUNTER in plan.users

@@ -32,11 +32,11 @@ _ROOMIER = 1.25
 class Ends(NamedTuple):
     """Where a segment's exports are going, as far as they are the run's results."""
 
-    #: To the host, at the end of this very segment; to the user as device tensors; into theirs.
+    #: To the host; to the user as device tensors; into tensors of theirs.
     read_back: frozenset[str] = frozenset()
     handed_out: frozenset[str] = frozenset()
     written: frozenset[str] = frozenset()
-    #: What the readback of other results will take.
+    #: What the readback of the results that are already there will take.
     later_bytes: int = 0
 
 
@@ -72,15 +72,14 @@ def find_schedule(
     """
     try:
         flow = Dataflow(program, segment, imports, target)
-    except Error:
-        raise plain if isinstance(plain, Error) else AssertionError from None
-    staying = {name for name, x in imports.items() if x.spec} | (
-        ends.handed_out & flow.maker.keys()
-    )
+    except Error as error:
+        raise (plain if isinstance(plain, Error) else error) from None
+    made = ends.handed_out & flow.maker.keys()
+    staying = made.union(name for name, x in imports.items() if x.spec)
     scheduler = Scheduler(flow, target, staying, ends.read_back | ends.written)
     room = budget - taken - _WORDS
     least, neediest = scheduler.minimum(room) if room < math.inf else (0, None)
-    too_large = any(flow.nbytes(name) > target.max_buffer for name in staying & flow.maker.keys())
+    too_large = any(flow.nbytes(name) > target.max_buffer for name in made)
     if neediest is None and not too_large and (found := scheduler.schedule(room)):
         return found
     # Only tensors that the host cannot hold may keep the neediest layer's room from being enough.
@@ -127,12 +126,7 @@ class Fitter:
             self._taken = pool.total_bytes - pool.cached_bytes - own + ends.later_bytes
         self._budget = math.inf if pool.budget_bytes is None else pool.budget_bytes
         room = self._budget - self._taken
-        key = (
-            plan_key(
-                segment, imports, bindings._replace(overwritable=frozenset(), growable=frozenset())
-            ),
-            ends[:3],
-        )
+        key = plan_key(segment, imports, Bindings(*bindings[:2])), ends[:3]
         schedule, roomier = self.schedules.get(key, (None, 0))
         if schedule and schedule.need + _WORDS <= room <= roomier:
             return schedule
@@ -147,7 +141,7 @@ class Fitter:
                 assert bound is not None
                 pooled, sizes = beside_arena(bound.plan, ends), bound.plan.buffer_sizes
                 plain = sum(sizes) + pooled + self._weights.unpinned(bound.weights)
-                if plain <= room:
+                if plain <= max(room, 0):
                     self.make_room(sizes, pooled, bound.weights)
                     return bound
         except (OutOfMemoryError, UnsupportedError) as error:
