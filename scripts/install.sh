@@ -28,6 +28,8 @@ install_for_tests() {
     apt_install "${packages[@]}"
     [ -x .venv/bin/python ] || python3 -m venv .venv
     export VIRTUAL_ENV="$PWD/.venv" PATH="$PWD/.venv/bin:$PATH"
-    pip install --quiet --editable ".[test]"
+    # Compiling modules as they are first imported saves minutes, also in the tests' child processes.
+    unset PYTHONDONTWRITEBYTECODE
+    pip install --quiet --no-compile --editable ".[test]"
     command -v chromium >/dev/null || playwright install --with-deps chromium
 }
