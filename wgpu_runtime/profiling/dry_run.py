@@ -50,8 +50,9 @@ _POOLED = -1
 
 
 class DependsOnDataError(UnsupportedError):
-    def __init__(self, name: str) -> None:
-        super().__init__(
+    @classmethod
+    def at(cls, name: str) -> "DependsOnDataError":
+        return cls(
             f"The shapes from {name!r} on depend on the inputs' values, so they cannot be planned "
             "ahead. Run the model and read worker.stats."
         )
@@ -139,7 +140,7 @@ class DryRun:
         for name in sorted(x for x in segment.by_value if not self.is_known(imports[x])):
             value = imports[name]
             if self.conditions is None or value.dtype != BOOL or np.prod(value.shape) != 1:
-                raise DependsOnDataError(name)
+                raise DependsOnDataError.at(name)
             imports[name] = value._replace(host=np.full(value.shape, self.assume(name)))
         is_last = segment is self.program.segments[-1]
         bindings = Bindings.of(imports, frozenset() if is_last else None)
@@ -269,7 +270,7 @@ class DryRun:
         inputs = []
         for name, value in given.items():
             if value is None or not value.is_tensor:
-                raise DependsOnDataError(name)
+                raise DependsOnDataError.at(name)
             inputs.append(info_from_array(name, stand_in(value.shape, value.dtype)))
         read = program.constants.keys() & reads_of(layer)
         constants = {name: program.constants[name].array() for name in read}
@@ -279,7 +280,7 @@ class DryRun:
             info = types.get(name)
             shape = info and guess_shape(info, -1)
             if info is None or info.dtype is None or not isinstance(shape, tuple) or -1 in shape:
-                raise DependsOnDataError(name)
+                raise DependsOnDataError.at(name)
             results[name] = self._made_up(stand_in(shape, info.dtype))
         return results
 
@@ -342,7 +343,7 @@ class _Runner(Runner):
 
     def read(self, value: Value) -> Array:
         if not self.run.is_known(value):
-            raise DependsOnDataError(next(filter(None, self.layer.outputs), self.layer.name))
+            raise DependsOnDataError.at(next(filter(None, self.layer.outputs), self.layer.name))
         return value.host
 
     def scalar(self, value: Value, what: str) -> int:
@@ -373,7 +374,7 @@ class _Body(Body):
     def __call__(self, *arguments: Value) -> list[Value]:
         run, program, (_, outer) = self._runner.run, self._program, self._outer
         if self._runner.rounds and run.now > _MOST_STAGES:
-            raise DependsOnDataError(self._runner.layer.name)
+            raise DependsOnDataError.at(self._runner.layer.name)
         self._runner.rounds += 1
         values = {info.name: x for info, x in zip(self.inputs, arguments, strict=True)}
         for name, value in values.items():

@@ -67,12 +67,11 @@ class _Body(Body):
         if outer.replayer and self._rounds % _ROUNDS_AHEAD == 0:
             outer.replayer.wait()
         scope = Scope(program, outer.replayer, {})
-        scope.values.update(zip((info.name for info in self.inputs), arguments, strict=True))
+        scope.put(zip((info.name for info in self.inputs), arguments, strict=True))
         for name in program.captures:
             # What its kernels read is uploaded once, for all rounds.
-            scope.values[name] = (
-                outer.on_device(name) if name in program.device_reads else outer.get(name)
-            )
+            find = outer.on_device if name in program.device_reads else outer.get
+            scope.put([(name, find(name))])
         if observers:
             notify("opened", dict(zip(self.inputs, arguments, strict=True)))
         self._run(scope)

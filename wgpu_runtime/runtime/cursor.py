@@ -139,7 +139,7 @@ class Cursor:
         ):
             return True
         is_seen = memory.shown is not None and name not in scope.shown
-        return is_seen or any(x.data is memory and key != name for key, x in scope.values.items())
+        return is_seen or scope.has_other_name(memory, name)
 
     def _set_aside(self, memory: Allocation, number: Any) -> Allocation:
         """Move the values to a staging copy, and return their old place for the layer's result."""

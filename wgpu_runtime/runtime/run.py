@@ -70,15 +70,13 @@ class Run:
         if self.mode is not Mode.BY_HAND:
             check_together(self.prepared.model, scope.program.inputs, {**inputs, **carried})
         if self._is_whole:
-            scope.values.update(
-                (x, scope.value_of(inputs[x])) for x in scope.program.inputs if x in inputs
-            )
+            scope.put((x, scope.value_of(inputs[x])) for x in scope.program.inputs if x in inputs)
             if observers and scope.replayer:
                 for name, value in scope.values.items():
                     scope.replayer.named(name, value)
         if self.mode is Mode.READ_BACK:
             scope.inputs = {}  # Or it would keep the caller's tensors alive until the next run.
-        scope.values.update(carried)
+        scope.put(carried.items())
         if carried and scope.replayer:
             scope.replayer.hold(carried)
             if state.faults is not None:
@@ -223,4 +221,4 @@ class Run:
             self._epoch is None and self._is_whole and name in self.scope.program.output_set
         ):
             return False
-        return any(x.data is memory and key != name for key, x in self.scope.values.items())
+        return self.scope.has_other_name(memory, name)

@@ -1,6 +1,7 @@
 """`Scope`: the names of one run of a program, their values, and the tensors shown for them."""
 
-from collections.abc import Collection, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,10 @@ class Scope:
         self.program = program
         self.replayer = replayer
         self.inputs = inputs
+        #: Only `put` adds to them.
         self.values: dict[str, Value] = {}
+        #: By the id of a memory, the names that have or once had it.
+        self._holders = defaultdict[int, set[str]](set)
         #: The tensors that user code was given, each with the memory that it had then.
         self.shown: dict[str, tuple[Tensor, Allocation | None]] = {}
         self._released: dict[str, str] = {}
@@ -104,7 +108,7 @@ class Scope:
         if not value.on_host:
             value = value._replace(host=self.download(value))
             if name not in self.shown:
-                self.values[name] = value
+                self.put([(name, value)])
         return value
 
     def on_device(self, name: str, into: Allocation | None = None) -> Value:
@@ -113,7 +117,7 @@ class Scope:
             value = self.device.upload(value.host, into)
             self.device.named(name, value)
             if name not in self.shown:
-                self.values[name] = value
+                self.put([(name, value)])
         return value
 
     def download(self, value: Value) -> Any:
@@ -124,11 +128,21 @@ class Scope:
             return [self.download(item) for item in value.items]
         return self.device.download(value)
 
+    def put(self, named: Iterable[tuple[str, Value]]) -> None:
+        for name, value in named:
+            self.values[name] = value
+            self._holders[id(value.data)].add(name)
+
+    def has_other_name(self, memory: Allocation, name: str) -> bool:
+        holders = self._holders[id(memory)]
+        holders -= {x for x in holders if x not in self.values or self.values[x].data is not memory}
+        return bool(holders - {name})
+
     def bind(self, name: str, value: Value) -> None:
         if name in self.shown:
             self.release(name, f"the binding of another tensor to {name!r}")
         if name:
-            self.values[name] = value
+            self.put([(name, value)])
 
     def release(self, name: str, reason: str) -> None:
         value, shown = self.values.pop(name, None), self.shown.pop(name, None)
@@ -169,7 +183,8 @@ class Scope:
             else:
                 array = self._array(name, value)
                 tensor = tensor_over(array, array.dtype, array.shape, name, owner)
-            self.values[name], self.shown[name] = value, (tensor, memory)
+            self.put([(name, value)])
+            self.shown[name] = tensor, memory
         tensor, memory = self.shown[name]
         if memory is not None and memory.owner in (Owner.RUN, Owner.ARENA) and not memory.written:
             memory.faults = self.device.faults

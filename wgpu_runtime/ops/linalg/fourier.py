@@ -11,6 +11,8 @@ import numpy as np
 
 from wgpu_runtime.dtypes import FLOATS, Array, DType, as_pairs
 from wgpu_runtime.errors import InputError
+from wgpu_runtime.limits import MAX_HOST_BYTES
+from wgpu_runtime.memory import check_size
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.expression import Expression, cast, compute, compute_into
 from wgpu_runtime.ops.elementwise.formula import Scalar
@@ -127,6 +129,8 @@ def _complex(
 def _transform(ctx: Context, x: View) -> View:
     if not x.size:
         return x
+    # The host makes tables that grow with the length, and no budget can cut a signal.
+    check_size("one signal", 2 * x.shape[-2] * x.dtype.itemsize, MAX_HOST_BYTES, "")
     radices, rest = [], x.shape[-2]
     for radix in _RADICES:
         while rest % radix == 0:

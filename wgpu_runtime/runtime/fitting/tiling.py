@@ -90,7 +90,7 @@ class Tiling:
     ) -> None:
         device = self._scope.device
         inner = Scope(tile.piece, device, {})
-        inner.values.update({name: self._part(x, read) for name, x in tile.feeds.items()})
+        inner.put((name, self._part(x, read)) for name, x in tile.feeds.items())
         if observers:
             notify("opened", inner.values)
         run_piece(inner)
