@@ -127,7 +127,7 @@ def loading_rows() -> Iterator[Sequence[str]]:
             del net
             with multiprocessing.get_context("forkserver").Pool(1) as pool:
                 growth, weights = pool.apply(_growth_while_loading, [path])
-        on_device = weights * (wr.default_device().kind == "software")
+        on_device = weights * ("(CPU)" in wr.default_device().summary)
         yield figure(4 * side**2 / MIB), figure((growth - on_device) / MIB)
 
 

@@ -47,6 +47,14 @@ def noise(name: str, *shape: int) -> Callable[[], Inputs]:
     return lambda: {name: np.random.default_rng(0).standard_normal(shape, dtype=np.float32)}
 
 
+def decoding_step(length: int) -> Inputs:
+    """SmolLM2's next token, after `length` others."""
+    cache = noise("", 60, 1, 3, length, 64)()[""]
+    names = (f"past_key_values.{block}.{kind}" for block in range(30) for kind in ("key", "value"))
+    return {"input_ids": tokens(1), **dict(zip(names, cache, strict=True))}
+
+
+CONVOLUTIONAL = "mobilenetv2", "resnet50"
 picture = noise("pixel_values", 1, 3, 224, 224)
 
 MODELS = {
@@ -64,4 +72,17 @@ MODELS = {
         Benchmark("distilgpt2", "distilgpt2, 32 tokens", lambda: {"input_ids": tokens(32)}),
         Benchmark("whisper", "Whisper-tiny encoder", noise("input_features", 1, 80, 3000)),
     )
+}
+QUANTIZED = {
+    "minilm_int8": Benchmark(
+        "minilm_int8",
+        "MiniLM, the publisher's int8",
+        sentence,
+        ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
+    ),
+    "smollm2_int4": Benchmark(
+        "decoders/genai/int4/model",
+        "SmolLM2 in int4, the 65th token",
+        lambda: {**decoding_step(64), "attention_mask": np.ones((1, 65), np.int64)},
+    ),
 }

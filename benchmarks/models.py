@@ -1,9 +1,9 @@
 """Whole models beside the peers on the same adapter: warm latency, then cold start.
 
-    benchmarks/run --lavapipe models [NAME ...]
+    benchmarks/run --lavapipe models [--release CHECKOUT] [NAME ...]
 
 Every output is checked against ONNX Runtime's CPU result before it is timed. Times include the
-upload of the inputs and the readback of the output.
+upload of the inputs and the readback of the output. "smollm2_int4" needs `export_decoders genai`.
 """
 
 import argparse
@@ -13,41 +13,33 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
-from catalogue import MODELS
-from peers import RUNTIMES
-from timing import check_output, figure, medians, print_table, seconds, turn_about
+from catalogue import CONVOLUTIONAL, MODELS, QUANTIZED
+from contest import QUANTIZED_TOLERANCE, against, contest
+from peers import PEERS, checkout, in_child, onnxruntime_webgpu, ours
+from timing import TOLERANCE, figure, print_table, seconds
 
-import wgpu_runtime as wr
-
-CONVOLUTIONAL = ("mobilenetv2", "resnet50")
-PEERS = ("onnxruntime_webgpu", "ncnn_vulkan")
+COLD = {"ours": ours, "onnxruntime_webgpu": onnxruntime_webgpu}
 
 
-def latency_rows(names: Sequence[str], rounds: int) -> Iterator[Sequence[str]]:
-    ratios: dict[str, list[float]] = {peer: [] for peer in PEERS}
+def latency_rows(
+    names: Sequence[str], rounds: int, release: Path | None
+) -> Iterator[Sequence[str]]:
+    ratios: dict[str, list[float]] = {rival: [] for rival in (*PEERS, "Release")}
     for name in names:
-        path, inputs = MODELS[name].path(), MODELS[name].inputs()
-        rivals = {
-            rival: functools.partial(start(path, inputs), inputs)
-            for rival, start in RUNTIMES.items()
-            if rival != "ncnn_vulkan" or name in CONVOLUTIONAL
-        }
-        expected = rivals["onnxruntime_cpu"]()
-        errors = {
-            rival: check_output(f"{rival} on {name}", run(), expected)
-            for rival, run in rivals.items()
-        }
-        times = medians(turn_about(rivals, rounds))
-        cells = [MODELS[name].title, figure(times["ours"])]
-        for peer in PEERS:
-            ratios[peer] += [times[peer] / times["ours"]] if peer in times else []
-            cells += (
-                [figure(times[peer]), figure(ratios[peer][-1], "×")] if peer in times else ["", ""]
-            )
-        yield *cells, figure(times["onnxruntime_cpu"]), f"{errors['ours']:.0e}"
-    means = [figure(statistics.geometric_mean(r), "×") if r else "" for r in ratios.values()]
-    yield "Geometric mean", "", "", means[0], "", means[1], "", ""
+        model = (MODELS | QUANTIZED)[name]
+        rivals = {x: PEERS[x] for x in PEERS if x == "ORT WebGPU" or name in CONVOLUTIONAL}
+        if release:
+            start = functools.partial(checkout, release)
+            rivals["Release"] = {"": functools.partial(in_child, start)}
+        tolerance = TOLERANCE if name in MODELS else QUANTIZED_TOLERANCE
+        ms, error, best = contest(model.path(), model.inputs(), ours, rivals, rounds, tolerance)
+        for rival in best if name in MODELS else ():
+            ratios[rival].append(best[rival] / ms)
+        yield model.title, figure(ms), f"{error:.0e}", *(against(ms, best.get(x)) for x in ratios)
+    means = (figure(statistics.geometric_mean(x), "×") if x else "" for x in ratios.values())
+    yield "Geometric mean in float32", "", "", *means
 
 
 def cold_start(rival: str, name: str) -> float:
@@ -60,16 +52,17 @@ def cold_start(rival: str, name: str) -> float:
 
 def cold_rows(names: Sequence[str]) -> Iterator[Sequence[str]]:
     for name in names:
-        own, peer = (cold_start(rival, name) for rival in ("ours", "onnxruntime_webgpu"))
+        own, peer = (cold_start(rival, name) for rival in COLD)
         yield MODELS[name].title, figure(own), figure(peer), figure(peer / own, "×")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of {', '.join(MODELS)}; default: all")
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(MODELS | QUANTIZED)}")
+    parser.add_argument("--release", type=Path, help="a checkout of another version, to time too")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--no-cold-start", action="store_true")
-    parser.add_argument("--first-run", choices=RUNTIMES, help=argparse.SUPPRESS)
+    parser.add_argument("--first-run", choices=COLD, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     names = arguments.names or list(MODELS)
     if arguments.first_run:
@@ -79,11 +72,14 @@ def main() -> None:
         from wgpu_runtime import Worker  # noqa: F401
 
         path, inputs = MODELS[names[0]].path(), MODELS[names[0]].inputs()
-        print(seconds(lambda: RUNTIMES[arguments.first_run](path, inputs)(inputs)))
+        print(seconds(lambda: COLD[arguments.first_run](path, inputs)(inputs)))
         return
+    import wgpu_runtime as wr  # Not at the top: a child process may be for another version.
+
     print(wr.default_device().summary)
-    header = "Warm, ms", "Ours", "ORT WebGPU", "Ratio", "ncnn", "Ratio", "ORT CPU", "Our error"
-    print_table(header, latency_rows(names, arguments.rounds))
+    header = "Warm, ms", "Ours", "Our error", *PEERS, "Release"
+    print_table(header, latency_rows(names, arguments.rounds, arguments.release))
+    names = [name for name in names if name in MODELS]
     if not arguments.no_cold_start:
         print_table(("Load and first run, s", "Ours", "ORT WebGPU", "Ratio"), cold_rows(names))
 

@@ -34,9 +34,14 @@ def medians(times: Mapping[str, Sequence[float]]) -> dict[str, float]:
     return {name: statistics.median(values) for name, values in times.items()}
 
 
+def error_of(actual: np.ndarray, expected: np.ndarray) -> float:
+    """As a share of the largest value."""
+    return float(np.abs(actual.reshape(expected.shape) - expected).max() / np.abs(expected).max())
+
+
 def check_output(name: str, actual: np.ndarray, expected: np.ndarray) -> float:
-    """The error as a share of the largest value. A wrong result is not worth timing."""
-    error = float(np.abs(actual.reshape(expected.shape) - expected).max() / np.abs(expected).max())
+    """A wrong result is not worth timing."""
+    error = error_of(actual, expected)
     if not error <= TOLERANCE:
         raise SystemExit(f"{name} is off by {error:.1e} of the largest value, over {TOLERANCE}.")
     return error
