@@ -4,20 +4,38 @@
   were made. `Signal` is polled instead, so it works the same in a script, a thread and a loop.
 - Its encoder costs several times what the C calls do, which is most of a small model's run.
 - It makes every shader count its loop rounds, which ours, being finite, do not need.
+- It names C types by strings, and parsing those takes most of the time to open a device.
 """
 
 import itertools
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import wgpu
+from cffi import model
 from wgpu.backends.wgpu_native import _api, ffi, lib
 
 from wgpu_runtime.dtypes import Array
 from wgpu_runtime.gpu.stopwatch import counts_as
 
 WgpuError: type[Exception] = wgpu.GPUError
+
+_parse_type = ffi._parser.parse_type
+
+
+def _find_type(text: str) -> Any:
+    """cffi would parse all of the header's type names again for each string, in 15 ms."""
+    match = re.fullmatch(r"(\w+) ?(\*|\[\])?", text)
+    declared = match and ffi._parser._declarations.get(f"typedef {match[1]}")
+    if not match or not declared:
+        return _parse_type(text)
+    named = declared[0]
+    return {"*": model.PointerType(named), "[]": model.ArrayType(named, None)}.get(match[2], named)
+
+
+ffi._parser.parse_type = _find_type
 
 
 class Signal:
