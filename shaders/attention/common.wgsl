@@ -5,7 +5,11 @@ fn score(product: f32, base: u32, query: u32, key: u32) -> f32 {
     var result = product * p.scale;
 # if "mask" in operands
     let mask = load_mask(base + query * p.mask_row + key * p.mask_step);
-    result = {{ "select(-infinity(), result, mask)" if operands.mask.type == "bool" else "result + mask" }};
+  # if operands.mask.type == "bool"
+    result = select({{ "result " if adds_mask }}-infinity(), result, mask);
+  # else
+    result += mask;
+  # endif
 # endif
 # if causal
     result = select(-infinity(), result, i32(key) <= i32(query) + bitcast<i32>(p.causal_offset));

@@ -7,6 +7,7 @@
 # endif
 {{ formulas.define("formula", formula) }}
 # include "linalg/gemm/columns_of_codes.wgsl"
+# include "common/accumulate.wgsl"
 # set words = run * encoding.bits // 32
 # if tile.slices > 1
 var<workgroup> partial: array<array<vec4f, {{ threads }}>, {{ tile.rows }}>;
@@ -27,11 +28,19 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
 # endfor
 # for quad in range(run // 4)
   # set bit = 4 * quad * encoding.bits
-        let b{{ quad }} = centered(words{{ bit // 32 }} >> vec4u({{ bit % 32 }}u), block.zero);
+        let b{{ quad }} = centered(words{{ bit // 32 }}, {{ bit % 32 }}u, block.zero);
 # endfor
 # for m in range(tile.rows)
         let at{{ m }} = bitcast<u32>(bitcast<i32>(min({{ m }}u, p.m - 1u) * p.a_row) >> 2u) + run * {{ run // 4 }}u;
-        sums[{{ m }}] += block.scale * (vec4f(){% for quad in range(run // 4) %} + b{{ quad }} * load_a(at{{ m }} + {{ quad }}u){% endfor %});
+  # if tile.sharing == "subgroup"
+        let own{{ m }} = load_a(at{{ m }} + thread % {{ run // 4 }}u);
+  # endif
+  # set a = "subgroupBroadcast(own%d, @u)" % m if tile.sharing == "subgroup" else "load_a(at%d + @u)" % m
+        var part{{ m }} = vec4f();
+  # for quad in range(run // 4)
+        part{{ m }} = accumulate(part{{ m }}, {{ a | replace("@", quad) }}, b{{ quad }});
+  # endfor
+        sums[{{ m }}] += block.scale * part{{ m }};
 # endfor
     }
 # if tile.slices > 1

@@ -133,6 +133,7 @@ def _index() -> None:
     operator("index/ReverseSequence", noise(5, 3, 2), ints([5, 1, 3]))
     operator("index/NonZero", MATRIX > 1)
     operator("index/Unique", noise(300, dtype=np.int32) % 40, outputs=4)
+    operator("index/Pad", MATRIX, ints([1, 2, 3, 0]), weights=[1])
     operator("index/Pad of bytes", noise(7, 9, dtype=np.uint8), ints([1, 2, 3, 0]), weights=[1])
 
 
@@ -164,6 +165,9 @@ def _quantization() -> None:
     operator("quantization/Gather of int4", *table, weights=[0], quantized="int4")
     codes = noise(9, 64, dtype=np.uint8), noise(64, 40, dtype=np.int8), np.uint8(131)
     operator("quantization/MatMulInteger", *codes, weights=[1, 2])
+    pixels, filters = noise(1, 16, 6, 7, dtype=np.uint8), noise(9, 16, 3, 3, dtype=np.int8)
+    padded: Options = {"weights": [1], "pads": [1] * 4}
+    operator("quantization/ConvInteger", pixels, filters, np.uint8(131), **padded)
     operator("quantization/DynamicQuantizeLinear", MATRIX, outputs=3)
     nibbles = noise(5, 9, dtype=np.int8) >> 4
     operator("quantization/DequantizeLinear", nibbles.astype(ml_dtypes.int4), np.float32(0.3))

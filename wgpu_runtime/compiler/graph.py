@@ -127,6 +127,13 @@ class Graph:
         self.constants[name] = constant
         return name
 
+    def new_value(self, hint: str, dtype: DType) -> str:
+        """A fresh name for a tensor of unknown shape."""
+        name = self.fresh_name(hint)
+        self.types[name] = info_from_array(name, stand_in((), dtype))
+        self.types[name].shape = None
+        return name
+
     def fresh_name(self, hint: str) -> str:
         while hint in self.constants or hint in self.types:
             hint += "'"

@@ -3,28 +3,40 @@
 import dataclasses
 
 from wgpu_runtime.compiler.graph import Graph, Placement, UseDef
+from wgpu_runtime.compiler.placement import reads_only_shape
 from wgpu_runtime.dtypes import COMPUTABLE
 from wgpu_runtime.graph import Layer
 
 
 def skip_identities(graph: Graph) -> None:
-    """Bypass Identity and no-op Cast layers. PyTorch writes a Cast for every `x.to(dtype)`."""
+    """Bypass Identity and no-op Cast layers, and repeats of a layer that waits for the device.
+
+    PyTorch writes a Cast for every `x.to(dtype)`, and a NonZero for every `x[mask]`.
+    """
     use_def = UseDef(graph)
     origins: dict[str, str] = {}
+    firsts: dict[str, Layer] = {}
     for index, layer in enumerate(graph.layers):
         if not origins.keys().isdisjoint(layer.inputs):
             inputs = tuple(origins.get(name, name) for name in layer.inputs)
             graph.layers[index] = dataclasses.replace(layer, inputs=inputs)
-        if use_def.is_gpu(layer, "Cast", "Identity") and _can_skip(graph, use_def, layer):
-            origins[layer.outputs[0]] = graph.layers[index].inputs[0]
+            if layer in graph.placements:
+                graph.placements[graph.layers[index]] = graph.placements[layer]
+        if not use_def.is_gpu(layer, "Cast", "Identity", "NonZero"):
+            continue
+        (source,), (result,) = graph.layers[index].inputs, layer.outputs
+        if layer.op_type == "NonZero":
+            source = firsts.setdefault(source, layer).outputs[0]
+        if source != result and _can_replace(graph, use_def, result, source):
+            origins[result] = source
 
 
-def _can_skip(graph: Graph, use_def: UseDef, layer: Layer) -> bool:
-    source, result = layer.inputs[0], layer.outputs[0]
+def _can_replace(graph: Graph, use_def: UseDef, result: str, source: str) -> bool:
     is_same = graph.dtype(source) in COMPUTABLE and graph.dtype(source) == graph.dtype(result)
-    # Host and control layers are keys of the graph's tables, so they cannot be replaced by copies.
+    # Other host layers and control layers are keys of more tables, so they cannot be copied.
     has_plain_readers = all(
-        graph.placement(reader) is Placement.GPU and not graph.control(reader)
+        (graph.placement(reader) is Placement.GPU and not graph.control(reader))
+        or (graph.placement(reader) is Placement.STATIC and reads_only_shape(reader))
         for reader in use_def.readers[result]
     )
     return is_same and has_plain_readers and not use_def.is_output(result)

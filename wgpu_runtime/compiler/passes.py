@@ -10,6 +10,7 @@ from wgpu_runtime.compiler.fusion.normalization import fold_batch_norm, fuse_nor
 from wgpu_runtime.compiler.fusion.products import merge_projections, reshape_before_gemm
 from wgpu_runtime.compiler.fusion.rotary import fuse_rotary_embeddings
 from wgpu_runtime.compiler.fusion.slice_updates import fuse_slice_updates
+from wgpu_runtime.compiler.fusion.small_layers import simplify_small_layers
 from wgpu_runtime.compiler.graph import Graph
 from wgpu_runtime.compiler.identities import skip_identities
 from wgpu_runtime.compiler.lowering import Lowering
@@ -17,16 +18,22 @@ from wgpu_runtime.compiler.order import order_for_memory
 from wgpu_runtime.compiler.phases import guard_phases
 from wgpu_runtime.compiler.placement import place_layers
 from wgpu_runtime.compiler.precision import store_as_float16
-from wgpu_runtime.compiler.quantization.products import keep_weights_quantized
+from wgpu_runtime.compiler.quantization.integer_products import multiply_codes
+from wgpu_runtime.compiler.quantization.products import dequantize_vectors, keep_weights_quantized
 from wgpu_runtime.compiler.quantization.requantization import fuse_requantization
+from wgpu_runtime.compiler.tied_weights import tie_weights
 from wgpu_runtime.compiler.widening import values_around_sums, widen_constant_sums, widen_sums
 
 _PATTERNS = (
     skip_identities,
+    simplify_small_layers,
     fold_batch_norm,
     fuse_normalization,
     fuse_attention,
+    dequantize_vectors,
+    multiply_codes,
     keep_weights_quantized,
+    tie_weights,
     reshape_before_gemm,
     merge_projections,
     fuse_grouped_query,

@@ -44,7 +44,7 @@ from wgpu_runtime.ops.elementwise.operators import FUSIBLE
 from wgpu_runtime.ops.host.evaluator import HostOperator
 from wgpu_runtime.ops.index.addresses import out_of_range
 from wgpu_runtime.ops.index.movement import distinct_axes
-from wgpu_runtime.ops.linalg.gemm import multiply_by_weights, panel_shape, to_panels
+from wgpu_runtime.ops.linalg.gemm import PANEL, multiply_by_weights, panel_shape, to_panels
 from wgpu_runtime.ops.norm.contrib import MICROSOFT
 from wgpu_runtime.ops.quantization.encoding import Encoding
 from wgpu_runtime.ops.quantization.linear import named_type

@@ -1,7 +1,7 @@
-{# y[j] = column indices[j] - first of a quantised weight, if this piece of it has that column. #}
+{# y[j] = column indices[j] - first of a weight in panels, if this piece of it has that column. #}
 # from "common/macros.wgsl" import for_each_item
 # include "index/gather/indices.wgsl"
-# include "quantization/codes.wgsl"
+# include "linalg/gemm/columns.wgsl"
 
 # call for_each_item()
     let quads = (p.k + 3u) / 4u;
@@ -11,10 +11,8 @@
     let entry = position - p.first;
     var values = vec4f();
     if position < p.dim {
-        if entry >= p.entries { return; }
-        let at = entry / 4u / p.b_width * p.panel_step + entry / 4u % p.b_width;
-        let block = block_at(at, {{ "quad / %du" % (encoding.block // 4) if encoding.block else "0u" }});
-        values = transpose(decode(at, quad, block))[entry % 4u];
+        if entry >= p.n { return; }
+        values = transpose(right(column_at(0u, entry / 4u), quad))[entry % 4u];
     }
   # if operands.y.lanes == 4
     store_y(i, values);

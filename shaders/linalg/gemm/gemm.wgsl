@@ -3,18 +3,26 @@
    those blocks, so that a long sum rounds less.
 
    The file `left` reads A. It defines `row_at(base, m) -> Row` and `depth_at(quad) -> Depth`,
-   which do the index arithmetic once, and `left(row, depth) -> vec4f`. #}
+   which do the index arithmetic once, and `left(row, depth) -> vec`. #}
 # from "common/macros.wgsl" import unravel, offset with context
 # import "elementwise/formula.wgsl" as formulas with context
 # set threads = tile.across * tile.down * tile.slices
+# set vec, mat = ("vec4i", "array<vec4i, 4>") if left_codes else ("vec4f", "mat4x4f")
 # set span = tile.width // 4
-# set results = (modes | map("first") | list) + ["y"]
+# set results = (modes | map("first") | list) + ["b", "y"]
 # if formula.lines
 {{ formulas.library() }}
 # endif
 {{ formulas.define("formula", formula) }}
 # include "linalg/gemm/" ~ left ~ ".wgsl"
-# include "linalg/gemm/columns.wgsl"
+# if left_codes
+  # include "linalg/gemm/packed_codes.wgsl"
+# else
+  # include "linalg/gemm/columns.wgsl"
+  # include "common/accumulate.wgsl"
+fn padding() -> vec4f { return vec4f(); }
+fn as_left(values: vec4f) -> vec4f { return values; }
+# endif
 
 struct Bases {
 # for name in results
@@ -22,9 +30,10 @@ struct Bases {
 # endfor
 }
 
-fn finish(bases: Bases, m: u32, vector: u32, sum: vec4f) {
+fn finish(bases: Bases, m: u32, vector: u32, products: {{ vec }}) {
     let n = 4u * vector;
     if m >= p.m || n >= p.n { return; }
+    let sum = {{ "without_zero_point(products, column_at(bases.b, vector))" if left_codes else "products" }};
 # for name, mode in modes
 {{ formulas.load_lanes(name, mode, "bases.%s + m * p.%s_row + n * p.%s_step" % (name, name, name), 4) }}
 # endfor
@@ -38,8 +47,6 @@ fn finish(bases: Bases, m: u32, vector: u32, sum: vec4f) {
   # endfor
 # endif
 }
-
-# include "common/accumulate.wgsl"
 
 {# Adds one quad to every accumulator. The caller gives row i's four values of A. #}
 # macro multiply()
@@ -63,7 +70,7 @@ fn finish(bases: Bases, m: u32, vector: u32, sum: vec4f) {
 # set b_size = 4 * tile.depth * span if tile.sharing == "workgroup" else 0
 # set sums_size = tile.slices * tile.height * span if tile.slices > 1 else 0
 # if a_size or sums_size
-var<workgroup> scratch: array<vec4f, {{ [a_size + b_size, sums_size] | max }}>;
+var<workgroup> scratch: array<{{ vec }}, {{ [a_size + b_size, sums_size] | max }}>;
 # endif
 
 @compute @workgroup_size({{ threads }})
@@ -76,11 +83,9 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
 # if "batch" in params
 {{ unravel("index / (p.tiles_0 * p.tiles_1)", "batch") }}
     let a_base = {{ offset("batch", "a_batch") }};
-    let b_base = {{ offset("batch", "b_batch") }};
     let bases = Bases({% for name in results %}{{ offset("batch", name ~ "_batch") }}, {% endfor %});
 # else
     let a_base = 0u;
-    let b_base = 0u;
     let bases = Bases();
 # endif
     // As constants, these tell a software adapter that all threads read the same rows.
@@ -88,7 +93,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let y = {{ "thread / %du %% %du" % (tile.across, tile.down) if tile.down > 1 else "0u" }};
     let slice = {{ "thread / %du" % (tile.across * tile.down) if tile.slices > 1 else "0u" }};
     let all_quads = (p.k + 3u) / 4u;
-{{ for_each_sum("var sum@ = vec4f();") }}
+{{ for_each_sum("var sum@ = %s();" % vec) }}
 
 {# The main loop adds the quads from `begin` up to `quads` to the sums. #}
 # if block

@@ -8,9 +8,9 @@ fn row_at(base: u32, m: u32) -> Row {
 
 fn depth_at(quad: u32) -> Depth { return quad; }
 
-fn left(row: Row, quad: Depth) -> vec4f {
+fn left(row: Row, quad: Depth) -> {{ vec }} {
 # if operands.a.lanes == 4
-    return load_a(row + quad);
+    return as_left(load_a(row + quad));
 # else
     let k = 4u * quad + vec4u(0u, 1u, 2u, 3u);
     let at = row + min(k, vec4u(p.k - 1u)) * p.a_step;

@@ -44,16 +44,16 @@ fn depth_at(quad: u32) -> Depth {
     return Depth({% for lane in range(4 // lanes) %}tap_at(4u * quad + {{ lane }}u), {% endfor %});
 }
 
-# set item = "vec4f" if lanes == 4 else operands.a.type
+# set item = vec if lanes == 4 else operands.a.type
 fn sample(row: Row, tap: Point) -> {{ item }} {
     // Positions before the start have wrapped around to huge numbers.
     let is_inside = true{% for axis in range(rank) %} & (row.at{{ axis }} + tap.at{{ axis }} < p.input_{{ axis }}){% endfor %};
     let at = bitcast<u32>(bitcast<i32>(row.offset + tap.offset) >> {{ lanes // 2 }}u);
-    return select({{ item }}(), load_a(select(0u, at, is_inside)), is_inside);
+    return select({{ "padding" if lanes == 4 else item }}(), load_a(select(0u, at, is_inside)), is_inside);
 }
 
-# if operands.a.type == "f32"
-fn left(row: Row, depth: Depth) -> vec4f {
-    return vec4f({% for lane in range(4 // lanes) %}sample(row, depth[{{ lane }}]), {% endfor %});
+# if vec is defined
+fn left(row: Row, depth: Depth) -> {{ vec }} {
+    return as_left({{ vec }}({% for lane in range(4 // lanes) %}sample(row, depth[{{ lane }}]), {% endfor %}));
 }
 # endif

@@ -6,7 +6,7 @@
     let row{{ i }} = row_at(a_base, min(first_row + {{ "x + %du" % (i * tile.across) if shared else "y + %du" % (i * tile.down) }}, p.m - 1u));
 # endfor
 # for j in range(tile.vectors)
-    let column{{ j }} = column_at(b_base, first_vector + x + {{ j * tile.across }}u);
+    let column{{ j }} = column_at(bases.b, first_vector + x + {{ j * tile.across }}u);
 # endfor
 
 {# All loads of a round come first, so that they are in flight together. #}

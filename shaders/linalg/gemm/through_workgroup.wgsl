@@ -6,13 +6,13 @@
     let a_row = thread / {{ tile.depth }}u;
     let b_quad = thread / {{ span }}u;
     let b_vector = thread % {{ span }}u;
-    let column = column_at(b_base, first_vector + b_vector);
+    let column = column_at(bases.b, first_vector + b_vector);
 # for i in range(a_loads)
     let row{{ i }} = row_at(a_base, min(first_row + a_row + {{ i * threads // tile.depth }}u, p.m - 1u));
-    var next_a{{ i }} = vec4f();
+    var next_a{{ i }} = {{ vec }}();
 # endfor
 # for i in range(b_loads)
-    var next_b{{ i }} = mat4x4f();
+    var next_b{{ i }} = {{ mat }}();
 # endfor
 
 # macro fetch(start)
@@ -20,12 +20,12 @@
         let quad = {{ start }} + a_quad;
         let depth = depth_at(min(quad, quads - 1u));
   # for i in range(a_loads)
-        next_a{{ i }} = vec4f();
+        next_a{{ i }} = {{ vec }}();
         if quad < quads && a_row + {{ i * threads // tile.depth }}u < {{ tile.height }}u { next_a{{ i }} = left(row{{ i }}, depth); }
   # endfor
   # for i in range(b_loads)
         let own{{ i }} = b_quad + {{ i * threads // span }}u;
-        next_b{{ i }} = mat4x4f();
+        next_b{{ i }} = {{ mat }}();
         if own{{ i }} < {{ tile.depth }}u && {{ start }} + own{{ i }} < quads { next_b{{ i }} = right(column, {{ start }} + own{{ i }}); }
   # endfor
     }
@@ -52,7 +52,7 @@
         let quad = slice + {{ step }}u;
   # for j in range(tile.vectors)
         let at{{ j }} = {{ a_size + j * tile.across }}u + quad * {{ 4 * span }}u + x;
-        let b{{ j }} = mat4x4f({% for k in range(4) %}scratch[at{{ j }} + {{ k * span }}u], {% endfor %});
+        let b{{ j }} = {{ mat }}({% for k in range(4) %}scratch[at{{ j }} + {{ k * span }}u], {% endfor %});
   # endfor
   # call(i) multiply()
         scratch[(y + {{ i * tile.down }}u) * {{ tile.depth + 1 }}u + quad]

@@ -24,6 +24,7 @@ from onnx.reference import ReferenceEvaluator
 from onnxruntime import quantization
 
 import wgpu_runtime as wr
+from wgpu_runtime.ops import Context
 from wgpu_runtime.ops.quantization.gguf import BLOCKS
 
 MICROSOFT = "com.microsoft"
@@ -309,3 +310,84 @@ def test_a_network_from_onnx_runtimes_quantizer(device, tmp_path, form):
     check(onnx.load(path), inputs, device, 0.01)
     with wr.Worker(wr.load(path), device=device) as worker:
         assert form != "QDQ" or len(worker.storage.layers) <= 12
+
+
+def templates_of(proto, inputs, device, monkeypatch):
+    """The results, and for each dispatch its template and whether it multiplied packed codes."""
+    seen, dispatch = [], Context.dispatch
+
+    def note(self, template, *arguments, **constants):
+        seen.append((template, bool(constants.get("left_codes"))))
+        dispatch(self, template, *arguments, **constants)
+
+    monkeypatch.setattr(Context, "dispatch", note)
+    return run(proto, inputs, device), seen
+
+
+@pytest.mark.parametrize(
+    ("rows", "k", "n", "dtype", "zero"),
+    [
+        ((), 16, 5, np.uint8, 255),
+        ((2, 3), 48, 33, np.int8, -128),
+        ((70,), 4096, 40, np.uint8, None),
+        ((300,), 80, 256, np.int8, 3),
+    ],
+)
+def test_packed_products_are_exact(device, monkeypatch, rows, k, n, dtype, zero):
+    a, b = noise(*rows, k, dtype=dtype), noise(k, n, dtype=np.int8)
+    a[..., : k // 2], b[: k // 2, 0] = np.iinfo(dtype).max, -128  # Sums beyond 2^24.
+    zeros = [] if zero is None else [dtype(zero)]
+    case = single("MatMulInteger", a, b, *zeros, constant=[1])
+    (y,), seen = templates_of(*case, device, monkeypatch)
+    assert_same(y, (a.astype(np.int32) - (zero or 0)) @ b.astype(np.int32))
+    assert seen == [("linalg/gemm/gemm", True)]
+
+
+@pytest.mark.parametrize(
+    ("filters", "options"),
+    [
+        ((6, 16, 3, 3), {"pads": [1, 2, 0, 1], "group": 2, "strides": [2, 1]}),
+        ((40, 32, 1, 1), {}),
+    ],
+)
+@pytest.mark.parametrize("zero", [np.uint8(200), np.int8(-3)])
+def test_packed_convolutions_pad_with_the_zero_point(device, monkeypatch, filters, options, zero):
+    x, w = noise(2, 32, 7, 6, dtype=zero.dtype), noise(*filters, dtype=np.int8)
+    case = single("ConvInteger", x, w, zero, constant=[1], **options)
+    (y,), seen = templates_of(*case, device, monkeypatch)
+    (expected,) = oracle(*single("Conv", np.float32(x) - zero, np.float32(w), **options))
+    assert_same(y, expected.astype(np.int32))
+    assert ("linalg/gemm/gemm", True) in seen
+
+
+@pytest.mark.parametrize(
+    ("op_type", "shape", "filters", "axis"),
+    [("Conv", (2, 16, 5, 4), (8, 16, 3, 3), 0), ("MatMul", (2, 5, 32), (32, 8), 1)],
+)
+def test_a_product_of_two_dequantized_factors_multiplies_codes(
+    device, monkeypatch, op_type, shape, filters, axis
+):
+    is_conv = op_type == "Conv"
+    nodes = [
+        node("DequantizeLinear", "x scale zero", "a"),
+        node("DequantizeLinear", "w scales", "b", axis=axis),
+        node("DequantizeLinear", "shift scale", "bias"),
+        node(op_type, "a b" + " bias" * is_conv, "y", **{"pads": [1] * 4} if is_conv else {}),
+    ]
+    constants = {"scale": np.float32(0.1), "zero": np.uint8(77), "scales": noise(8)}
+    constants |= {"w": noise(*filters, dtype=np.int8), "shift": np.arange(8, dtype=np.int32) * 999}
+    inputs = {"x": noise(*shape, dtype=np.uint8)}
+    proto = build(nodes, inputs, constants=constants)
+    (y,), seen = templates_of(proto, inputs, device, monkeypatch)
+    assert_same(y, oracle(proto, inputs)[0])
+    assert ("linalg/gemm/gemm", True) in seen
+
+
+@pytest.mark.parametrize("size", [0, 7, 1 << 16, (1 << 16) + 1, 200_000])
+def test_dynamic_quantize_in_one_dispatch_or_two(device, monkeypatch, size):
+    case = single("DynamicQuantizeLinear", noise(size), outputs=3)
+    results, seen = templates_of(*case, device, monkeypatch)
+    for actual, expected in zip(results, oracle(*case) if size else (), strict=bool(size)):
+        assert_same(actual, expected, 0)
+    assert size or results[1:] == [1, 0]
+    assert len(seen) == 1 + (size > 1 << 16)

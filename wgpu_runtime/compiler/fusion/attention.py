@@ -39,13 +39,15 @@ def _attention_at(graph: Graph, use_def: UseDef, softmax: Layer) -> tuple[Layer,
             continue
         factors = [_unscaled(graph, use_def, name) for name in first.inputs]
         inputs = [factor[0] for factor in factors] + [last.inputs[1]]
-        inputs += [other_input(add, scaled)] if add else []
+        mask, masking = _mask(graph, use_def, other_input(add, scaled)) if add else ("", [])
+        inputs += [mask] if add else []
         scale *= math.prod(factor[1] for factor in factors)
         parts = [
             *factors[0][2],
             *factors[1][2],
             first,
             *scalings,
+            *masking,
             *([add] if add else []),
             softmax,
             *guard,
@@ -56,6 +58,15 @@ def _attention_at(graph: Graph, use_def: UseDef, softmax: Layer) -> tuple[Layer,
         attributes = {"scale": scale, "axis": axis, "guarded": bool(guard)}
         return last, fused_layer("Attention", parts, inputs, **attributes)
     return None
+
+
+def _mask(graph: Graph, use_def: UseDef, name: str) -> tuple[str, list[Layer]]:
+    """The condition of a Where(keep, 0, -inf), and that layer. Any other mask as it is."""
+    where = use_def.match_producer(name, "Where")
+    values = [graph.scalar(x) for x in where.inputs[1:]] if where else []
+    if where and [x.item() for x in values if x is not None and x.ndim <= 1] == [0, -math.inf]:
+        return where.inputs[0], [where]
+    return name, []
 
 
 def _unscaled(graph: Graph, use_def: UseDef, name: str) -> tuple[str, float, list[Layer]]:

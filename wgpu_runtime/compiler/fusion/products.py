@@ -8,16 +8,20 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
+from onnx import TensorProto
 
 from wgpu_runtime.compiler.graph import Graph, UseDef, other_input, sources_of
 from wgpu_runtime.compiler.placement import reads_only_shape
-from wgpu_runtime.dtypes import FLOATS, INT64, Array, DType
-from wgpu_runtime.graph import Constant, Layer, info_from_array
-from wgpu_runtime.ops import FUSIBLE
+from wgpu_runtime.dtypes import FLOAT32, FLOATS, INT32, INT64, Array, DType
+from wgpu_runtime.graph import Constant, Layer, operator_name
+from wgpu_runtime.ops import FUSED, FUSIBLE, PANEL
 
 #: Merged weights stay well within one buffer of any device.
 _MAX_MERGED_BYTES = 64 << 20
 _MAX_DISTANCE = 16
+_PACKED = "MatMulInteger", f"{FUSED}.QuantizedProduct"
+#: For standard layers that are made beside a fused one.
+_OPSET = 13
 _PASSED_THROUGH = FUSIBLE | {
     *(
         "Concat",
@@ -36,15 +40,9 @@ def _layer(
     like: Layer, op_type: str, inputs: Sequence[str], outputs: Sequence[str], **attributes: Any
 ) -> Layer:
     name = like.name if op_type == "MatMul" else f"{like.name}/{op_type}"
-    details = "", MappingProxyType(attributes), like.opset, like.sources
+    opset = _OPSET if like.domain else like.opset
+    details = "", MappingProxyType(attributes), opset, like.sources
     return Layer(name, op_type, tuple(inputs), tuple(outputs), *details)
-
-
-def _new_value(graph: Graph, hint: str, dtype: DType) -> str:
-    name = graph.fresh_name(hint)
-    graph.types[name] = info_from_array(name, np.zeros((), dtype))
-    graph.types[name].shape = None
-    return name
 
 
 def _integers(graph: Graph, hint: str, values: Sequence[int]) -> str:
@@ -78,7 +76,7 @@ def reshape_before_gemm(graph: Graph) -> None:
         *rows, columns = shape.array().reshape(-1).tolist() or [0]
         if bias.shape != (columns,) or weight.shape[1] != columns or 0 in (*rows, *weight.shape):
             continue
-        shaped, product = (_new_value(graph, f"{gemm.name}/{n}", weight.dtype) for n in "xy")
+        shaped, product = (graph.new_value(f"{gemm.name}/{n}", weight.dtype) for n in "xy")
         target = _integers(graph, f"{gemm.name}/shape", [*rows, weight.shape[0]])
         replacements[reshape] = [
             _layer(reshape, "Reshape", (x, target), (shaped,)),
@@ -89,23 +87,32 @@ def reshape_before_gemm(graph: Graph) -> None:
 
 
 class _Projection(NamedTuple):
-    #: The product, and the addition of its bias if it has one.
+    #: The product, any scaling of its integer sums, and the addition of its bias if it has one.
     layers: list[Layer]
     weight: Constant
-    bias: Constant | None
+    width: int
+    #: For integer sums: the name of the input's scale, and the weight's.
+    input_scale: str = ""
+    scale: Constant | None = None
+    bias: Constant | None = None
 
 
 def merge_projections(graph: Graph) -> None:
-    """Merge products of one input with several weights (Q, K, V) into a MatMul and a Split."""
+    """Merge products of one input with several weights (Q, K, V) into one, and a Split."""
     use_def = UseDef(graph)
     siblings = defaultdict(list)
     for layer in graph.layers:
-        if use_def.is_gpu(layer, "MatMul") and (found := _projection(graph, use_def, layer)):
+        if layer not in graph.placements and (found := _projection(graph, use_def, layer)):
             # Merge only results that feed one layer: they are live together, so the peak stays.
             meeting = _destination(use_def, found.layers[-1])
-            siblings[layer.inputs[0], meeting, found.weight.shape[0], found.weight.dtype].append(
-                found
+            packed = layer.attributes.get("weight")
+            kind = (
+                (packed.encoding, packed.shape[0], packed.dtype)
+                if packed
+                else found.weight.shape[0]
             )
+            shared = layer.op_type, layer.inputs[0], layer.inputs[2:3], found.input_scale
+            siblings[shared, meeting, kind, found.weight.dtype].append(found)
     replacements: dict[Layer, list[Layer]] = {}
     for group in siblings.values():
         if len(group) > 1 and sum(each.weight.nbytes for each in group) <= _MAX_MERGED_BYTES:
@@ -125,44 +132,94 @@ def _destination(use_def: UseDef, layer: Layer) -> Layer:
 
 
 def _projection(graph: Graph, use_def: UseDef, product: Layer) -> _Projection | None:
-    weight, result = _matrix(graph, product.inputs[1]), product.outputs[0]
-    if weight is None or weight.shape[1] % 4:
+    found = None
+    if use_def.is_gpu(product, "MatMul"):
+        weight = _matrix(graph, product.inputs[1])
+        if weight and weight.shape[1] % 4 == 0:
+            found = _Projection([product], weight, weight.shape[1])
+    elif operator_name(product) in _PACKED and (packed := product.attributes.get("weight")):
+        if packed.shape[-1] % PANEL:
+            return None
+        whole = _Projection([product], graph.constants[product.inputs[1]], packed.shape[-1])
+        if use_def.is_gpu(product, "MatMulInteger"):
+            found = _with_scales(graph, use_def, whole)
+        elif product.attributes.get("kind") == "MatMul" and not any(product.inputs[2:]):
+            found = whole
+    if found is None:
         return None
-    add = use_def.match_reader(result, "Add")
+    add = use_def.match_reader(result := found.layers[-1].outputs[0], "Add")
     bias = add and graph.constants.get(other_input(add, result))
-    found = _Projection([product], weight, None)
-    if add and bias and (bias.shape, bias.dtype) == (weight.shape[1:], weight.dtype):
-        found, result = _Projection([product, add], weight, bias), add.outputs[0]
+    if add and bias and (bias.shape, bias.dtype) == ((found.width,), graph.dtype(result)):
+        found, result = found._replace(layers=[*found.layers, add], bias=bias), add.outputs[0]
     # Merging would lose a fused epilogue, or add a copy of a graph output.
     has_more_work = any(reader.op_type in FUSIBLE for reader in use_def.readers[result])
-    return None if has_more_work or use_def.is_output(result) else found
+    is_typed = graph.dtype(result) in FLOATS
+    return None if has_more_work or use_def.is_output(result) or not is_typed else found
+
+
+def _with_scales(graph: Graph, use_def: UseDef, found: _Projection) -> _Projection | None:
+    """Match Cast(sums) * (the input's scale * the weight's), as dynamic quantisation writes it."""
+    cast = use_def.match_reader(found.layers[0].outputs[0], "Cast")
+    scaled = cast and use_def.match_reader(cast.outputs[0], "Mul")
+    factor = cast and scaled and use_def.match_producer(other_input(scaled, cast.outputs[0]), "Mul")
+    if not (cast and scaled and factor):
+        return None
+    name, weights = factor.inputs
+    scale, source = graph.constants.get(weights), use_def.producers.get(name)
+    if not scale or (scale.dtype, scale.shape) not in [
+        (FLOAT32, x) for x in ((), (1,), (found.width,))
+    ]:
+        return None
+    if graph.rank(name) != 0 or source is not use_def.producers.get(found.layers[0].inputs[0]):
+        return None
+    layers = [*found.layers, cast, factor, scaled]
+    return found._replace(layers=layers, input_scale=name, scale=scale)
 
 
 def _merged(graph: Graph, group: Sequence[_Projection]) -> list[Layer]:
-    first, (depth, _), dtype = group[0].layers[0], group[0].weight.shape, group[0].weight.dtype
+    first, widths = group[0].layers[0], [each.width for each in group]
     like = dataclasses.replace(first, sources=sources_of([x for p in group for x in p.layers]))
-    widths = [each.weight.shape[1] for each in group]
+    dtype, layers = graph.dtype(group[0].layers[-1].outputs[0]), []
+    assert dtype is not None
 
-    def side_by_side(parts: Sequence[Constant], *rows: int) -> str:
-        merged = Constant.derive("side by side", (*rows, sum(widths)), dtype, _concatenate, parts)
-        return graph.add_constant(f"{first.name}/{'weights' if rows else 'biases'}", merged)
+    def joined(title: str, parts: Sequence[Constant], axis: int = 0) -> str:
+        shape = list(parts[0].shape)
+        shape[axis] = sum(part.shape[axis] for part in parts)
+        join = functools.partial(_concatenate, axis)
+        merged = Constant.derive(("joined", axis), tuple(shape), parts[0].dtype, join, parts)
+        return graph.add_constant(f"{first.name}/{title}", merged)
 
-    result = _new_value(graph, f"{first.name}/products", dtype)
-    weights = side_by_side([each.weight for each in group], depth)
-    layers = [_layer(like, "MatMul", (first.inputs[0], weights), (result,))]
+    def then(op_type: str, title: str, *inputs: str, **attributes: Any) -> str:
+        result = graph.new_value(f"{first.name}/{title}", dtype)
+        layers.append(_layer(like, op_type, inputs, (result,), **attributes))
+        return result
+
+    attributes = dict(first.attributes)
+    if packed := attributes.get("weight"):
+        bound = max(each.layers[0].attributes["weight"].max_l1_norm for each in group)
+        shape = packed.shape[0], sum(widths)
+        attributes["weight"] = packed._replace(shape=shape, max_l1_norm=bound)
+    weights = joined("weights", [each.weight for each in group], 0 if packed else 1)
+    result = graph.new_value(f"{first.name}/products", INT32 if group[0].scale else dtype)
+    inputs, frozen = (first.inputs[0], weights, *first.inputs[2:3]), MappingProxyType(attributes)
+    layers.append(dataclasses.replace(like, inputs=inputs, outputs=(result,), attributes=frozen))
+    if scales := [_by_column(each.scale, each.width) for each in group if each.scale]:
+        factor = then("Mul", "factors", group[0].input_scale, joined("scales", scales))
+        result = then("Mul", "scaled", then("Cast", "floats", result, to=TensorProto.FLOAT), factor)
     if any(each.bias for each in group):
-        biases = [each.bias or _zeros(each.weight.shape[1], dtype) for each in group]
-        inputs, result = (
-            (result, side_by_side(biases)),
-            _new_value(graph, f"{first.name}/sums", dtype),
-        )
-        layers.append(_layer(like, "Add", inputs, (result,)))
+        biases = [each.bias or _zeros(each.width, dtype) for each in group]
+        result = then("Add", "sums", result, joined("biases", biases))
     outputs = [each.layers[-1].outputs[0] for each in group]
     return [*layers, _layer(like, "Split", (result,), outputs, axis=-1, split=tuple(widths))]
 
 
-def _concatenate(*parts: Array) -> Array:
-    return np.concatenate(parts, axis=-1)
+def _concatenate(axis: int, *parts: Array) -> Array:
+    return np.concatenate(parts, axis)
+
+
+def _by_column(scale: Constant, width: int) -> Constant:
+    repeat = functools.partial(np.broadcast_to, shape=(width,))
+    return Constant.derive(("repeated", width), (width,), scale.dtype, repeat, [scale])
 
 
 def _zeros(count: int, dtype: DType) -> Constant:

@@ -34,6 +34,16 @@ _INTEGER_FACTORS = {
 }
 
 
+def dequantize_vectors(graph: Graph) -> None:
+    """Small quantised biases, gains and scalars, to save a dispatch in each run."""
+    use_def = UseDef(graph)
+    replacements: dict[Layer, list[Layer]] = {}
+    for layer in graph.layers:
+        if use_def.is_gpu(layer, "DequantizeLinear") and (vector := _vector(graph, layer)):
+            graph.constants[layer.outputs[0]], replacements[layer] = vector, []
+    graph.replace(replacements)
+
+
 def keep_weights_quantized(graph: Graph) -> None:
     use_def = UseDef(graph)
     replacements: dict[Layer, list[Layer]] = {}
@@ -43,16 +53,12 @@ def keep_weights_quantized(graph: Graph) -> None:
             continue
         if use_def.is_gpu(layer, "MatMul", "Gemm", "Conv"):
             new = _product(graph, use_def, _with_plain_bias(graph, use_def, layer))
-        elif use_def.is_gpu(layer, "DequantizeLinear") and (vector := _vector(graph, layer)):
-            graph.constants[layer.outputs[0]] = vector
-            replacements[layer] = []
-            continue
         elif use_def.is_gpu(layer, "Gather"):
             new = _embedding(graph, use_def, layer)
         elif operator_name(layer) == "com.microsoft.MatMulNBits":
             new = _n_bits(graph, layer)
         elif operator_name(layer) == "com.microsoft.GatherBlockQuantized":
-            new = _blocked_embedding(graph, layer)
+            new = _tied_embedding(graph, use_def, layer) or _blocked_embedding(graph, layer)
         elif operator_name(layer) in _INTEGER_FACTORS:
             new = _integer_product(graph, layer, *_INTEGER_FACTORS[operator_name(layer)])
         replacements[layer] = [new or layer]
@@ -60,7 +66,6 @@ def keep_weights_quantized(graph: Graph) -> None:
 
 
 def _vector(graph: Graph, layer: Layer) -> Constant | None:
-    """A small quantised bias, gain or scalar, dequantised now to save a dispatch in each run."""
     weight = as_quantized(graph, layer)
     if not weight or weight.block or weight.codes.dtype.kind not in "iu":
         return None
@@ -173,6 +178,30 @@ def _embedding(graph: Graph, use_def: UseDef, layer: Layer) -> Layer | None:
     return fused_layer("QuantizedGather", [*parts, layer], inputs, weight=table)
 
 
+def _tied_embedding(graph: Graph, use_def: UseDef, layer: Layer) -> Layer | None:
+    """A GatherBlockQuantized in the weight of a MatMulNBits reads that layer's panels."""
+    table, indices, *parameters = layer.inputs
+    codes, own = graph.constants.get(table), layer.attributes
+    is_by_row = (own.get("gather_axis", 0), own.get("quantize_axis", 1)) in ((0, 1), (0, -1))
+    for product in use_def.readers[parameters[0]] if codes and is_by_row else ():
+        if operator_name(product) != "com.microsoft.MatMulNBits":
+            continue
+        weight, bits = from_n_bits(graph, product), product.attributes.get("bits", 4)
+        if not codes or not weight or list(filter(None, product.inputs[2:4])) != parameters:
+            continue
+        (n, k), stored = weight.codes.shape, graph.constants[product.inputs[1]]
+        form = codes.dtype, codes.shape, own.get("bits", 4), own.get("block_size", 128)
+        if (
+            form == (UINT8, (n, k * bits / 8), bits, weight.block)
+            and np.array_equal(codes.array().ravel(), stored.array().ravel())
+            and (panels := pack_weight(weight, 0))
+        ):
+            inputs = graph.add_constant(table, panels[1]), indices
+            tied = QuantizedWeight(panels[0], (n, k), weight.dtype)
+            return fused_layer("QuantizedGather", [layer], inputs, weight=tied)
+    return None
+
+
 def _blocked_embedding(graph: Graph, layer: Layer) -> Layer | None:
     """Pack the table of a GatherBlockQuantized, whose 4-bit codes would take a byte each.
 
@@ -218,7 +247,9 @@ def _integer_product(graph: Graph, layer: Layer, at: int, zero_at: int) -> Layer
     elif layer.attributes.get("transB"):
         shape, n_axis = shape[::-1], 0
     weight = as_integers(codes, zeros, n_axis)
-    if not (panels := pack_weight(weight, n_axis, groups)):
+    # Packed dot products read 16 codes at a time, all of one tap.
+    in_words = codes.shape[1 - n_axis] % 16 == 0
+    if not (panels := pack_weight(weight, n_axis, groups, wants_sums=in_words)):
         return None
     layer = _with_input(layer, at, graph.add_constant(name, panels[1]))
     attributes = {

@@ -128,7 +128,7 @@ def _on_grid(parameter: Array, grid: Shape) -> Array:
 
 
 def pack_weight(
-    weight: QuantizedConstant, n_axis: int, groups: int = 0
+    weight: QuantizedConstant, n_axis: int, groups: int = 0, *, wants_sums: bool = False
 ) -> tuple[Encoding, Constant] | None:
     """The weight's encoding and its packed panels, or None if no encoding can hold it.
 
@@ -148,7 +148,8 @@ def pack_weight(
             return None
     bits, lowest = max(bits, 4), code_range(dtype)[0]
     zeros = weight.zeros.array().astype(np.int16) if weight.zeros else 0
-    encoding = Encoding(bits, block, bool(np.any(zeros - lowest != 1 << (bits - 1))))
+    has_zeros = bool(np.any(zeros - lowest != 1 << (bits - 1)))
+    encoding = Encoding(bits, block, has_zeros, wants_sums and not has_zeros)
     transform = "coded", encoding, grid, n_axis, groups
     panels = (*[groups] * bool(groups), *panel_shape(encoding.words(k), n // (groups or 1)))
     compute = functools.partial(_encode, *transform[1:])

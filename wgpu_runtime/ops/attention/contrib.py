@@ -260,8 +260,10 @@ def group_query_attention(
     v_quant_type: str = "NONE",
     kv_cache_bit_width: int = 0,
 ) -> list[View]:
+    both = None
     if k is None or v is None:
         packed = split_heads(ctx, q, num_heads + 2 * kv_num_heads)
+        both = packed.sliced(1, 0, num_heads + kv_num_heads)
         q = packed.sliced(1, 0, num_heads)
         k, v = (packed.sliced(1, num_heads + n * kv_num_heads, kv_num_heads) for n in range(2))
     q = _normalize_heads(
@@ -281,10 +283,14 @@ def group_query_attention(
         if cos is None or sin is None:
             raise InputError("do_rotary needs the tables of cosines and sines")
         positions, first = _token_positions(ctx, position_ids, last, queries, is_prompt)
-        q, k = (
+        is_one = both is not None and not (q_norm or k_norm)
+        turned = [
             rotate(ctx, x, cos, sin, positions, interleaved=bool(rotary_interleaved), first=first)
-            for x in (q, k)
-        )
+            for x in ([both] if both and is_one else [q, k])
+        ]
+        q, k = turned[0], turned[-1]
+        if is_one:
+            q, k = q.sliced(1, 0, num_heads), k.sliced(1, num_heads, kv_num_heads)
     # A layer that shares another's cache has no new keys: its past already holds the prompt.
     starts_cache = is_prompt and k.shape[2] > 0
     present = [

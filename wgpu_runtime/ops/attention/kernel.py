@@ -6,7 +6,7 @@ from wgpu_runtime.dtypes import BOOL, FLOAT32, FLOATS
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.gpu import Param
 from wgpu_runtime.ops.context import Context
-from wgpu_runtime.ops.elementwise.epilogue import Epilogue
+from wgpu_runtime.ops.elementwise.epilogue import ADD_BIAS, Epilogue
 from wgpu_runtime.ops.elementwise.formula import Formula, Input, Instruction, Intermediate, Scalar
 from wgpu_runtime.ops.elementwise.kernel import copy, evaluate
 from wgpu_runtime.ops.index.movement import pad
@@ -27,6 +27,13 @@ _NAN_TO_ZERO = Formula(
         Instruction("Where", (Intermediate(0), Scalar.of(0, FLOAT32), Input(0))),
     ),
 )
+_AS_BIAS = Formula(
+    2,
+    (
+        Instruction("Where", (Input(1), Scalar.of(0, FLOAT32), Scalar.of(-math.inf, FLOAT32))),
+        Instruction("Add", (Input(0), Intermediate(0))),
+    ),
+)
 
 
 def attend(
@@ -39,14 +46,16 @@ def attend(
     causal_offset: int | None = None,
     zero_if_masked: bool = False,
     zero_if_nan: bool = False,
+    adds_mask: bool = False,
 ) -> View:
     """softmax(scale q kᵀ + mask) v, for q [..., Lq, D], k [..., Lk, D] and v [..., Lk, Dv].
 
     The leading axes broadcast, and head sizes are at most MAX_HEAD_SIZE. `mask` broadcasts to
     [..., Lq, Lk]: a float one is added, and a bool one keeps the keys where it is true. With
     `causal_offset`, query i sees the keys up to i + causal_offset. A query that sees no key gives
-    NaN, or zeros if `zero_if_masked`; `zero_if_nan` does the same for a NaN among its scores. In
-    memory the result has the order of q.
+    NaN, or zeros if `zero_if_masked`; `zero_if_nan` does the same for a NaN among its scores. With
+    `adds_mask`, a bool mask adds 0 or -inf, and so hides no NaN. In memory the result has the order
+    of q.
     """
     if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
         raise InputError("the sizes of its queries, keys and values do not match")
@@ -70,7 +79,9 @@ def attend(
                 dict(zip(named, part, strict=True)),
                 scale,
                 causal_offset,
-                (zero_if_masked, zero_if_nan),
+                zero_if_masked=zero_if_masked,
+                zero_if_nan=zero_if_nan,
+                adds_mask=adds_mask,
             )
     return out.sliced(out.ndim - 1, 0, size)
 
@@ -87,7 +98,7 @@ def _dispatch(
     views: dict[str, View],
     scale: float,
     causal_offset: int | None,
-    zero_if: tuple[bool, bool],
+    **flags: bool,
 ) -> None:
     *batch, queries, size = views["q"].shape
     keys, value_size = views["v"].shape[-2:]
@@ -119,8 +130,8 @@ def _dispatch(
         key_vectors=size // 4,
         value_vectors=value_size // 4,
         causal=causal_offset is not None,
-        zero_if_masked=zero_if[0],
-        zero_if_nan=zero_if[1],
+        fault=None,
+        **flags,
     )
 
 
@@ -149,10 +160,11 @@ def fused_attention(
         and (mask is None or broadcast_shapes(mask.shape[-2:], scores) == scores)
     )
     if fits:
-        return attend(ctx, q, keys.transposed(), v, scale, mask, None, guarded, guarded)
+        return attend(ctx, q, keys.transposed(), v, scale, mask, None, guarded, guarded, True)
     # Fusion cannot see shapes, so those that the kernel does not take run unfused.
     scaled = Epilogue(Formula.of("Mul", Input(0), Scalar.of(scale, FLOAT32)))
-    masked = Epilogue(Formula.of("Add", Input(0), Input(1)), (mask,)) if mask else Epilogue()
+    add = _AS_BIAS if mask and mask.dtype == BOOL else ADD_BIAS
+    masked = Epilogue(add, (mask,)) if mask else Epilogue()
     x = product(ctx, q, keys, keys.shape, scaled, masked)
     x = softmax(ctx, x, axis=axis)
     x = evaluate(ctx, _NAN_TO_ZERO, x) if guarded else x

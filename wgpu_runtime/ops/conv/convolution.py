@@ -153,12 +153,10 @@ def _pixel_rows(view: View, groups: int) -> View | None:
 
 
 def _by_pixel(ctx: Context, view: View) -> View:
-    """An epilogue operand as channels-last, unless it is the same for all pixels."""
-    is_uniform = not any(
-        view.strides[axis] and view.shape[axis] > 1 for axis in range(view.ndim) if axis != 1
-    )
+    """An epilogue operand with one stride from pixel to pixel, and within reach of a binding."""
     order = channels_last(view.ndim)
-    return view if is_uniform or view.has_order(order) else copy(ctx, view, order)
+    is_near = view.span_bytes <= ctx.target.max_span or view.has_order(order)
+    return view if is_near and _pixel_rows(view, 1) else copy(ctx, view, order)
 
 
 def _as_product(

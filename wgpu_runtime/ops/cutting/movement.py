@@ -43,6 +43,7 @@ def _transpose(it: Demand, x: View, *, perm: Sequence[int] | None = None) -> Non
         it.link(axis, (0, own))
 
 
+@cut_rule("ConstantOfShape", FUSED)
 @cut_rule("Expand")
 def _expand(it: Demand, *_: Any, **__: Any) -> None:
     it.broadcast([0])
@@ -110,7 +111,7 @@ def _padded(ctx: Context, x: View, *inputs: Any, amounts: Shape, **more: Any) ->
 
 
 @cut_rule("Gather")
-def _gather(it: Demand, x: View, indices: View, *, axis: int = 0) -> None:
+def _gather(it: Demand, x: View, indices: View, *, axis: int = 0, **_: Any) -> None:
     axis %= x.ndim
     for at in it.wanted:
         if axis <= at < axis + indices.ndim:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from wgpu_runtime.dtypes import FLOATS, DType, Shape
+from wgpu_runtime.dtypes import FLOATS, INT8, INT32, UINT8, DType, Shape
 from wgpu_runtime.gpu import MAX_STORAGE_BUFFERS, Param
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.formula import (
@@ -41,8 +41,10 @@ class Epilogue(NamedTuple):
         """
         whole = self.then(*fused)
         shapes = (x.shape for x in fused.operands)
-        if broadcast_shapes(shape, (1,) * fused.formula.rank, *shapes) == shape:  # noqa: SIM102
-            if whole.compile(dtype).dtype in FLOATS:
+        if broadcast_shapes(shape, (1,) * fused.formula.rank, *shapes) == shape:
+            # Integer products give codes, and need one binding for a zero point.
+            has_room = len(whole.operands) <= MAX_EPILOGUE_OPERANDS
+            if whole.compile(dtype).dtype in FLOATS | ({INT8, UINT8, INT32} if has_room else set()):
                 return whole, Epilogue()
         return self, fused
 

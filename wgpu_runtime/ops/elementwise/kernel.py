@@ -37,7 +37,9 @@ def evaluate(ctx: Context, formula: Formula, *inputs: View, in_place: bool = Fal
     size = math.prod(shape)
     views = [x.broadcast(shape) for x in inputs]
     full = [view for view in views if size and view.has_order(view.memory_order())]
-    order = full[0].memory_order() if full and not ctx.prefers_dense else range(len(shape))
+    # The result keeps the order of an input, such as channels-last, even if that has gaps.
+    like = full or [view for view in views if view.distinct_bytes == size * view.dtype.itemsize]
+    order = like[0].memory_order() if like and not ctx.prefers_dense else range(len(shape))
     for view in full if in_place else ():
         fits = view.dtype == compiled.dtype and view.offset == 0 and view.has_order(order)
         alone = all(x.data is not view.data or _same_elements(x, view) for x in views)

@@ -1,22 +1,44 @@
 """Operators that read at positions given by another tensor."""
 
 import math
+from collections.abc import Mapping
 
-from wgpu_runtime.dtypes import STORABLE
+from wgpu_runtime.dtypes import STORABLE, DType, Shape
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.gpu import Param
+from wgpu_runtime.graph import Layer
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.kernel import THREADS, as_bits, reshape
 from wgpu_runtime.ops.index.addresses import Addresses, check_indices, in_one_binding, out_of_range
-from wgpu_runtime.ops.registry import operator
-from wgpu_runtime.ops.view import View, halves, normalize_axis, widest_axis
+from wgpu_runtime.ops.index.movement import detached
+from wgpu_runtime.ops.linalg.gemm import MatrixPanels
+from wgpu_runtime.ops.quantization.encoding import Encoding
+from wgpu_runtime.ops.registry import Packing, operator
+from wgpu_runtime.ops.view import Packed, View, halves, normalize_axis, pieces, widest_axis
 from wgpu_runtime.sizes import ceil_div
 
 
-@operator("Gather", types=STORABLE)
-def gather(ctx: Context, x: View, indices: View, *, axis: int = 0) -> View:
+def _pack_table(layer: Layer, constants: Mapping[int, Shape]) -> dict[int, Packing]:
+    return {0: MatrixPanels(transposed=True)} if "in_panels" in layer.attributes else {}
+
+
+@operator("Gather", types=STORABLE, pack=_pack_table)
+def gather(
+    ctx: Context,
+    x: View,
+    indices: View,
+    *,
+    axis: int = 0,
+    position: int | None = None,
+    in_panels: bool = False,
+) -> View:
+    """The compiler gives a constant index as `position`, and has a tied table `in_panels`."""
+    if isinstance(x, Packed):
+        return gather_columns(ctx, x, indices, x.source_shape, x.dtype)
     check_indices(indices)
     axis = normalize_axis(axis, x.ndim)
+    if position is not None and -x.shape[axis] <= position < x.shape[axis]:
+        return detached(ctx, x.picked(axis, position % x.shape[axis]))
     before, dim, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     out = ctx.empty((*before, *indices.shape, *after), x.dtype)
     if out.size:
@@ -64,6 +86,65 @@ def _gather(ctx: Context, table: View, indices: View, out: View, first: int, dim
         params,
         vectors=("table", "y") if lanes == 4 else (),
         fault=out_of_range(dim),
+    )
+
+
+def gather_columns(
+    ctx: Context,
+    panels: View,
+    indices: View,
+    shape: Shape,
+    dtype: DType,
+    encoding: Encoding | None = None,
+) -> View:
+    """A lookup in a table whose rows are the columns of a product's weight, which it may share."""
+    check_indices(indices)
+    length = shape[1]
+    out = ctx.empty((*indices.shape, length), dtype)
+    if out.size:
+        whole = reshape(ctx, out, (indices.size, length)), reshape(ctx, indices, (indices.size,))
+        for rows, positions in pieces(whole, ctx.target.max_span, 1):
+            _gather_columns(ctx, panels, 0, positions, rows, shape[0], encoding)
+    return out
+
+
+def _gather_columns(
+    ctx: Context,
+    panels: View,
+    first: int,
+    indices: View,
+    out: View,
+    dim: int,
+    encoding: Encoding | None,
+) -> None:
+    count, _, width = panels.shape
+    if panels.span_bytes > ctx.target.max_span and count > 1:
+        for start, part in halves(count):
+            piece = panels.sliced(0, start, part)
+            _gather_columns(ctx, piece, first + start * width, indices, out, dim, encoding)
+        return
+    length = out.shape[1]
+    items = indices.size * ceil_div(length, 4)
+    params: dict[str, Param] = {
+        "count": items,
+        "k": length,
+        "b_width": width // 4,
+        "b_steps": panels.strides,
+        "index_stride": indices.strides[0],
+        "dim": dim,
+        "first": first,
+        "n": count * width,
+    }
+    ctx.dispatch(
+        "index/gather/panels",
+        ceil_div(items, THREADS),
+        {"b": panels, "indices": indices},
+        {"y": out},
+        params,
+        vectors=["b"] + ["y"] * (length % 4 == 0),
+        fault=out_of_range(dim),
+        encoding=encoding,
+        right="panels",
     )
 
 

@@ -8,9 +8,10 @@ import numpy as np
 
 from wgpu_runtime.dtypes import STORABLE, Array, Shape
 from wgpu_runtime.errors import InputError
+from wgpu_runtime.gpu import Param
 from wgpu_runtime.ops.context import Context
-from wgpu_runtime.ops.elementwise.kernel import copy, copy_into, fill, reshape
-from wgpu_runtime.ops.registry import operator
+from wgpu_runtime.ops.elementwise.kernel import THREADS, as_bits, copy, copy_into, fill, reshape
+from wgpu_runtime.ops.registry import FUSED, operator
 from wgpu_runtime.ops.view import View, broadcast_shapes, normalize_axis
 from wgpu_runtime.sizes import ceil_div
 
@@ -19,6 +20,8 @@ Integers: TypeAlias = Array | Sequence[int]
 
 #: A slice smaller than this share of its data is copied, so that the rest can be freed.
 _SMALLEST_VIEW_SHARE = 1 / 4
+#: For a tensor up to this size, a dispatch costs more than all its memory or its elements do.
+_TINY_BYTES, _SMALL_ELEMENTS = 4096, 1 << 14
 
 
 def integers(values: Integers) -> list[int]:
@@ -79,6 +82,7 @@ def transpose(ctx: Context, x: View, *, perm: Sequence[int] | None = None) -> Vi
     return x.permuted(axes)
 
 
+@operator("ConstantOfShape", domain=FUSED, types=STORABLE, host=["shape"])
 @operator("Expand", types=STORABLE, host=["shape"])
 def expand(ctx: Context, x: View, shape: Integers) -> View:
     dims = tuple(integers(shape))
@@ -124,8 +128,12 @@ def slice_of(
 ) -> View:
     for axis, kept in slice_ranges(x.shape, starts, ends, axes, steps):
         x = x.sliced(axis, kept.start, len(kept), kept.step if len(kept) > 1 else 1)
+    return detached(ctx, x)
+
+
+def detached(ctx: Context, x: View) -> View:
     is_small = x.size < x.data.capacity * _SMALLEST_VIEW_SHARE and not x.data.readonly
-    return copy(ctx, x) if is_small else x
+    return copy(ctx, x) if is_small and x.data.nbytes > _TINY_BYTES else x
 
 
 @operator("Split", types=STORABLE, host=["split"])
@@ -219,8 +227,19 @@ def pad(
     if tuple(shape) == x.shape:
         return x
     out = inner = ctx.empty(shape, x.dtype, kept_order(ctx, x))
-    if mode == "constant" and constant_value is not None and constant_value.size:
-        copy_into(ctx, constant_value.restrided((), ()), out)
+    given = constant_value if constant_value is not None and constant_value.size else None
+    is_plain = given.dtype == x.dtype if given else repr(value) == "0.0"
+    is_small = x.size and max(out.size, x.span_bytes // 4) <= _SMALL_ELEMENTS
+    if mode == "constant" and is_plain and is_small and x.dtype.itemsize == 4:
+        order = out.memory_order()
+        inner, outer = as_bits(x).permuted(order), as_bits(out).permuted(order)
+        params: dict[str, Param] = {"count": out.size, "shape": outer.shape, "inner": inner.shape}
+        params |= {"before": tuple(before[axis] for axis in order), "x_strides": inner.strides}
+        reads = {"x": inner, **({"value": as_bits(given)} if given else {})}
+        ctx.dispatch("index/pad", ceil_div(out.size, THREADS), reads, {"y": outer}, params, flops=0)
+        return out
+    if mode == "constant" and given:
+        copy_into(ctx, given.restrided((), ()), out)
     elif mode == "constant":
         fill(ctx, out, value)
     for axis, dim in enumerate(x.shape):

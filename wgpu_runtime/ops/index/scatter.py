@@ -4,6 +4,7 @@ No result depends on the order in which threads run. Of several updates to one p
 stays, and reductions sort the updates by place and combine them in a fixed tree.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -26,6 +27,8 @@ from wgpu_runtime.sizes import ceil_div
 _COMBINE = {"add": "Add", "mul": "Mul", "max": "Max", "min": "Min", "mean": "Add"}
 #: How many updates or totals one thread combines. A power of two.
 _FAN_IN = 256
+#: Up to this many comparisons, looking through the later updates costs less than two dispatches.
+_FEW_PAIRS = 1 << 14
 
 
 def writable_copy(ctx: Context, x: View, *others: View) -> View:
@@ -121,14 +124,13 @@ def scatter(
 
 def _replace(ctx: Context, out: View, first: int, targets: View, updates: View) -> None:
     rows, (count, width) = out.shape[0], updates.shape
-    owners = ctx.empty((rows,), UINT32)
-    atomic_owners = View(owners.data, np.dtype(np.uint16), (2 * rows,), (1,))
-    for clears in (True, False):
+    owners = {"owners": ctx.empty((rows,), UINT32)} if count * updates.size > _FEW_PAIRS else {}
+    for claimed, clears in itertools.product(owners.values(), (True, False)):
         ctx.dispatch(
             "index/scatter/claim",
             ceil_div(count, THREADS),
             {"targets": targets},
-            {"owners": atomic_owners},
+            {"owners": View(claimed.data, np.dtype(np.uint16), (2 * rows,), (1,))},
             {"count": count, "first": first, "rows": rows, "clears": clears},
         )
     lanes = 4 if width % 4 == 0 and updates.has_vectors() and out.has_vectors() else 1
@@ -142,7 +144,7 @@ def _replace(ctx: Context, out: View, first: int, targets: View, updates: View) 
     ctx.dispatch(
         "index/scatter/replace",
         ceil_div(updates.size // lanes, THREADS),
-        {"targets": targets, "owners": owners, "updates": updates},
+        {"targets": targets, **owners, "updates": updates},
         {"y": out},
         params,
         vectors=("updates", "y") if lanes == 4 else (),

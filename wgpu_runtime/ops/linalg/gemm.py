@@ -19,7 +19,7 @@ from wgpu_runtime.ops.elementwise.kernel import (
 )
 from wgpu_runtime.ops.linalg.exact_products import BEYOND_FLOAT32, multiply_exactly
 from wgpu_runtime.ops.linalg.tiles import Tile, choose_tile
-from wgpu_runtime.ops.quantization.encoding import Encoding, QuantizedPanels
+from wgpu_runtime.ops.quantization.encoding import Encoding, LeftCodes, QuantizedPanels
 from wgpu_runtime.ops.reduce.kernel import widened
 from wgpu_runtime.ops.view import Packed, View, halves, widest_axis
 from wgpu_runtime.sizes import ceil_div, round_up
@@ -76,10 +76,13 @@ class MatrixFormat(NamedTuple):
 
     packed: bool
     encoding: Encoding | None = None
+    left_codes: LeftCodes | None = None
 
     @classmethod
     def of(cls, b: View) -> "MatrixFormat":
-        return cls(isinstance(b, Packed), b.encoding if isinstance(b, QuantizedPanels) else None)
+        if isinstance(b, QuantizedPanels):
+            return cls(True, b.encoding, b.left_codes)
+        return cls(isinstance(b, Packed))
 
 
 def multiply_matrices(
@@ -199,18 +202,23 @@ def multiply(
             params[f"{name}_batch"] = view.strides[:rank]
     reads = {"a": left.view, "b": b, **named}
     constants: dict[str, Hashable] = {"left": left.template, "right": layout, "modes": modes}
-    if left.view.dtype in BEYOND_FLOAT32 or b.dtype == FLOAT64:
+    if codes := b_format.left_codes:
+        reads |= {"zero": codes.zero} if codes.zero else {}
+    elif left.view.dtype in BEYOND_FLOAT32 or b.dtype == FLOAT64:
         multiply_exactly(ctx, reads, out, k, epilogue, params, constants)
         return
     tile = choose_tile(ctx.target, math.prod(batch), m, n, k)
     template = "linalg/gemm/gemm"
-    run = math.gcd(b_format.encoding.block, k, 32) if b_format.encoding else 0
+    run = math.gcd(b_format.encoding.block, k, 32) if b_format.encoding and not codes else 0
     if run >= 8 and m <= 4 and not rank and left.template == "rows_of_matrix" and left.has_vectors:
         slices = 1 if ctx.target.software and k <= 65536 else 16 if k <= 1024 else 32
         tile = Tile(1 if m == 1 else 4, 1, 8, 1, slices if m == 1 else min(slices, 16))
+        if slices == 1 and ctx.target.subgroup_size == tile.across:
+            tile = tile._replace(sharing="subgroup")
         template, constants["run"] = "quantization/few_rows", run
     quads = ceil_div(k, 4 * tile.slices)
-    block = _BLOCK if quads > (_ONE_PASS_OF_WEIGHTS if packed else _ONE_PASS) else 0
+    is_long = quads > (_ONE_PASS_OF_WEIGHTS if packed else _ONE_PASS)
+    block = _BLOCK if is_long and not codes else 0
     loop_ends = 3 * ceil_div(quads, block) if block else 0
     ctx.check_rounds(quads + loop_ends + tile.rows * tile.vectors + tile.slices)
     params["tiles"] = ceil_div(n, tile.width), ceil_div(m, tile.height)
@@ -223,11 +231,12 @@ def multiply(
         params,
         vectors=vectors + ["y"] * (n % 4 == 0 and out.has_vectors()),
         fault=None,
-        flops=2 * out.size * k,
+        flops=2 * out.size * k * (4 if codes else 1),
         formula=epilogue.code,
         tile=tile,
         block=block,
         encoding=b_format.encoding,
+        left_codes=codes and codes.dtype.name,
         **constants,
     )
 

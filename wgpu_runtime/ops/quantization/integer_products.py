@@ -1,9 +1,11 @@
-"""Products and convolutions of 8-bit codes, summed exactly by the float kernels.
+"""Exact products and convolutions of 8-bit codes.
 
-Float32 adds whole numbers without error up to 2^24. Where a sum could pass that, the left factor is
+With a symmetric constant weight they are packed dot products. The float kernels sum the rest, as
+float32 adds whole numbers without error up to 2^24. Where a sum could pass that, the left factor is
 split into digits small enough that none can, and their products are added as int32.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -25,13 +27,14 @@ from wgpu_runtime.ops.elementwise.formula import (
     Intermediate,
     Scalar,
 )
-from wgpu_runtime.ops.elementwise.kernel import evaluate, evaluate_into
+from wgpu_runtime.ops.elementwise.kernel import copy, evaluate, evaluate_into
 from wgpu_runtime.ops.linalg.matmul import matmul
 from wgpu_runtime.ops.norm.contrib import MICROSOFT
+from wgpu_runtime.ops.quantization.encoding import LeftCodes
 from wgpu_runtime.ops.quantization.linear import along, dynamic_quantize_linear, single_op
 from wgpu_runtime.ops.quantization.quantized_weight import QuantizedWeight
 from wgpu_runtime.ops.registry import operator
-from wgpu_runtime.ops.view import View
+from wgpu_runtime.ops.view import View, dense_strides
 
 #: uint32 is for a packed `QuantizedWeight`, which the compiler puts in a constant's place.
 _TYPES = FLOATS | {INT8, UINT8, INT32, UINT32}
@@ -39,11 +42,36 @@ _EXACT_UP_TO = 1 << 24
 _TO_INT32 = Formula.of("Cast", Input(0), to=onnx.TensorProto.INT32)
 
 
+def _check_codes(x: View, zero: View | None) -> None:
+    if x.dtype not in (INT8, UINT8) or (zero and zero.dtype != x.dtype):
+        raise InputError("each factor must be int8 or uint8, with a zero point of its type")
+
+
+def _in_words(
+    ctx: Context, x: View, zero: View | None, axis: int, w: View, weight: QuantizedWeight | None
+) -> tuple[View, View] | None:
+    """Both factors with four codes to an element along `axis` of x, if packed products apply."""
+    _check_codes(x, zero)
+    if not (weight and weight.encoding.has_sums and x.size and x.ndim) or (zero and zero.size != 1):
+        return None
+    axis, depth = axis % x.ndim, 0 if len(weight.shape) == 2 else 1
+    if x.shape[axis] % weight.shape[depth]:
+        return None
+    order = [*(other for other in range(x.ndim) if other != axis), axis]
+    x = x if x.has_order(order) and x.offset % 16 == 0 else copy(ctx, x, order)
+    shape, quarter = (
+        (*dims[:at], dims[at] // 4, *dims[at + 1 :])
+        for dims, at in ((x.shape, axis), (weight.shape, depth))
+    )
+    words = View(x.data, INT32, shape, dense_strides(shape, order), x.offset // 4)
+    panels = weight._replace(shape=quarter).over(w)
+    return words, dataclasses.replace(panels, left_codes=LeftCodes(x.dtype, zero))
+
+
 def _centered(
     ctx: Context, x: View, zero: View | None, order: Sequence[int] | None, then: Formula = IDENTITY
 ) -> View:
-    if x.dtype not in (INT8, UINT8) or (zero and zero.dtype != x.dtype):
-        raise InputError("each factor must be int8 or uint8, with a zero point of its type")
+    _check_codes(x, zero)
     out = ctx.empty(x.shape, FLOAT32, order)
     evaluate_into(ctx, single_op("Center", x, zero).then(then), [x, zero] if zero else [x], out)
     return out
@@ -101,6 +129,8 @@ def _product(
     weight: QuantizedWeight | None,
     after: Epilogue,
 ) -> View:
+    if words := _in_words(ctx, a, a_zero, -1, b, weight):
+        return matmul(ctx, *words, *after.operands, epilogue=after.formula)
     right = weight.over(b) if weight else _centered(ctx, b, b_zero and _by_column(b_zero), None)
     return _exactly(
         ctx,
@@ -123,6 +153,8 @@ def _convolution(
 ) -> View:
     if x.ndim < 3 or (not weight and w.ndim != x.ndim) or (x_zero and x_zero.size != 1):
         raise InputError("it needs images and filters of one rank, and one zero point for images")
+    if words := _in_words(ctx, x, x_zero, 1, w, weight):
+        return conv(ctx, *words, None, *after.operands, **attributes, epilogue=after.formula)
     filters: View
     if weight:
         filters = weight.over(w)

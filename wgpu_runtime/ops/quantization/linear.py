@@ -6,7 +6,7 @@ from wgpu_runtime.dtypes import FLOAT32, FLOAT64, FLOATS, STORABLE, UINT8, DType
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.graph import Layer
 from wgpu_runtime.ops.context import Context
-from wgpu_runtime.ops.elementwise.formula import Formula, Input
+from wgpu_runtime.ops.elementwise.formula import Formula, Input, compile_formula
 from wgpu_runtime.ops.elementwise.generate import element_type
 from wgpu_runtime.ops.elementwise.kernel import evaluate, evaluate_into, reshape
 from wgpu_runtime.ops.norm.contrib import MICROSOFT
@@ -16,8 +16,10 @@ from wgpu_runtime.ops.view import View, normalize_axis, pieces
 from wgpu_runtime.sizes import ceil_div
 
 _TYPES = STORABLE - {FLOAT64}
-#: A workgroup of range.wgsl covers this many elements.
-_RANGE_ELEMENTS = 64 * 256
+#: A workgroup of dynamic.wgsl finds the range of this many elements, or quantises that many.
+_RANGE_ELEMENTS, _CODE_ELEMENTS = 1 << 14, 1 << 13
+#: Up to this size, reading all of x in each workgroup costs less than a dispatch of its own.
+_DIRECT_ELEMENTS = 1 << 16
 
 
 def named_type(element: int, default: DType) -> DType:
@@ -123,34 +125,48 @@ def dequantize_linear(
     return scaled(ctx, formula, dtype, x, (scale, zero), axis, block_size)
 
 
-def dynamic_parameters(ctx: Context, x: View) -> tuple[View, View]:
-    """The scale and zero point that map the range of `x`, widened to hold 0, to uint8."""
-    flat = reshape(ctx, x.permuted(x.memory_order()), (x.size,))
-    while flat.size > _RANGE_ELEMENTS:
-        parts = [part for (part,) in pieces([flat], ctx.target.max_span)]
-        counts = [ceil_div(part.size, _RANGE_ELEMENTS) for part in parts]
-        flat = ctx.empty((2 * sum(counts),), FLOAT32)
-        for index, (part, count) in enumerate(zip(parts, counts, strict=True)):
-            _find_range(ctx, part, count, ends=flat.sliced(0, 2 * sum(counts[:index]), 2 * count))
-    scale, zero = ctx.empty((), FLOAT32), ctx.empty((), UINT8)
-    _find_range(ctx, flat, 1, scale=scale, zero=zero)
-    return scale, zero
-
-
-def _find_range(ctx: Context, x: View, groups: int, **results: View) -> None:
-    lanes = 4 if x.size % 4 == 0 and x.has_vectors() else 1
-    ctx.dispatch(
-        "quantization/range",
-        groups,
-        {"x": x},
-        results,
-        {"count": x.size // lanes, "step": x.strides[0]},
-        vectors=["x"] * (lanes == 4),
-        share=_RANGE_ELEMENTS // lanes,
-    )
-
-
 @operator("DynamicQuantizeLinear", types={FLOAT32})
 def dynamic_quantize_linear(ctx: Context, x: View) -> list[View]:
-    scale, zero = dynamic_parameters(ctx, x)
-    return [quantize_linear(ctx, x, scale, zero), scale, zero]
+    """Each workgroup that quantises finds the range for itself: in x, or in its parts' ranges."""
+    order = range(x.ndim) if ctx.prefers_dense else x.memory_order()
+    out, scale, zero = (
+        ctx.empty(x.shape, UINT8, order),
+        ctx.empty((), FLOAT32),
+        ctx.empty((), UINT8),
+    )
+    flat, codes = (reshape(ctx, view.permuted(order), (x.size,)) for view in (x, out))
+    ends, limit = flat, ctx.target.max_span
+    while (
+        ends.size > (_DIRECT_ELEMENTS if ends is flat else _RANGE_ELEMENTS)
+        or ends.span_bytes > limit
+    ):
+        parts = [part for (part,) in pieces([ends], limit)]
+        counts = [ceil_div(part.size, _RANGE_ELEMENTS) for part in parts]
+        ends = ctx.empty((2 * sum(counts),), FLOAT32)
+        for index, (part, count) in enumerate(zip(parts, counts, strict=True)):
+            found = ends.sliced(0, 2 * sum(counts[:index]), 2 * count)
+            _in_shares(ctx, count, {"ends": part}, {"ranges": found})
+    for part, target in pieces([flat, codes], limit):
+        # On a software adapter, workgroups take turns, so each search for the range adds time.
+        groups = 2 if ctx.target.software and ends is flat else ceil_div(part.size, _CODE_ELEMENTS)
+        results = {"y": target, "scale": scale, "zero": zero}
+        _in_shares(ctx, max(groups, 1), {"ends": ends, "x": part}, results)
+    return [out, scale, zero]
+
+
+def _in_shares(ctx: Context, groups: int, reads: dict[str, View], writes: dict[str, View]) -> None:
+    rows = {name: x for name, x in (reads | writes).items() if name in ("ends", "x", "y")}
+    lanes = 4 if all(x.size % 4 == 0 and x.has_vectors() for x in rows.values()) else 1
+    params = {f"{name}_count": x.size // lanes for name, x in reads.items()}
+    params |= {f"{name}_step": x.strides[0] for name, x in reads.items()}
+    formula = compile_formula(Formula.over("Quantize", 3, to=UINT8), (FLOAT32, FLOAT32, UINT8))
+    ctx.dispatch(
+        "quantization/dynamic",
+        groups,
+        reads,
+        writes,
+        {**params, **formula.params},
+        vectors=rows if lanes == 4 else (),
+        formula=formula.code,
+        threads=8 if ctx.target.software else 256,
+    )

@@ -1,0 +1,32 @@
+{# Integer products, in which each element along K is a word of four 8-bit codes. Codes are made
+   signed as they are loaded, and B has no zero point then. That of A comes off at the end:
+   sum((a - zero) b) = sum(a b) - zero sum(b). See columns.wgsl for what this defines. #}
+alias Column = u32;
+const SIGN_BITS = vec4i(-0x7f7f7f80);
+
+fn column_at(base: u32, vector: u32) -> Column {
+    let kept = min(vector, (p.n - 1u) / 4u);
+    return (base + kept / p.b_width * p.b_steps_0) / 4u + kept % p.b_width;
+}
+
+fn word_of(column: Column, word: u32) -> vec4i { return bitcast<vec4i>(load_b(column + word * p.b_width)); }
+
+fn right(column: Column, quad: u32) -> array<vec4i, 4> {
+    return array({% for k in range(4) %}word_of(column, 4u * quad + {{ k }}u) ^ SIGN_BITS, {% endfor %});
+}
+
+fn zero_point() -> i32 { return {{ "i32(load_zero(0u))" if "zero" in operands else "0" }}; }
+fn padding() -> vec4i { return vec4i((zero_point() & 255) * 0x01010101); }
+fn as_left(words: vec4i) -> vec4i { return words{{ " ^ SIGN_BITS" if left_codes == "uint8" }}; }
+
+fn without_zero_point(sum: vec4i, column: Column) -> vec4i {
+    return sum - (zero_point(){{ " - 128" if left_codes == "uint8" }}) * word_of(column, p.k + 1u);
+}
+
+fn accumulate(sum: vec4i, a: vec4i, b: array<vec4i, 4>) -> vec4i {
+    return sum
+# for k in range(4)
+        + vec4i({% for n in range(4) %}dot4I8Packed(bitcast<u32>(a[{{ k }}]), bitcast<u32>(b[{{ k }}][{{ n }}])), {% endfor %})
+# endfor
+    ;
+}

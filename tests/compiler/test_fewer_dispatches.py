@@ -1,0 +1,181 @@
+"""Rewrites that save dispatches or weights give the results of the graph as it was written."""
+
+import numpy as np
+import pytest
+from graphs import assert_same, build, check, ints, node, noise, oracle, run
+
+import wgpu_runtime as wr
+
+MICROSOFT = "com.microsoft"
+X = noise(2, 4, 9)
+
+
+def checked(nodes, inputs, device, constants=None, outputs="y", tolerance=1e-5, declared=None):
+    """The statistics and the compiled operators of a graph that agrees with ONNX Runtime."""
+    proto = build(nodes, declared or inputs, outputs, constants)
+    with wr.Worker(wr.load(proto), device=device, host_fallback=False) as worker:
+        for actual, expected in zip(
+            worker.run(inputs).values(), oracle(proto, inputs), strict=True
+        ):
+            assert_same(actual, expected, tolerance)
+        return worker.stats, [layer.op_type for layer in worker.storage.layers]
+
+
+@pytest.mark.parametrize("inputs", ["t zeros", "zeros t"])
+def test_arithmetic_with_a_fill_of_the_same_shape_fuses(device, inputs):
+    nodes = [
+        node("MatMul", "x w", "t"),
+        node("Shape", "t", "shape"),
+        node("ConstantOfShape", "shape", "zeros"),
+        node("Sub", inputs, "y"),
+    ]
+    declared = {"x": (np.float32, ["a", "b", 9])}
+    stats, _ = checked(nodes, {"x": X}, device, {"w": noise(9, 4)}, declared=declared)
+    assert stats.dispatches == 1
+
+
+@pytest.mark.parametrize(
+    ("pads", "value", "mode", "folds"),
+    [
+        ([0, 0, 2, 0, 0, 1], 0, "constant", True),
+        ([0, 0, 2, 0, 0, 1], 1, "constant", False),
+        ([0, 0, 2, 0, 0, 1], 0, "reflect", False),
+        ([0, 0, -1, 0, 0, 1], 0, "constant", False),
+        ([1, 0, 0, 0, 0, 0], 0, "constant", False),
+    ],
+)
+def test_only_zeros_around_the_picture_join_a_convolution(device, pads, value, mode, folds):
+    nodes = [node("Pad", "x pads value", "p", mode=mode), node("Conv", "p w", "y", pads=[1, 0])]
+    constants = {"pads": ints(*pads), "value": np.float32(value), "w": noise(5, 4, 3)}
+    _, layers = checked(nodes, {"x": X}, device, constants)
+    assert ("Pad" not in layers) == folds
+
+
+@pytest.mark.parametrize("position", [-4, 3])
+def test_a_gather_at_a_constant_position_is_a_view(device, position):
+    nodes = [node("Gather", "x at", "g", axis=1), node("Exp", "g", "y")]
+    assert checked(nodes, {"x": X}, device, {"at": np.int64(position)})[0].dispatches == 1
+
+
+def test_a_constant_position_out_of_range_is_refused(device):
+    nodes, declared = [node("Gather", "x at", "y", axis=1)], {"x": (np.float32, None)}
+    with pytest.raises(wr.Error, match="out of range"):
+        run(build(nodes, declared, constants={"at": np.int64(4)}), {"x": X}, device)
+
+
+def test_a_mask_is_searched_once(device):
+    nodes = [node("NonZero", "m", name) for name in "ab"]
+    nodes += [node("Shape", "b", "z"), node("Add", "a b", "y")]
+    _, layers = checked(nodes, {"m": X > 0}, device, outputs="y z")
+    assert layers.count("NonZero") == 1
+
+
+@pytest.mark.parametrize("size", [8, 260])
+def test_attention_takes_the_condition_of_its_mask_and_hides_no_nan(device, size):
+    nodes = [
+        node("MatMul", "q k", "s"),
+        node("Where", "keep zero lowest", "mask"),
+        node("Add", "s mask", "masked"),
+        node("Softmax", "masked", "p"),
+        node("MatMul", "p v", "y"),
+    ]
+    inputs = {"q": noise(2, 3, size), "k": noise(2, size, 5), "v": noise(2, 5, 4)}
+    inputs["keep"] = np.tri(3, 5, dtype=bool)
+    inputs["k"][1, 0, 4] = np.nan
+    constants = {"zero": np.float32(0), "lowest": np.float32(-np.inf)}
+    proto = build(nodes, inputs, constants=constants)
+    (y,) = run(proto, inputs, device)
+    assert_same(y[0], oracle(proto, inputs)[0][0])
+    assert np.isnan(y[1]).all()
+    assert [x.op_type for x in wr.Worker(wr.load(proto)).storage.layers] == ["Attention"]
+
+
+@pytest.mark.parametrize(("kind", "more"), [("", " shift bias"), ("Simplified", " bias")])
+def test_the_sum_of_a_skip_norm_joins_its_product(device, kind, more):
+    norm = node(f"Skip{kind}LayerNormalization", "t x gain" + more, "y _ _ sum", domain=MICROSOFT)
+    constants = {name: noise(9, seed=at) for at, name in enumerate(["gain", *more.split()])}
+    constants["w"] = noise(9, 9)
+    stats, _ = checked([node("MatMul", "x w", "t"), norm], {"x": X}, device, constants, "y sum")
+    assert stats.dispatches == 2
+
+
+def attention_over(project):
+    nodes = [each for name in "qkv" for each in project(name)]
+    nodes += [node("Transpose", "k", "t", perm=[0, 2, 1]), node("MatMul", "q t", "s")]
+    return [*nodes, node("Softmax", "s", "p"), node("MatMul", "p v", "y")]
+
+
+def test_dynamically_quantized_projections_merge(device):
+    def project(name):
+        yield node("MatMulInteger", f"codes {name}.w zero", f"{name}.sums")
+        yield node("Cast", f"{name}.sums", f"{name}.floats", to=1)
+        yield node("Mul", f"scale {name}.scale", f"{name}.factor")
+        yield node("Mul", f"{name}.floats {name}.factor", f"{name}.scaled")
+        yield node("Add", f"{name}.bias {name}.scaled", name)
+
+    nodes = [node("DynamicQuantizeLinear", "x", "codes scale zero"), *attention_over(project)]
+    constants = {}
+    for seed, (name, width) in enumerate(zip("qkv", (32, 32, 64), strict=True)):
+        # Seven bits, or ONNX Runtime's sums saturate on some processors.
+        constants[f"{name}.w"] = noise(16, width, dtype=np.int8, seed=seed) >> 1
+        constants[f"{name}.scale"] = noise(*[width] * (seed > 0), seed=seed) / 300
+        constants[f"{name}.bias"] = noise(width, seed=9 + seed)
+    assert checked(nodes, {"x": noise(2, 5, 16)}, device, constants)[0].dispatches == 3
+
+
+def four_bits(name, n, seed=0):
+    constants = {f"{name}.w": noise(n, 2, 16, dtype=np.uint8, seed=seed)}
+    constants[f"{name}.scales"] = noise(n, 2, seed=seed) / 30
+    options = {"K": 64, "N": n, "bits": 4, "block_size": 32, "domain": MICROSOFT}
+    return node("MatMulNBits", f"x {name}.w {name}.scales", name, **options), constants
+
+
+def test_four_bit_projections_merge(device):
+    products = {name: four_bits(name, 32, seed) for seed, name in enumerate("qkv")}
+    constants = {key: x for _, own in products.values() for key, x in own.items()}
+    nodes = attention_over(lambda name: products[name][:1])
+    assert checked(nodes, {"x": noise(1, 3, 64)}, device, constants)[0].dispatches == 2
+
+
+TABLE, IDS = noise(301, 18), {"ids": ints(0, 300, -2, 33)}
+LOOKUP = node("Gather", "table ids", "x")
+
+
+@pytest.mark.parametrize(
+    ("nodes", "constants"),
+    [
+        ([node("Transpose", "table", "w"), node("MatMul", "x w", "y")], {}),
+        ([node("MatMul", "x w", "y")], {"w": TABLE.T}),
+        ([node("Gemm", "x table bias", "y", transB=1, alpha=0.5)], {"bias": noise(301)}),
+    ],
+)
+def test_a_tied_table_is_on_the_device_once(device, nodes, constants):
+    stats, _ = checked([LOOKUP, *nodes], IDS, device, {"table": TABLE, **constants}, "x y")
+    assert stats.weight_bytes < 1.3 * TABLE.nbytes
+
+
+def test_a_table_that_differs_in_its_last_element_is_not_tied(device):
+    weight = TABLE.T.copy()
+    weight[-1, -1] += 1
+    nodes = [LOOKUP, node("MatMul", "x w", "y")]
+    check(build(nodes, IDS, constants={"table": TABLE, "w": weight}), IDS, device)
+
+
+def test_a_tied_table_streams_under_a_budget_and_checks_its_indices(device):
+    table, nodes = noise(4000, 64), [LOOKUP, node("MatMul", "x w", "y")]
+    proto = build(nodes, IDS, constants={"table": table, "w": table.T})
+    check(proto, IDS, device, budget_bytes=table.nbytes // 4)
+    with pytest.raises(wr.InputError, match="out of range"):
+        run(proto, {"ids": ints(0, 1, 2, 4000)}, device)
+
+
+def test_a_tied_four_bit_table_is_on_the_device_once(device):
+    product, constants = four_bits("y", 320)
+    options = {"bits": 4, "block_size": 32, "domain": MICROSOFT}
+    nodes = [
+        node("Reshape", "y.w shape", "table"),
+        node("GatherBlockQuantized", "table ids y.scales", "x", **options),
+        product,
+    ]
+    stats, _ = checked(nodes, IDS, device, {**constants, "shape": ints(320, 32)}, "x y")
+    assert stats.weight_bytes < 1.3 * sum(x.nbytes for x in constants.values())
