@@ -29,8 +29,9 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
       for (var key = start; key < min(start + block, keys); key++) {
         let k_at = k_base + key * p.k_row;
         let v_at = v_base + key * p.v_row;
+        // Each load is a branch on llvmpipe. With arithmetic between them, this takes twice as long.
+        {% for d in range(key_vectors) %}let k{{ d }} = load_k(k_at + {{ d }}u); {% endfor +%}
 # for d in range(key_vectors)
-        let k{{ d }} = load_k(k_at + {{ d }}u);
   # for r in range(tile.rows)
         let dot{{ r }}_{{ d }} = q{{ r }}_{{ d }} * k{{ d }}{{ " + dot%d_%d" % (r, d - 1) if d }};
   # endfor
@@ -43,8 +44,8 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         peak{{ r }} = higher{{ r }};
         total{{ r }} = total{{ r }} * fade{{ r }} + weight{{ r }};
 # endfor
+        {% for d in range(value_vectors) %}let v{{ d }} = load_v(v_at + {{ d }}u); {% endfor +%}
 # for d in range(value_vectors)
-        let v{{ d }} = load_v(v_at + {{ d }}u);
   # for r in range(tile.rows)
         sum{{ r }}_{{ d }} = sum{{ r }}_{{ d }} * fade{{ r }} + v{{ d }} * weight{{ r }};
   # endfor
