@@ -130,11 +130,14 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         finish(bases, first_row + item / {{ span }}u, first_vector + item % {{ span }}u, total);
     }
 # elif tile.down == 1 and tile.rows > 4
-    // A loop that shifts the sums along compiles the epilogue once, not once a row.
-    for (var i = 0u; i < {{ tile.rows }}u; i++) {
+    // A loop that shifts the sums along compiles the epilogue a few times, not once a row.
+  # set step = 4 if formula.lines | length < 12 else 1
+    for (var i = 0u; i < {{ tile.rows }}u; i += {{ step }}u) {
   # for j in range(tile.vectors)
-        finish(bases, first_row + i, first_vector + x + {{ j * tile.across }}u, sum0_{{ j }});
-        {% for i in range(1, tile.rows) %}sum{{ i - 1 }}_{{ j }} = sum{{ i }}_{{ j }}; {% endfor +%}
+    # for r in range(step)
+        finish(bases, first_row + i + {{ r }}u, first_vector + x + {{ j * tile.across }}u, sum{{ r }}_{{ j }});
+    # endfor
+        {% for i in range(step, tile.rows) %}sum{{ i - step }}_{{ j }} = sum{{ i }}_{{ j }}; {% endfor +%}
   # endfor
     }
 # else
