@@ -6,6 +6,7 @@ The inputs named "past..." are a key-value cache. Where it can, a runtime upload
 import functools
 import multiprocessing
 import os
+import shutil
 import subprocess
 import sys
 import venv
@@ -94,7 +95,7 @@ def _options() -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3
+    options.log_severity_level = 4
     # Idle threads that spin would take the cores from whoever is timed next.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     return options
@@ -105,6 +106,7 @@ def _webgpu_device() -> Any:
     import onnxruntime
     import onnxruntime_ep_webgpu as plugin
 
+    onnxruntime.set_default_logger_severity(4)
     onnxruntime.register_execution_provider_library("webgpu", plugin.get_library_path())
     for device in onnxruntime.get_ep_devices():
         if device.ep_name == plugin.get_ep_name():
@@ -170,11 +172,17 @@ def litert_webgpu(path: Path, sample: Inputs) -> Run:
 def convert_for_litert(path: Path) -> Path:
     """The converter pins old versions of onnx and NumPy, so it gets an environment of its own."""
     folder, home = path.with_suffix(".litert"), MODELS_FOLDER.parent / "onnx2tf_env"
-    if not folder.exists():
+    if not (converted := folder / f"{path.stem}_float32.tflite").exists():
         venv.create(home, with_pip=True)
-        for command in (("pip", "install", "onnx2tf"), ("onnx2tf", "-i", path, "-o", folder)):
-            subprocess.run([home / "bin/python", "-m", *command], check=True, capture_output=True)
-    return folder / f"{path.stem}_float32.tflite"
+        folder.mkdir(exist_ok=True)
+        shutil.copy(path, folder)  # It writes over the file that it is given.
+        # It would download these sample pictures, if its folder had none.
+        pictures = np.random.default_rng(0).random((20, 128, 128, 3), np.float32)
+        np.save(folder / "calibration_image_sample_data_20x128x128x3_float32.npy", pictures)
+        for command in (("pip", "install", "onnx2tf"), ("onnx2tf", "-i", path.name, "-o", ".")):
+            arguments = [home / "bin/python", "-m", *command]
+            subprocess.run(arguments, cwd=folder, check=True, capture_output=True)
+    return converted
 
 
 def checkout(folder: Path, path: Path, sample: Inputs) -> Run:
