@@ -46,9 +46,12 @@ def with_nan(name="ratio"):
 
 
 def blocks(rows=16, prefix="/net"):
-    """Two residual blocks, named as PyTorch's older exporter names them, between tied weights."""
+    """Two residual blocks, named as PyTorch's older exporter names them.
+
+    The head has the table's rows in reverse, so the device holds it twice.
+    """
     nodes = [node("Gather", "table ids", "s0", name=f"{prefix}/embed/Gather")]
-    constants = {"table": noise(160, 32)}
+    constants = {"table": noise(160, 32), "back": [-1], "end": [-161], "first": [0]}
     for n in range(2):
         block = f"{prefix}/blocks.{n}"
         nodes += [
@@ -60,7 +63,8 @@ def blocks(rows=16, prefix="/net"):
         constants[f"up{n}"] = noise(32, 256, seed=n) / 6
         constants[f"down{n}"] = noise(256, 32, seed=n) / 16
     nodes += [
-        node("Transpose", "table", "tied", name=f"{prefix}/head/Transpose"),
+        node("Slice", "table back end first back", "reversed", name=f"{prefix}/head/Slice"),
+        node("Transpose", "reversed", "tied", name=f"{prefix}/head/Transpose"),
         node("MatMul", "s2 tied", "y", name=f"{prefix}/head/MatMul"),
     ]
     inputs = {"ids": np.arange(rows)}

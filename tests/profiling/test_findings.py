@@ -45,7 +45,7 @@ def test_modules_follow_the_exporters_metadata():
     assert {x.seconds for x in planned.modules} == {None}
 
 
-def test_weights_add_up_and_a_tied_one_is_there_twice(trace):
+def test_weights_add_up_and_a_rearranged_one_is_there_twice(trace):
     assert sum(weight.nbytes for weight in trace.weights) == trace.weight_bytes
     (copy,) = (weight for weight in trace.weights if weight.copy_of is not None)
     pair = copy, trace.weights[copy.copy_of]

@@ -11,6 +11,7 @@ from wgpu_runtime.custom.reflection import EntryPoint, Overrides, workgroup_of
 from wgpu_runtime.custom.wgsl_evaluation import Evaluator
 from wgpu_runtime.custom.wgsl_types import Type
 from wgpu_runtime.errors import UnsupportedError
+from wgpu_runtime.gpu import render_template
 
 _OWN = "wgpu_runtime_"
 ENTRY_POINT = f"{_OWN}main"
@@ -19,6 +20,7 @@ _BUILTINS = {
     "local_invocation_index": "u32",
     **dict.fromkeys(("local_invocation_id", "workgroup_id", "num_workgroups"), "vec3<u32>"),
 }
+_UNFOLDED = ("num_workgroups", "workgroup_id", "global_invocation_id")
 
 
 class Variant(NamedTuple):
@@ -123,37 +125,27 @@ def _entry_point(variant: Variant, edits: dict[int, str]) -> str:
     for name in ("compute", "workgroup_size"):
         edits.update(_replaced(*entry.function.attributes[name]))
     size, variables = workgroup_of(entry, variant.constants)
-    size_text = ", ".join(f"{count}u" for count in size)
-    lines = [_UNFOLD.format(p=_OWN, size=size_text)] * variant.folded
-    for name, of in variables.items():
-        lines += _zeroed(name, of, 1, math.prod(size))
-    lines += ["workgroupBarrier();"] * bool(variables)
-    parameters = ", ".join(f"@builtin({name}) {_OWN}{name}: {of}" for name, of in builtins.items())
-    grid = f"@group(0) @binding({len(variant.uniforms)}) var<uniform> {_OWN}grid: vec3<u32>;\n"
-    head = f"@compute @workgroup_size({size_text}) fn {ENTRY_POINT}({parameters}) {{"
-    return grid * variant.folded + "\n".join([head, *lines, call, "}"])
+    names = {
+        "own": _OWN,
+        "call": call,
+        "builtins": builtins,
+        "size": ", ".join(f"{count}u" for count in size),
+        "threads": math.prod(size),
+        "folded": variant.folded,
+        "grid_binding": len(variant.uniforms),
+        "leaves": [leaf for name, of in variables.items() for leaf in _leaves(name, of, 1)],
+    }
+    return render_template("custom/entry_point", names)
 
 
-_UNFOLDED = ("num_workgroups", "workgroup_id", "global_invocation_id")
-_UNFOLD = """let {p}true_num_workgroups = {p}grid;
-let {p}n = {p}workgroup_id.x + {p}workgroup_id.y * {p}num_workgroups.x;
-if {p}n >= {p}grid.x * {p}grid.y * {p}grid.z {{ return; }}
-let {p}row = {p}n / {p}grid.x;
-let {p}true_workgroup_id = vec3({p}n % {p}grid.x, {p}row % {p}grid.y, {p}row / {p}grid.y);
-let {p}true_global_invocation_id = {p}true_workgroup_id * vec3({size}) + {p}local_invocation_id;"""
-
-
-def _zeroed(place: str, of: Type, copies: int, threads: int) -> Iterator[str]:
-    """wgpu leaves workgroup memory as it finds it. The threads share out each leaf's copies."""
-    index = f"{_OWN}i"
+def _leaves(place: str, of: Type, copies: int) -> Iterator[tuple[str, Type, int]]:
+    """Each plain member of a variable: the place of its `i`th copy, its type, and the copies."""
     if of.kind == "array":
         assert of.element is not None and of.count is not None
-        inner = f"{place}[{index} / {copies}u % {of.count}u]"
-        yield from _zeroed(inner, of.element, copies * of.count, threads)
+        inner = f"{place}[{_OWN}i / {copies}u % {of.count}u]"
+        yield from _leaves(inner, of.element, copies * of.count)
     elif of.kind == "struct":
         for member in of.members:
-            yield from _zeroed(f"{place}.{member.name}", member.type, copies, threads)
+            yield from _leaves(f"{place}.{member.name}", member.type, copies)
     else:
-        store = f"atomicStore(&{place}, 0);" if of.kind == "atomic" else f"{place} = {of.name}();"
-        start = f"var {index} = {_OWN}local_invocation_index"
-        yield f"for ({start}; {index} < {copies}u; {index} += {threads}u) {{ {store} }}"
+        yield place, of, copies

@@ -82,9 +82,9 @@ class Module:
         matches = list(split(source))
         self.tokens = [match[0] for match in matches]
         self.offsets = [match.start() for match in matches]
-        self.declarations = {found.name: found for found in self._declarations()}
+        self.declarations = {found.name: found for found in self._declared()}
 
-    def _declarations(self) -> Iterator[Declaration]:
+    def _declared(self) -> Iterator[Declaration]:
         tokens, position = self.tokens, 0
         while position < len(tokens):
             attributes, start = self.attributes_at(position)
