@@ -151,7 +151,8 @@ def reached(folder):
     for path in (ROOT / "shaders").rglob("*.wgsl"):
         name = path.relative_to(ROOT / "shaders").with_suffix("")
         is_kernel = re.search("@compute|call for_each_", path.read_text("utf-8"))
-        if is_kernel and name.parts[0] != "common":
+        # These are parts of other kernels, or of a user's.
+        if is_kernel and name.parts[0] != "common" and name.name != "entry_point":
             lack = "no case reaches it. Add one to wgpu_runtime/checking/kernel_cases.py."
             errors[name] = "" if (folder / name).is_dir() else lack
     return errors
