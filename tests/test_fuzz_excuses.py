@@ -143,6 +143,19 @@ EXAMPLES = {
     "Without `saturate`": single(
         "Cast", floats(0, 2), to=TensorProto.FLOAT8E8M0, saturate=0, opset=24
     ),
+    "ONNX Runtime rounds after": single(
+        "QLinearMul",
+        *(CODES, np.float32(0.5), MIDDLE, np.uint8(129), ONE, MIDDLE, ONE, np.uint8(101)),
+        **CONTRIB,
+    ),
+    "ONNX Runtime leaves out": single("MeanVarianceNormalization", noise(1, 2, 1, 1), opset=10),
+    "The oracles keep": single(
+        "GroupNormalization",
+        noise(2, 4, 3, dtype=np.float64),
+        *noise(2, 4, dtype=np.float64),
+        num_groups=2,
+    ),
+    "onnx.reference wraps": single("Optional", noise(3), opset=28),
     "onnx.reference joins": loop(),
     "onnx.reference cuts": single("GridSample", CODES.reshape(1, 1, 8, 8), noise(1, 3, 3, 2) / 3),
 }

@@ -300,6 +300,29 @@ def _(it):
     return it.differs_only(lambda x, y: is_between & (np.abs(x - y) <= 1))
 
 
+@rule("QLinearAdd QLinearMul")
+def _(it):
+    """ONNX Runtime rounds after it adds the zero point, so an odd one turns a tie the other way."""
+    zero = it.operand(7)
+    if zero is None or not zero.item() % 2 or not it.has_same_shapes:
+        return False
+    (even,) = it.ask([*it.operands[:7], np.asarray(zero ^ 1)])
+    return it.differs_only(lambda x, _: x == even.astype(np.int16) + 1)
+
+
+@rule("MeanVarianceNormalization")
+def _(it):
+    """ONNX Runtime leaves out the 1e-9 that ONNX adds to the deviation, and divides 0 by 0."""
+    return it.reference_agrees and it.differs_only(lambda x, y: (x == 0) & np.isnan(y))
+
+
+@rule("GroupNormalization")
+def _(it):
+    """The oracles keep the statistics of float64 in float32, which `stash_type` allows."""
+    is_stashed = it.ours[0].dtype == np.float64 and it.attribute("stash_type", 1) == 1
+    return is_stashed and not difference(it.ours, it.theirs, 1e-6)
+
+
 @rule("ReduceProd")
 def _(it):
     """ONNX Runtime saturates a product of integers that overflows. It wraps here, as in NumPy."""
@@ -370,6 +393,12 @@ def _(it):
     if not it.by_reference or not all(isinstance(x, np.ndarray) for x in (*it.ours, *it.theirs)):
         return False
     return not difference(*([x.ravel() for x in each] for each in (it.ours, it.theirs)))
+
+
+@rule("Optional")
+def _(it):
+    """onnx.reference wraps an optional's value in a list."""
+    return it.by_reference and isinstance(it.theirs[0], list) and it.ours_is(it.theirs[0])
 
 
 @rule("GridSample")

@@ -288,3 +288,23 @@ def test_folding_stops_at_its_total(monkeypatch, software_device):
     with wr.Worker(wr.load(proto), device=software_device, host_fallback=False) as worker:
         assert_same(worker.run({})["c10"], oracle(proto, {})[0])
         assert len(worker.storage.layers) == 8
+
+
+def test_a_tensor_that_no_cut_could_fit_is_refused_at_once(hardware_device):
+    nodes = [node("BlackmanWindow", "n", "window"), node("Relu", "window", "y")]
+    inputs = {"n": np.int64(1 << 40)}
+    with refused(wr.OutOfMemoryError, "BlackmanWindow"):
+        wr.Worker(wr.load(build(nodes, inputs)), device=hardware_device).run(inputs)
+
+
+def test_a_host_without_memory_is_our_error_and_the_worker_lives(hardware_device, monkeypatch):
+    def fail(*_):
+        raise MemoryError("Unable to allocate")
+
+    inputs = {"x": np.float32([-1, 2])}
+    worker = wr.Worker(wr.load(build([node("Relu", "x", "y")], inputs)), device=hardware_device)
+    with monkeypatch.context() as patch:
+        patch.setattr("wgpu_runtime.runtime.storage.Results", fail)
+        with pytest.raises(wr.OutOfMemoryError, match="host has no memory"):
+            worker.run(inputs)
+    assert worker.run(inputs)["y"].tolist() == [0, 2]

@@ -166,6 +166,11 @@ class ModelStorage:
                         continue
                 for name in prepared.state.outputs:
                     self._inputs.pop(name, None)
+                if isinstance(error, MemoryError):
+                    raise OutOfMemoryError(
+                        f"The host has no memory for this run: {error}. Use smaller inputs, or "
+                        f"fewer outputs.{was_reset}"
+                    ) from error
                 if was_reset and isinstance(error, Error):
                     raise type(error)(f"{error}{was_reset}") from error
                 if was_reset:

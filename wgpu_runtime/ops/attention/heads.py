@@ -10,6 +10,8 @@ import numpy as np
 
 from wgpu_runtime.dtypes import FLOATS, INT32, DType
 from wgpu_runtime.errors import InputError
+from wgpu_runtime.limits import MAX_HOST_BYTES
+from wgpu_runtime.memory import check_size
 from wgpu_runtime.ops.attention.kernel import MAX_HEAD_SIZE, attend
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.epilogue import Epilogue
@@ -72,6 +74,7 @@ def with_past(
 
 
 def index_range(ctx: Context, start: int, stop: int) -> View:
+    check_size("a row of positions", (stop - start) * INT32.itemsize, MAX_HOST_BYTES, "")
     return ctx.upload(np.arange(start, stop, dtype=INT32))
 
 

@@ -10,12 +10,11 @@ from typing import NamedTuple
 from wgpu_runtime.errors import OutOfMemoryError, UnsupportedError
 from wgpu_runtime.gpu import VECTOR_BYTES, Target
 from wgpu_runtime.ops import Box
-from wgpu_runtime.runtime.fitting.dataflow import Dataflow
+from wgpu_runtime.runtime.fitting.dataflow import MAX_TILES, Dataflow
 from wgpu_runtime.runtime.fitting.pieces import PieceBuilder, Residence, Tile
 from wgpu_runtime.runtime.fitting.schedule import Stretch
 from wgpu_runtime.sizes import ceil_div, round_up
 
-MAX_TILES = 256
 _MOST_AXES = 6
 
 

@@ -22,6 +22,7 @@ from wgpu_runtime.runtime.planner import Bindings, Planner
 from wgpu_runtime.runtime.record import Signature, host_inputs
 from wgpu_runtime.runtime.weights import Weights
 
+MAX_TILES = 256
 _UNLIMITED = 1 << 60
 
 
@@ -66,9 +67,8 @@ class Dataflow:
         self, program: Program, segment: Segment, imports: Mapping[str, Value], target: Target
     ) -> None:
         self.program, self.constants = program, program.constants
-        limits: dict[str, Any] = dict.fromkeys(
-            ("max_buffer", "max_binding", "max_work"), _UNLIMITED
-        )
+        limits: dict[str, Any] = {"max_binding": _UNLIMITED, "max_work": _UNLIMITED}
+        limits["max_buffer"] = MAX_TILES * target.max_buffer  # No cut makes a larger tensor fit.
         # The hardware's kernels take few dispatches, whatever the size, and so plan quickly.
         unlimited = dataclasses.replace(target, software=False, max_loop_rounds=None, **limits)
         planner = Planner(program, segment, Bindings.of(imports, None), unlimited, Weights())
