@@ -1,6 +1,7 @@
 """Rewrites that save dispatches or weights give the results of the graph as it was written."""
 
 import numpy as np
+import onnx
 import pytest
 from graphs import assert_same, build, check, ints, node, noise, oracle, run
 
@@ -179,3 +180,14 @@ def test_a_tied_four_bit_table_is_on_the_device_once(device):
     ]
     stats, _ = checked(nodes, IDS, device, {**constants, "shape": ints(320, 32)}, "x y")
     assert stats.weight_bytes < 1.3 * sum(x.nbytes for x in constants.values())
+
+
+@pytest.mark.parametrize("count", [2 * 544 + 3, 2 * 544 + 40])
+def test_a_tied_table_in_a_file_is_compared_and_packed_in_pieces(device, tmp_path, count):
+    table, nodes = noise(count, 1001), [LOOKUP, node("MatMul", "x w", "y")]
+    proto = build(nodes, IDS, constants={"table": table, "w": table.T})
+    (expected,) = oracle(proto, IDS)
+    onnx.save(proto, tmp_path / "model.onnx", save_as_external_data=True)
+    with wr.Worker(wr.load(tmp_path / "model.onnx"), device=device) as worker:
+        assert_same(worker.run(IDS)["y"], expected)
+        assert worker.stats.weight_bytes < 1.3 * table.nbytes

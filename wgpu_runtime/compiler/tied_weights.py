@@ -7,10 +7,8 @@ import numpy as np
 
 from wgpu_runtime.compiler.graph import Graph, UseDef
 from wgpu_runtime.dtypes import FLOATS, as_bytes
-from wgpu_runtime.graph import Constant, Layer
-
-#: Rows that are compared at a time, so that unequal weights are told apart at once.
-_ROWS = 256
+from wgpu_runtime.graph import Constant, Layer, byte_pieces
+from wgpu_runtime.sizes import ceil_div
 
 
 def tie_weights(graph: Graph) -> None:
@@ -45,6 +43,10 @@ def _has_columns(weight: Constant, transposed: bool, table: Constant) -> bool:
         return False
     if transposed and weight is table:
         return True
-    columns, rows = weight.array() if transposed else weight.array().T, table.array()
-    blocks = (slice(start, start + _ROWS) for start in range(0, len(rows), _ROWS))
-    return all(np.array_equal(as_bytes(columns[at]), as_bytes(rows[at])) for at in blocks)
+    columns = weight.array() if transposed else weight.array().T
+    row = table.nbytes // len(columns)
+    for start, piece in byte_pieces(table, None):
+        own = as_bytes(columns[start // row : ceil_div(start + piece.size, row)])
+        if not np.array_equal(own[start % row :][: piece.size], piece):
+            return False
+    return True

@@ -1,6 +1,7 @@
 """Streams a weight from its file to the device in chunks, without holding it all on the host."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -26,13 +27,19 @@ def streamed_constants(model: ModelData) -> dict[str, Constant]:
     return constants
 
 
-def byte_pieces(
-    constant: Constant, packing: Callable[[Array], Array] | None
-) -> Iterator[tuple[int, Array]]:
-    """The bytes to upload, each piece with its offset, which is a multiple of 4."""
+def byte_pieces(constant: Constant, packing: Any) -> Iterator[tuple[int, Array]]:
+    """The bytes to upload, each piece with its offset, which is a multiple of 4.
+
+    A packing with a method `pieces` gives its result in parts, so that it is never there whole.
+    """
     if isinstance(constant, _Streamed) and packing is None and constant._value is None:
         for start in range(0, constant.nbytes, _PIECE_BYTES):
             yield start, constant.read_bytes(start, min(_PIECE_BYTES, constant.nbytes - start))
+    elif hasattr(packing, "pieces"):
+        start = 0
+        for piece in packing.pieces(constant.array(), _PIECE_BYTES):
+            yield start, as_bytes(piece)
+            start += piece.nbytes
     else:
         array = constant.array()
         yield 0, as_bytes(packing(array) if packing else array)

@@ -1,7 +1,7 @@
 """The matrix product behind MatMul, Gemm and Conv."""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -59,6 +59,13 @@ class MatrixPanels:
 
     def __call__(self, source: Array) -> Array:
         return to_panels(source.T if self.transposed else source)
+
+    def pieces(self, source: Array, nbytes: int) -> Iterator[Array]:
+        """The result, about `nbytes` at a time. The last piece has a full panel's columns too."""
+        matrix = source.T if self.transposed else source
+        step = round_up(ceil_div(nbytes, len(matrix) * matrix.itemsize), PANEL)
+        for columns in np.split(matrix, range(step, matrix.shape[1] - PANEL, step), axis=1):
+            yield to_panels(columns)
 
 
 class LeftOperand(NamedTuple):
