@@ -21,7 +21,7 @@ from typing import NamedTuple
 import numpy as np
 from catalogue import CONVOLUTIONAL, MODELS, MODELS_FOLDER, Inputs, decoding_step, noise
 from contest import QUANTIZED_TOLERANCE, against, contest
-from peers import PEERS, Run, ours
+from peers import PEERS, Run, ncnn_vulkan, ours
 from timing import TOLERANCE, figure, print_table
 
 FOLDER = MODELS_FOLDER / "random"
@@ -51,7 +51,7 @@ def rows_of(name: str, batches: list[int]) -> Iterator[Row]:
         title, inputs = MODELS[name].title, MODELS[name].inputs()
         if name == "minilm":
             yield Row(f"{title}, int8", inputs, FOLDER / f"{name}_int8.onnx", path)
-        for batch in batches:
+        for batch in sorted({1, *batches}):
             repeated = {key: np.repeat(x, batch, 0) for key, x in inputs.items()}
             row = Row(f"{title}, batch {batch}", repeated, FOLDER / f"{name}_{batch}.onnx")
             yield row
@@ -103,7 +103,7 @@ def time_rows(name: str, batches: list[int]) -> None:
         if row.precision == "float32":
             rivals, tolerance = {"ORT WebGPU": PEERS["ORT WebGPU"]}, QUANTIZED_TOLERANCE
             if name in CONVOLUTIONAL:
-                rivals["ncnn"] = PEERS["ncnn"]
+                rivals["ncnn"] = {"": lambda _, x: ncnn_vulkan(FOLDER / f"{name}_1.onnx", x)}
             if row.source is None:
                 rivals["PyTorch"], tolerance = {"": functools.partial(pytorch, name)}, TOLERANCE
         own = functools.partial(ours, precision=row.precision)
@@ -115,7 +115,7 @@ def time_rows(name: str, batches: list[int]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(NAMES)}; default: all")
-    parser.add_argument("--batches", type=int, nargs="+", default=[1, 32])
+    parser.add_argument("--batches", type=int, nargs="+", default=[32], help="beside 1")
     parser.add_argument("--seconds", type=float, default=470)
     parser.add_argument("--stage", choices=("export", "time"), help=argparse.SUPPRESS)
     arguments = parser.parse_args()

@@ -18,7 +18,7 @@ from pathlib import Path
 from catalogue import CONVOLUTIONAL, MODELS, QUANTIZED
 from contest import QUANTIZED_TOLERANCE, against, contest
 from peers import PEERS, checkout, in_child, onnxruntime_webgpu, ours
-from timing import TOLERANCE, figure, print_table, seconds
+from timing import TOLERANCE, figure, medians, print_table, seconds, turn_about
 
 COLD = {"ours": ours, "onnxruntime_webgpu": onnxruntime_webgpu}
 
@@ -40,6 +40,13 @@ def latency_rows(
         yield model.title, figure(ms), f"{error:.0e}", *(against(ms, best.get(x)) for x in ratios)
     means = (figure(statistics.geometric_mean(x), "×") if x else "" for x in ratios.values())
     yield "Geometric mean in float32", "", "", *means
+
+
+def int8_gain() -> float:
+    models = MODELS["minilm"], QUANTIZED["minilm_int8"]
+    runs = {x.name: functools.partial(ours(x.path(), x.inputs()), x.inputs()) for x in models}
+    wide, narrow = medians(turn_about(runs, 40)).values()
+    return wide / narrow
 
 
 def cold_start(rival: str, name: str) -> float:
@@ -79,6 +86,8 @@ def main() -> None:
     print(wr.default_device().summary)
     header = "Warm, ms", "Ours", "Our error", *PEERS, "Release"
     print_table(header, latency_rows(names, arguments.rounds, arguments.release))
+    if "minilm_int8" in names:
+        print(f"\nMiniLM in int8 has {int8_gain():.2f} times the speed of our float32.")
     names = [name for name in names if name in MODELS]
     if not arguments.no_cold_start:
         print_table(("Load and first run, s", "Ours", "ORT WebGPU", "Ratio"), cold_rows(names))
