@@ -61,8 +61,7 @@ CASES = {
     "minilm": ("MiniLM, 32 × 256 tokens", functools.partial(minilm, 32, 256), 1, 1 / 8),
     "unet": ("U-Net, 2048²", functools.partial(picture, unet), 1, 1 / 16),
     "upscaler": ("Upscaler, 2048² to 4096²", functools.partial(picture, upscaler), 1, 1 / 16),
-    # Its file has the embedding once, and the device twice. This is a quarter of the file.
-    "distilgpt2": ("distilgpt2, 32 tokens", distilgpt2, 0.17, 0),
+    "distilgpt2": ("distilgpt2, 32 tokens", distilgpt2, 1 / 4, 0),
 }
 
 
