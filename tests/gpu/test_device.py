@@ -146,3 +146,12 @@ def test_the_demo_says_so_when_it_has_no_adapter(tmp_path):
     result = python("-m", "wgpu_runtime", "demo", cwd=tmp_path, **NO_ADAPTER)
     assert result.returncode == 0 and "mesa-vulkan-drivers" in result.stderr
     assert "ran on the CPU backend" in result.stdout and "of 360" in result.stdout
+
+
+@pytest.mark.parametrize("name", ["WGPULimits *", "WGPUAdapter[]", "WGPUStringView"])
+def test_wgpus_type_names_are_found_without_the_parser(monkeypatch, name):
+    from wgpu_runtime.gpu import native
+
+    parsed = native._parse_type(name)
+    monkeypatch.setattr(native, "_parse_type", None)
+    assert native.ffi._parser.parse_type(name) == parsed
