@@ -171,10 +171,11 @@ class Planner:
                     holders[slot_of[name]] += 1
                 slots[at] = slot_of[name]
             aliases, overwritable, growable = aliases_of(slots), [], []
+            dying = set(step.dying)
             for at, name in reads:
                 pairs = {(name, x) for x in step.layer.outputs} if slots[at] in imported else None
                 is_alone = holders[slots[at]] == 1 and aliases[at] == at and not inputs[at].readonly  # type: ignore[union-attr]
-                if is_alone and name in step.dying and (not pairs or pairs & bindings.overwritable):
+                if is_alone and name in dying and (not pairs or pairs & bindings.overwritable):
                     overwritable.append(at)
                 if pairs and pairs & bindings.growable and aliases[at] == at:
                     growable.append(at)
