@@ -16,15 +16,13 @@ fn block_at(at: u32, block: u32) -> Block {
 # endif
 }
 
-// The four codes of each word from bit `first` on, less the zero point.
-fn centered(words: vec4u, first: u32, zero: vec4i) -> mat4x4f {
-# if encoding.has_zeros
-    return mat4x4f({% for k in range(4) %}vec4f(vec4i((words >> vec4u(first + {{ k * encoding.bits }}u)) & vec4u({{ 2 ** encoding.bits - 1 }}u)) - zero), {% endfor %});
-# else
-    // With its top bit flipped, a code is signed and needs no subtraction.
-    let flipped = bitcast<vec4i>(words ^ vec4u({{ "0x88888888u" if encoding.bits == 4 else "0x80808080u" }}));
-    return mat4x4f({% for k in range(1, 5) %}vec4f((flipped << vec4u({{ 32 - k * encoding.bits }}u - first)) >> vec4u({{ 32 - encoding.bits }}u)), {% endfor %});
-# endif
+// The lowest four codes of each word, less the zero point.
+fn centered(words: vec4u, zero: vec4i) -> mat4x4f {
+    return mat4x4f(
+# for k in range(4)
+        vec4f(vec4i((words >> vec4u({{ k * encoding.bits }}u)) & vec4u({{ 2 ** encoding.bits - 1 }}u)) - zero),
+# endfor
+    );
 }
 
 fn decode(at: u32, quad: u32, block: Block) -> mat4x4f {
@@ -33,6 +31,6 @@ fn decode(at: u32, quad: u32, block: Block) -> mat4x4f {
 # else
     let words = load_b(at + quad * p.b_width);
 # endif
-    let rows = centered(words, 0u, block.zero);
+    let rows = centered(words, block.zero);
     return mat4x4f({% for k in range(4) %}rows[{{ k }}] * block.scale, {% endfor %});
 }

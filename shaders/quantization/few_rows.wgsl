@@ -28,7 +28,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
 # endfor
 # for quad in range(run // 4)
   # set bit = 4 * quad * encoding.bits
-        let b{{ quad }} = centered(words{{ bit // 32 }}, {{ bit % 32 }}u, block.zero);
+        let b{{ quad }} = centered(words{{ bit // 32 }} >> vec4u({{ bit % 32 }}u), block.zero);
 # endfor
 # for m in range(tile.rows)
         let at{{ m }} = bitcast<u32>(bitcast<i32>(min({{ m }}u, p.m - 1u) * p.a_row) >> 2u) + run * {{ run // 4 }}u;
