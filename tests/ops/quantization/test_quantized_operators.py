@@ -331,6 +331,7 @@ def templates_of(proto, inputs, device, monkeypatch):
         ((2, 3), 48, 33, np.int8, -128),
         ((70,), 4096, 40, np.uint8, None),
         ((300,), 80, 256, np.int8, 3),
+        ((300,), 528, 256, np.uint8, 7),  # On hardware, through workgroup memory.
     ],
 )
 def test_packed_products_are_exact(device, monkeypatch, rows, k, n, dtype, zero):
