@@ -9,7 +9,7 @@ from wgpu_runtime.graph import Layer
 
 
 def skip_identities(graph: Graph) -> None:
-    """Bypass Identity and no-op Cast layers, and repeats of a layer that waits for the device.
+    """Bypass Identity and no-op Cast layers, and each repeat of a NonZero, which reads back.
 
     PyTorch writes a Cast for every `x.to(dtype)`, and a NonZero for every `x[mask]`.
     """

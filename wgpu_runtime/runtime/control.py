@@ -67,11 +67,12 @@ class _Body(Body):
         if outer.replayer and self._rounds % _ROUNDS_AHEAD == 0:
             outer.replayer.wait()
         scope = Scope(program, outer.replayer, {})
-        scope.put(zip((info.name for info in self.inputs), arguments, strict=True))
+        for info, value in zip(self.inputs, arguments, strict=True):
+            scope.put(info.name, value)
         for name in program.captures:
             # What its kernels read is uploaded once, for all rounds.
             find = outer.on_device if name in program.device_reads else outer.get
-            scope.put([(name, find(name))])
+            scope.put(name, find(name))
         if observers:
             notify("opened", dict(zip(self.inputs, arguments, strict=True)))
         self._run(scope)

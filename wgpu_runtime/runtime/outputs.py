@@ -44,12 +44,12 @@ def separate(scope: Scope, state: Collection[str], skipped: Collection[str]) -> 
             ):
                 value = scope.device.copy(value)
                 scope.device.named(name, value)
-                scope.put([(name, value)])
+                scope.put(name, value)
             taken.add(value.data)
         elif name in state and value.is_tensor:
             value = Value(np.array(value.host))
         else:
-            scope.put([(name, value)])  # If it is an input too, it is now shown as a copy.
+            scope.put(name, value)  # If it is an input too, it is now shown as a copy.
         if name in state:
             kept[name] = value
     return kept

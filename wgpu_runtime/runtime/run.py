@@ -70,13 +70,15 @@ class Run:
         if self.mode is not Mode.BY_HAND:
             check_together(self.prepared.model, scope.program.inputs, {**inputs, **carried})
         if self._is_whole:
-            scope.put((x, scope.value_of(inputs[x])) for x in scope.program.inputs if x in inputs)
+            for name in filter(inputs.__contains__, scope.program.inputs):
+                scope.put(name, scope.value_of(inputs[name]))
             if observers and scope.replayer:
                 for name, value in scope.values.items():
                     scope.replayer.named(name, value)
         if self.mode is Mode.READ_BACK:
             scope.inputs = {}  # Or it would keep the caller's tensors alive until the next run.
-        scope.put(carried.items())
+        for name, value in carried.items():
+            scope.put(name, value)
         if carried and scope.replayer:
             scope.replayer.hold(carried)
             if state.faults is not None:

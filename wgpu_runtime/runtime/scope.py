@@ -1,7 +1,7 @@
 """`Scope`: the names of one run of a program, their values, and the tensors shown for them."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -108,7 +108,7 @@ class Scope:
         if not value.on_host:
             value = value._replace(host=self.download(value))
             if name not in self.shown:
-                self.put([(name, value)])
+                self.put(name, value)
         return value
 
     def on_device(self, name: str, into: Allocation | None = None) -> Value:
@@ -117,7 +117,7 @@ class Scope:
             value = self.device.upload(value.host, into)
             self.device.named(name, value)
             if name not in self.shown:
-                self.put([(name, value)])
+                self.put(name, value)
         return value
 
     def download(self, value: Value) -> Any:
@@ -128,10 +128,9 @@ class Scope:
             return [self.download(item) for item in value.items]
         return self.device.download(value)
 
-    def put(self, named: Iterable[tuple[str, Value]]) -> None:
-        for name, value in named:
-            self.values[name] = value
-            self._holders[id(value.data)].add(name)
+    def put(self, name: str, value: Value) -> None:
+        self.values[name] = value
+        self._holders[id(value.data)].add(name)
 
     def has_other_name(self, memory: Allocation, name: str) -> bool:
         holders = self._holders[id(memory)]
@@ -142,7 +141,7 @@ class Scope:
         if name in self.shown:
             self.release(name, f"the binding of another tensor to {name!r}")
         if name:
-            self.put([(name, value)])
+            self.put(name, value)
 
     def release(self, name: str, reason: str) -> None:
         value, shown = self.values.pop(name, None), self.shown.pop(name, None)
@@ -183,7 +182,7 @@ class Scope:
             else:
                 array = self._array(name, value)
                 tensor = tensor_over(array, array.dtype, array.shape, name, owner)
-            self.put([(name, value)])
+            self.put(name, value)
             self.shown[name] = tensor, memory
         tensor, memory = self.shown[name]
         if memory is not None and memory.owner in (Owner.RUN, Owner.ARENA) and not memory.written:

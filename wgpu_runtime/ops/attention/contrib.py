@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -260,7 +261,7 @@ def group_query_attention(
     v_quant_type: str = "NONE",
     kv_cache_bit_width: int = 0,
 ) -> list[View]:
-    both = None
+    both = None  # The queries and keys, if they lie side by side: one dispatch rotates them.
     if k is None or v is None:
         packed = split_heads(ctx, q, num_heads + 2 * kv_num_heads)
         both = packed.sliced(1, 0, num_heads + kv_num_heads)
@@ -283,14 +284,12 @@ def group_query_attention(
         if cos is None or sin is None:
             raise InputError("do_rotary needs the tables of cosines and sines")
         positions, first = _token_positions(ctx, position_ids, last, queries, is_prompt)
-        is_one = both is not None and not (q_norm or k_norm)
-        turned = [
-            rotate(ctx, x, cos, sin, positions, interleaved=bool(rotary_interleaved), first=first)
-            for x in ([both] if both and is_one else [q, k])
-        ]
-        q, k = turned[0], turned[-1]
-        if is_one:
-            q, k = q.sliced(1, 0, num_heads), k.sliced(1, num_heads, kv_num_heads)
+        turn: dict[str, Any] = {"interleaved": bool(rotary_interleaved), "first": first}
+        if both and not (q_norm or k_norm):
+            both = rotate(ctx, both, cos, sin, positions, **turn)
+            q, k = both.sliced(1, 0, num_heads), both.sliced(1, num_heads, kv_num_heads)
+        else:
+            q, k = (rotate(ctx, x, cos, sin, positions, **turn) for x in (q, k))
     # A layer that shares another's cache has no new keys: its past already holds the prompt.
     starts_cache = is_prompt and k.shape[2] > 0
     present = [

@@ -132,6 +132,7 @@ def slice_of(
 
 
 def detached(ctx: Context, x: View) -> View:
+    """The view, or a copy if it would keep much more memory alive than it shows."""
     is_small = x.size < x.data.capacity * _SMALLEST_VIEW_SHARE and not x.data.readonly
     return copy(ctx, x) if is_small and x.data.nbytes > _TINY_BYTES else x
 
@@ -231,12 +232,7 @@ def pad(
     is_plain = given.dtype == x.dtype if given else repr(value) == "0.0"
     is_small = x.size and max(out.size, x.span_bytes // 4) <= _SMALL_ELEMENTS
     if mode == "constant" and is_plain and is_small and x.dtype.itemsize == 4:
-        order = out.memory_order()
-        inner, outer = as_bits(x).permuted(order), as_bits(out).permuted(order)
-        params: dict[str, Param] = {"count": out.size, "shape": outer.shape, "inner": inner.shape}
-        params |= {"before": tuple(before[axis] for axis in order), "x_strides": inner.strides}
-        reads = {"x": inner, **({"value": as_bits(given)} if given else {})}
-        ctx.dispatch("index/pad", ceil_div(out.size, THREADS), reads, {"y": outer}, params, flops=0)
+        _pad_in_one_dispatch(ctx, x, given, before, out)
         return out
     if mode == "constant" and given:
         copy_into(ctx, given.restrided((), ()), out)
@@ -253,6 +249,18 @@ def pad(
             backwards = inner.sliced(axis, shape[axis] - 1, shape[axis], -1)
             _extend(ctx, backwards, axis, shape[axis] - before[axis] - dim, dim, mode)
     return out
+
+
+def _pad_in_one_dispatch(
+    ctx: Context, x: View, value: View | None, before: Sequence[int], out: View
+) -> None:
+    """For small tensors: it moves single words, where a fill and a copy move vectors."""
+    order = out.memory_order()
+    inner, outer = as_bits(x).permuted(order), as_bits(out).permuted(order)
+    params: dict[str, Param] = {"count": out.size, "shape": outer.shape, "inner": inner.shape}
+    params |= {"before": tuple(before[axis] for axis in order), "x_strides": inner.strides}
+    reads = {"x": inner, **({"value": as_bits(value)} if value else {})}
+    ctx.dispatch("index/pad", ceil_div(out.size, THREADS), reads, {"y": outer}, params, flops=0)
 
 
 def _extend(ctx: Context, out: View, axis: int, start: int, dim: int, mode: str) -> None:

@@ -90,7 +90,8 @@ class Tiling:
     ) -> None:
         device = self._scope.device
         inner = Scope(tile.piece, device, {})
-        inner.put((name, self._part(x, read)) for name, x in tile.feeds.items())
+        for name, feed in tile.feeds.items():
+            inner.put(name, self._part(feed, read))
         if observers:
             notify("opened", inner.values)
         run_piece(inner)
