@@ -26,7 +26,7 @@ def literal(array: Array) -> Constant:
     """A constant keyed by its content, so that equal ones share an upload."""
     is_text = array.dtype.kind == "O"
     content = tuple(array.flat) if is_text else hashlib.sha256(as_bytes(array).data).digest()
-    return Constant((array.shape, array.dtype, content), array.shape, array.dtype, lambda: array)
+    return Constant.of(array, (array.shape, array.dtype, content))
 
 
 def add_nodes(

@@ -20,7 +20,6 @@ from wgpu_runtime.graph import (
     is_tensor_type,
     model_data,
     reads_of,
-    streamed_constants,
 )
 from wgpu_runtime.ops import CONTROLS, FUSED, Control, HostOperator
 
@@ -52,7 +51,7 @@ class Graph:
         self.outputs = tuple(outputs)
         #: For a subgraph, its output types, under the names that the file gives them.
         self.declared_outputs: tuple[TensorInfo, ...] = ()
-        self.constants = streamed_constants(data)
+        self.constants = data.constants()
         self.layers = [
             layer for layer in data.layers if (layer.domain, layer.op_type) != ("", "Constant")
         ]

@@ -8,6 +8,7 @@ import numpy as np
 from wgpu_runtime.compiler.step import Step, StepInput, Use
 from wgpu_runtime.dtypes import Array, stand_in
 from wgpu_runtime.errors import InputError, UnsupportedError
+from wgpu_runtime.graph import packed
 from wgpu_runtime.ops import Context, Packed, Part, TensorSpec, View
 
 if TYPE_CHECKING:
@@ -130,7 +131,7 @@ class _Inlined:
         array = constant.array() if constant else known[StepInput(name, Use.HOST)]
         if use is not Use.DEVICE:
             return array
-        view = self._ctx.upload(packing(array) if packing else np.asarray(array))
+        view = self._ctx.upload(packed(array, packing) if packing else np.asarray(array))
         if packing:
             view = Packed(view.data, view.dtype, view.shape, view.strides, 0, array.shape)
         known[argument] = view

@@ -106,7 +106,7 @@ def _narrow_weight(graph: Graph, name: str, narrow: dict[str, str]) -> str:
     if weight is None or weight.dtype != FLOAT32 or weight.size < _SMALLEST_WEIGHT:
         return name
     if name not in narrow and _fits_float16(weight.array()):
-        rounded = Constant.derive("float16", weight.shape, FLOAT16, _to_float16, (weight,))
+        rounded = Constant.derive("float16", weight.shape, FLOAT16, _to_float16, [weight], (0, 1))
         narrow[name] = graph.add_constant(f"{name}/float16", rounded)
     return narrow.get(name, name)
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from wgpu_runtime.compiler.graph import Placement
 from wgpu_runtime.errors import Error, InputError, OutOfMemoryError, UnsupportedError
-from wgpu_runtime.graph import Layer
-from wgpu_runtime.ops import Call, Control, Packing
+from wgpu_runtime.graph import Layer, Packing
+from wgpu_runtime.ops import Call, Control
 
 if TYPE_CHECKING:
     from wgpu_runtime.compiler.program import Program

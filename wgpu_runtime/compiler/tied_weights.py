@@ -3,12 +3,9 @@
 import dataclasses
 from types import MappingProxyType
 
-import numpy as np
-
 from wgpu_runtime.compiler.graph import Graph, UseDef
-from wgpu_runtime.dtypes import FLOATS, as_bytes
-from wgpu_runtime.graph import Constant, Layer, byte_pieces
-from wgpu_runtime.sizes import ceil_div
+from wgpu_runtime.dtypes import FLOATS
+from wgpu_runtime.graph import Constant, Layer, has_rows_of
 
 
 def tie_weights(graph: Graph) -> None:
@@ -41,12 +38,4 @@ def _has_columns(weight: Constant, transposed: bool, table: Constant) -> bool:
     """Whether the product's columns are the table's rows. Some exporters store them twice."""
     if (weight.dtype, weight.shape[:: 1 if transposed else -1]) != (table.dtype, table.shape):
         return False
-    if transposed and weight is table:
-        return True
-    columns = weight.array() if transposed else weight.array().T
-    row = table.nbytes // len(columns)
-    for start, piece in byte_pieces(table, None):
-        own = as_bytes(columns[start // row : ceil_div(start + piece.size, row)])
-        if not np.array_equal(own[start % row :][: piece.size], piece):
-            return False
-    return True
+    return (transposed and weight is table) or has_rows_of(weight, 0 if transposed else 1, table)

@@ -1,7 +1,7 @@
 """The ONNX graph: reading, checking and holding it."""
 
 from wgpu_runtime.graph.bodies import SUBGRAPH_ATTRIBUTES, body_input_types
-from wgpu_runtime.graph.constant import Constant
+from wgpu_runtime.graph.constant import Constant, Slicer
 from wgpu_runtime.graph.contrib_inference import LINALG
 from wgpu_runtime.graph.functions import function_body
 from wgpu_runtime.graph.inference import SMALL_ELEMENTS, infer_types
@@ -37,6 +37,14 @@ from wgpu_runtime.graph.nodes import (
     to_layers,
 )
 from wgpu_runtime.graph.source import HUB_PREFIX, ModelSource, Origin, download
-from wgpu_runtime.graph.streaming import byte_pieces, rows_of, streamed_constants
+from wgpu_runtime.graph.streaming import (
+    Packing,
+    concatenated,
+    has_rows_of,
+    packed,
+    pieces_of,
+    rows_of,
+    spans,
+)
 from wgpu_runtime.graph.weights import HostWeights, Weight, read_tensor, values_of
 from wgpu_runtime.graph.writing import CHANGES_OF_MEANING, embed_weights, raise_opset

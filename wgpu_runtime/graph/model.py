@@ -78,6 +78,7 @@ class ModelData:
                 shape,
                 dtype,
                 functools.partial(self.weights.array, name),
+                slicing=functools.partial(self.weights.slicer, name),
             )
             for name, (shape, dtype) in self.weights.specs.items()
         }

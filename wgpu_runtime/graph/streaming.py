@@ -1,57 +1,93 @@
-"""Streams a weight from its file to the device in chunks, without holding it all on the host."""
+"""Reads and rearranges weights piece by piece, so that the host never has a second whole copy."""
 
-from collections.abc import Iterator
-from typing import Any
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 import numpy as np
 
-from wgpu_runtime.dtypes import Array, as_bytes
-from wgpu_runtime.graph.constant import Constant
-from wgpu_runtime.graph.model import ModelData
-from wgpu_runtime.graph.weights import ReadBytes
+from wgpu_runtime.dtypes import Array, Shape
+from wgpu_runtime.graph.constant import Constant, Slicer
+from wgpu_runtime.sizes import ceil_div, round_up
 
 _PIECE_BYTES = 2 << 20
 
 
-class _Streamed(Constant):
-    def __init__(self, plain: Constant, read_bytes: ReadBytes) -> None:
-        super().__init__(plain.key, plain.shape, plain.dtype, plain._compute)
-        self.read_bytes = read_bytes
+class Packing(Protocol):
+    """A rearrangement of a weight, done once on the host. Equal ones do the same."""
+
+    def __hash__(self) -> int: ...
+
+    def shape(self, source: Shape) -> Shape: ...
+
+    def pieces(self, source: Constant) -> Iterator[Array]:
+        """The result's elements in order. All pieces but the last are whole 32-bit words."""
 
 
-def streamed_constants(model: ModelData) -> dict[str, Constant]:
-    """The model's weights as constants. `byte_pieces` can stream those that are external data."""
-    constants = model.constants()
-    for name, read_bytes in model.weights.byte_readers().items():
-        constants[name] = _Streamed(constants[name], read_bytes)
-    return constants
+def spans(constant: Constant, count: int, multiple: int = 4) -> Iterator[range]:
+    """Divides the `count` rows or columns of a constant into pieces of a few MiB."""
+    step = round_up(ceil_div(_PIECE_BYTES * count, constant.nbytes or 1) or 1, multiple)
+    return (range(start, min(start + step, count)) for start in range(0, count, step))
 
 
-def byte_pieces(constant: Constant, packing: Any) -> Iterator[tuple[int, Array]]:
-    """The bytes to upload, each piece with its offset, which is a multiple of 4.
+def pieces_of(constant: Constant, packing: Packing | None = None) -> Iterator[Array]:
+    if packing:
+        return packing.pieces(constant)
+    if not constant.shape:
+        return iter([constant.array()])
+    return map(constant.slicer(0), spans(constant, constant.shape[0]))
 
-    A packing with a method `pieces` gives its result in parts, so that it is never there whole.
-    """
-    if isinstance(constant, _Streamed) and packing is None and constant._value is None:
-        for start in range(0, constant.nbytes, _PIECE_BYTES):
-            yield start, constant.read_bytes(start, min(_PIECE_BYTES, constant.nbytes - start))
-    elif hasattr(packing, "pieces"):
-        start = 0
-        for piece in packing.pieces(constant.array(), _PIECE_BYTES):
-            yield start, as_bytes(piece)
-            start += piece.nbytes
-    else:
-        array = constant.array()
-        yield 0, as_bytes(packing(array) if packing else array)
+
+def packed(array: Array, packing: Packing) -> Array:
+    pieces = packing.pieces(Constant.of(array))
+    flat = np.concatenate([np.empty(0, array.dtype), *map(np.ravel, pieces)])
+    return flat.reshape(packing.shape(array.shape))
+
+
+def has_rows_of(constant: Constant, axis: int, other: Constant) -> bool:
+    """Whether its slices along `axis`, which is 0 or 1, have the elements of the other's rows."""
+    if (constant.shape[axis], constant.size) != (other.shape[0], other.size):
+        return False
+    own, others = constant.slicer(axis), other.slicer(0)
+    return all(
+        own(span).swapaxes(0, axis).tobytes() == others(span).tobytes()
+        for span in spans(other, other.shape[0])
+    )
 
 
 def rows_of(constant: Constant, indices: Array) -> Array:
-    """`array[indices]`. Of a weight in a file, only those rows are read."""
-    if not isinstance(constant, _Streamed):
-        return np.asarray(constant.array()[indices])
-    count, *row = constant.shape
-    rows, positions = np.unique(indices % count, return_inverse=True)
-    size, found = constant.nbytes // count, np.empty((rows.size, *row), constant.dtype)
-    for at, index in enumerate(rows.tolist()):
-        found[at] = constant.read_bytes(index * size, size).view(constant.dtype).reshape(row)
-    return np.asarray(found[positions.reshape(indices.shape)])
+    """`array[indices]`, for a vector of them. Of a weight in a file, only those rows are read."""
+    rows, positions = np.unique(indices % constant.shape[0], return_inverse=True)
+    read = constant.slicer(0)
+    found = np.empty((rows.size, *constant.shape[1:]), constant.dtype)
+    for at, row in enumerate(rows.tolist()):
+        found[at] = read(range(row, row + 1))[0]
+    return found[positions]
+
+
+def concatenated(parts: Sequence[Constant], axis: int) -> Constant:
+    lengths = [part.shape[axis] for part in parts]
+    starts = [0, *itertools.accumulate(lengths)]
+
+    def slicing(along: int) -> Slicer | None:
+        opened: dict[int, Slicer] = {}
+
+        def share(at: int, span: range) -> Array:
+            if at not in opened:
+                opened.clear()  # It may hold all of its part.
+                opened[at] = parts[at].slicer(axis)
+            return opened[at](span).copy("K")
+
+        def cut(span: range) -> Array:
+            shares = (
+                range(max(span.start - start, 0), min(span.stop - start, length))
+                for start, length in zip(starts, lengths, strict=False)
+            )
+            return np.concatenate([share(at, x) for at, x in enumerate(shares) if x], axis)
+
+        return cut if along == axis else None
+
+    shape = *parts[0].shape[:axis], starts[-1], *parts[0].shape[axis + 1 :]
+    return Constant.derive(
+        ("joined", axis), shape, parts[0].dtype, lambda *x: np.concatenate(x, axis), parts, slicing
+    )

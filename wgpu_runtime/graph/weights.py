@@ -1,9 +1,9 @@
 """Turns a model's tensors into read-only arrays. External data is read when it is needed."""
 
-import functools
 import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import TypeAlias
 
@@ -11,12 +11,14 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from wgpu_runtime.dtypes import COMPUTABLE, FLOAT64, Array, DType, Shape
+from wgpu_runtime.dtypes import Array, DType, Shape
 from wgpu_runtime.errors import ModelError, UnsupportedError
 from wgpu_runtime.files import reason
+from wgpu_runtime.graph.constant import Slicer, Slicing
 from wgpu_runtime.graph.data_file import DataFile
 from wgpu_runtime.graph.source import Origin
 from wgpu_runtime.limits import MAX_HOST_BYTES, check_rank
+from wgpu_runtime.sizes import round_up
 
 _ALWAYS_KEPT_BYTES = 4096
 #: Some exporters write a file for each weight, and a process may open only so many.
@@ -28,9 +30,6 @@ _PACKED_BITS = {
     **dict.fromkeys(("float6_e2m3fn", "float6_e3m2fn"), 6),
 }
 
-#: `read_bytes(offset, count)` reads a range of a weight's bytes.
-ReadBytes: TypeAlias = Callable[[int, int], Array]
-
 
 class StoredWeight:
     """A weight that is read on demand. The array is cached only while someone else holds it."""
@@ -40,13 +39,12 @@ class StoredWeight:
         shape: Shape,
         dtype: DType,
         read: Callable[[], Array],
-        read_bytes: ReadBytes | None = None,
+        slicing: Slicing,
     ) -> None:
         self.shape = shape
         self.dtype = dtype
         self.size = math.prod(shape)
-        #: None if the stored bytes differ from the array's, as for packed 4-bit types.
-        self.read_bytes = read_bytes
+        self.slicing = slicing
         self._read = read
         self._held: Callable[[], Array | None] = lambda: None
 
@@ -100,7 +98,7 @@ class HostWeights(Mapping[str, Array]):
     def unread(self) -> dict[str, StoredWeight]:
         """Every weight as a lazy handle, so that shapes and types can be used without a read."""
         return {
-            name: StoredWeight(shape, dtype, functools.partial(self.array, name))
+            name: StoredWeight(shape, dtype, partial(self.array, name), partial(self.slicer, name))
             for name, (shape, dtype) in self.specs.items()
         }
 
@@ -108,9 +106,9 @@ class HostWeights(Mapping[str, Array]):
         """These weights and some more, for a model that takes this one's place."""
         return HostWeights({**self._arrays, **arrays}, self._reread)
 
-    def byte_readers(self) -> dict[str, ReadBytes]:
-        stored = ((name, x) for name, x in self._arrays.items() if isinstance(x, StoredWeight))
-        return {name: x.read_bytes for name, x in stored if x.read_bytes}
+    def slicer(self, name: str, axis: int) -> Slicer | None:
+        weight = self._arrays.get(name)
+        return weight.slicing(axis) if isinstance(weight, StoredWeight) else None
 
     def release(self) -> None:
         """Drop the large arrays."""
@@ -216,19 +214,33 @@ def _open_external(tensor: onnx.TensorProto, dtype: DType, name: str, origin: Or
             "export it again."
         )
     shape, element = tuple(tensor.dims), tensor.data_type
-    is_plain = dtype in COMPUTABLE or dtype == FLOAT64
+    bits = _PACKED_BITS.get(dtype.name, 8 * dtype.itemsize)
+    row, odd_bits = divmod(math.prod(shape[1:]) * bits, 8)
 
-    def read_bytes(start: int, count: int) -> Array:
-        return file.read(offset + start, count, name)
-
-    def read() -> Array:
-        raw = read_bytes(0, length)
-        if is_plain:
-            return raw.view(dtype).reshape(shape)
-        inline = onnx.TensorProto(dims=shape, data_type=element, raw_data=raw.tobytes())
+    def decoded(raw: Array, dims: Shape) -> Array:
+        if bits >= 8:
+            return raw.view(dtype).reshape(dims)
+        inline = onnx.TensorProto(dims=dims, data_type=element, raw_data=raw.tobytes())
         return numpy_helper.to_array(inline)
 
-    stored = StoredWeight(shape, dtype, read, read_bytes if is_plain else None)
+    def rows(span: range) -> Array:
+        raw = file.read(offset + span.start * row, len(span) * row, name)
+        return decoded(raw, (len(span), *shape[1:]))
+
+    def columns(raw: Array, span: range) -> Array:
+        first = span.start // 8 * 8  # Eight elements are whole bytes.
+        count = min(round_up(span.stop, 8), shape[1]) - first
+        part = decoded(raw[:, first * bits // 8 :][:, : count * bits // 8], (len(raw), count))
+        return part[:, span.start - first : span.stop - first]
+
+    def slicing(axis: int) -> Slicer | None:
+        if axis and not odd_bits and len(shape) == 2 and bits < 8:
+            return partial(columns, file.read(offset, length, name).reshape(-1, row))
+        return None if axis or odd_bits else rows
+
+    stored = StoredWeight(
+        shape, dtype, lambda: decoded(file.read(offset, length, name), shape), slicing
+    )
     return stored if length > _ALWAYS_KEPT_BYTES else stored.array()
 
 

@@ -17,6 +17,7 @@ from wgpu_runtime.ops.cutting.demand import (
     slices,
     within,
 )
+from wgpu_runtime.ops.cutting.lookups import is_lookup, on_picked_rows
 from wgpu_runtime.ops.elementwise.casts import cast_formula
 from wgpu_runtime.ops.elementwise.epilogue import MAX_EPILOGUE_OPERANDS
 from wgpu_runtime.ops.elementwise.formula import (
@@ -44,7 +45,7 @@ from wgpu_runtime.ops.elementwise.operators import FUSIBLE
 from wgpu_runtime.ops.host.evaluator import HostOperator
 from wgpu_runtime.ops.index.addresses import out_of_range
 from wgpu_runtime.ops.index.movement import distinct_axes
-from wgpu_runtime.ops.linalg.gemm import PANEL, multiply_by_weights, panel_shape, to_panels
+from wgpu_runtime.ops.linalg.gemm import multiply_by_weights
 from wgpu_runtime.ops.norm.contrib import MICROSOFT
 from wgpu_runtime.ops.quantization.encoding import Encoding
 from wgpu_runtime.ops.quantization.linear import named_type
@@ -57,7 +58,6 @@ from wgpu_runtime.ops.registry import (
     FUSED,
     OPERATORS,
     Call,
-    Packing,
     as_custom,
     find_operator,
     operator,

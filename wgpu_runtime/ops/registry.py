@@ -5,13 +5,13 @@ import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import onnx
 
-from wgpu_runtime.dtypes import COMPUTABLE, FLOAT64, Array, DType, Shape
+from wgpu_runtime.dtypes import COMPUTABLE, FLOAT64, DType, Shape
 from wgpu_runtime.errors import UnsupportedError
-from wgpu_runtime.graph import Layer
+from wgpu_runtime.graph import Layer, Packing
 from wgpu_runtime.ops.view import View
 
 #: The domain of the layers that fusion makes.
@@ -20,16 +20,6 @@ FUSED = "wgpu_runtime"
 CUSTOM = "wgpu_runtime.custom"
 #: Before this, many operators had other broadcasting rules.
 OLDEST_OPSET = 7
-
-
-class Packing(Protocol):
-    """A rearrangement of a weight, done once on the host. Equal ones do the same."""
-
-    def __hash__(self) -> int: ...
-
-    def shape(self, source: Shape) -> Shape: ...
-
-    def __call__(self, source: Array) -> Array: ...
 
 
 #: Given a layer and its inputs' types (None if left out or unknown), why it cannot run, or None.

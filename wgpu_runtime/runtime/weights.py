@@ -4,9 +4,9 @@ import weakref
 from collections.abc import Collection, Hashable, Mapping
 
 from wgpu_runtime.compiler import Program, StepInput, Use
-from wgpu_runtime.dtypes import Array
+from wgpu_runtime.dtypes import Array, as_bytes
 from wgpu_runtime.gpu import LOCK, VECTOR_BYTES
-from wgpu_runtime.graph import Constant, byte_pieces
+from wgpu_runtime.graph import Constant, pieces_of
 from wgpu_runtime.limits import MAX_HOST_BYTES
 from wgpu_runtime.memory import Allocation, Pool, allocate, pool_of
 from wgpu_runtime.ops import TensorSpec, Value, dense_spec
@@ -108,8 +108,10 @@ class Weights:
         if data is None:
             pool.make_room(nbytes, label)
             data = allocate(pool_of(pool.device()), nbytes, label, purpose="weight", exact=True)
-            for start, piece in byte_pieces(constant, argument.packing):
+            start = 0
+            for piece in map(as_bytes, pieces_of(constant, argument.packing)):
                 pool.gpu.write(data.range.part(start, piece.size), piece)
+                start += piece.size
             _uploads[key] = data
         pool.charge(data.lease, 1)
         return data

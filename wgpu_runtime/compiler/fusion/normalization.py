@@ -41,7 +41,9 @@ def fold_batch_norm(graph: Graph) -> None:
         if not np.isfinite(gain.array()).all():
             continue  # Infinite filters would give NaN where the layers give infinity.
         weights = (
-            Constant.derive("scaled filters", filters.shape, FLOAT32, _scaled, (filters, gain)),
+            Constant.derive(
+                "scaled filters", filters.shape, FLOAT32, _scaled, (filters, gain), [0]
+            ),
             Constant.derive(
                 "shifted bias", channels, FLOAT32, _shifted, (gain, shift, mean, *bias)
             ),

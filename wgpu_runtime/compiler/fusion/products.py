@@ -12,9 +12,9 @@ from onnx import TensorProto
 
 from wgpu_runtime.compiler.graph import Graph, UseDef, other_input, sources_of
 from wgpu_runtime.compiler.placement import reads_only_shape
-from wgpu_runtime.dtypes import FLOAT32, FLOATS, INT32, INT64, Array, DType
-from wgpu_runtime.graph import Constant, Layer, operator_name
-from wgpu_runtime.ops import FUSED, FUSIBLE, PANEL
+from wgpu_runtime.dtypes import FLOAT32, FLOATS, INT32, INT64, DType
+from wgpu_runtime.graph import Constant, Layer, concatenated, operator_name
+from wgpu_runtime.ops import FUSED, FUSIBLE
 
 #: Merged weights stay well within one buffer of any device.
 _MAX_MERGED_BYTES = 64 << 20
@@ -138,7 +138,7 @@ def _projection(graph: Graph, use_def: UseDef, product: Layer) -> _Projection | 
         if weight and weight.shape[1] % 4 == 0:
             found = _Projection([product], weight, weight.shape[1])
     elif operator_name(product) in _PACKED and (packed := product.attributes.get("weight")):
-        if packed.shape[-1] % PANEL:
+        if packed.shape[-1] % 4:
             return None
         whole = _Projection([product], graph.constants[product.inputs[1]], packed.shape[-1])
         if use_def.is_gpu(product, "MatMulInteger"):
@@ -183,11 +183,7 @@ def _merged(graph: Graph, group: Sequence[_Projection]) -> list[Layer]:
     assert dtype is not None
 
     def joined(title: str, parts: Sequence[Constant], axis: int = 0) -> str:
-        shape = list(parts[0].shape)
-        shape[axis] = sum(part.shape[axis] for part in parts)
-        join = functools.partial(_concatenate, axis)
-        merged = Constant.derive(("joined", axis), tuple(shape), parts[0].dtype, join, parts)
-        return graph.add_constant(f"{first.name}/{title}", merged)
+        return graph.add_constant(f"{first.name}/{title}", concatenated(parts, axis))
 
     def then(op_type: str, title: str, *inputs: str, **attributes: Any) -> str:
         result = graph.new_value(f"{first.name}/{title}", dtype)
@@ -211,10 +207,6 @@ def _merged(graph: Graph, group: Sequence[_Projection]) -> list[Layer]:
         result = then("Add", "sums", result, joined("biases", biases))
     outputs = [each.layers[-1].outputs[0] for each in group]
     return [*layers, _layer(like, "Split", (result,), outputs, axis=-1, split=tuple(widths))]
-
-
-def _concatenate(axis: int, *parts: Array) -> Array:
-    return np.concatenate(parts, axis)
 
 
 def _by_column(scale: Constant, width: int) -> Constant:

@@ -18,7 +18,7 @@ from wgpu_runtime.compiler.quantization.weights import (
     pack_weight,
 )
 from wgpu_runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS, INT8, SMALL_INTEGERS, UINT8
-from wgpu_runtime.graph import Constant, Layer, operator_name
+from wgpu_runtime.graph import Constant, Layer, has_rows_of, operator_name
 from wgpu_runtime.ops import QuantizedWeight, is_depthwise
 
 _SMALL_ELEMENTS = 1 << 14
@@ -130,7 +130,7 @@ def _product(graph: Graph, use_def: UseDef, layer: Layer) -> Layer:
         # The depthwise kernel reads only floats, and its filters are small.
         return _with_plain(graph, layer, 1, weight, parts[0])
     else:
-        panels = pack_weight(weight, 0, groups)
+        panels = pack_weight(weight, 0)
     if not panels:
         return layer
     inputs = layer.inputs[0], graph.add_constant(parts[0].inputs[0], panels[1]), *layer.inputs[2:]
@@ -193,7 +193,7 @@ def _tied_embedding(graph: Graph, use_def: UseDef, layer: Layer) -> Layer | None
         form = codes.dtype, codes.shape, own.get("bits", 4), own.get("block_size", 128)
         if (
             form == (UINT8, (n, k * bits / 8), bits, weight.block)
-            and np.array_equal(codes.array().ravel(), stored.array().ravel())
+            and has_rows_of(codes, 0, stored)
             and (panels := pack_weight(weight, 0))
         ):
             inputs = graph.add_constant(table, panels[1]), indices
@@ -237,7 +237,7 @@ def _integer_product(graph: Graph, layer: Layer, at: int, zero_at: int) -> Layer
     codes, zeros = graph.constants.get(name), graph.constants.get(zero_name)
     if not codes or codes.dtype not in (INT8, UINT8) or (zero_name and not zeros):
         return None
-    shape, n_axis, groups = codes.shape, 1, 0
+    shape, n_axis = codes.shape, 1
     if "Conv" in layer.op_type:
         n_axis, groups = 0, layer.attributes.get("group", 1)
         if groups < 1 or len(shape) < 3 or shape[0] % groups or is_depthwise(shape, groups):
@@ -249,7 +249,7 @@ def _integer_product(graph: Graph, layer: Layer, at: int, zero_at: int) -> Layer
     weight = as_integers(codes, zeros, n_axis)
     # Packed dot products read 16 codes at a time, all of one tap.
     in_words = codes.shape[1 - n_axis] % 16 == 0
-    if not (panels := pack_weight(weight, n_axis, groups, wants_sums=in_words)):
+    if not (panels := pack_weight(weight, n_axis, wants_sums=in_words)):
         return None
     layer = _with_input(layer, at, graph.add_constant(name, panels[1]))
     attributes = {

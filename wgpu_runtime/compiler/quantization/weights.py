@@ -2,14 +2,15 @@
 
 import functools
 import math
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import numpy as np
 
 from wgpu_runtime.compiler.graph import Graph
 from wgpu_runtime.dtypes import FLOAT32, FLOATS, INT8, UINT8, UINT32, Array, DType, Shape
-from wgpu_runtime.graph import Constant, Layer
-from wgpu_runtime.ops import CODE_BITS, Encoding, code_range, named_type, panel_shape, to_panels
+from wgpu_runtime.graph import Constant, Layer, Slicer, pieces_of, spans
+from wgpu_runtime.ops import CODE_BITS, Encoding, code_range, named_type
 from wgpu_runtime.sizes import ceil_div
 
 
@@ -72,10 +73,8 @@ def from_n_bits(graph: Graph, layer: Layer) -> QuantizedConstant | None:
     def unpacked(source: Constant, stored: int, length: int) -> Constant | None:
         if source.dtype != UINT8 or source.size != n * ceil_div(stored * bits, 8):
             return None
-        compute = functools.partial(_unpack, (n, length), dtype)
-        return Constant.derive(
-            ("unpacked", n, length, dtype), (n, length), dtype, compute, [source]
-        )
+        compute = functools.partial(_unpack, source.size // n, length, dtype)
+        return _in_rows(("unpacked", length, dtype), (n, length), dtype, compute, source)
 
     middle = functools.partial(np.array, 1 << (bits - 1), dtype)
     zeros = (
@@ -84,16 +83,22 @@ def from_n_bits(graph: Graph, layer: Layer) -> QuantizedConstant | None:
     codes = unpacked(packed, blocks * block, k)
     if not codes or not zeros or scales.size != n * blocks or scales.dtype not in FLOATS:
         return None
-    grid = Constant.derive(
-        ("grid", n), (n, blocks), scales.dtype, lambda x: x.reshape(n, -1), [scales]
-    )
+    grid = _in_rows("grid", (n, blocks), scales.dtype, lambda x: x.reshape(-1, blocks), scales)
     return QuantizedConstant(codes, grid, zeros, 1, block, scales.dtype)
 
 
-def _unpack(shape: Shape, dtype: DType, packed: Array) -> Array:
-    bits, rows = CODE_BITS[dtype], packed.reshape(shape[0], -1)
+def _in_rows(
+    transform: Hashable, shape: Shape, dtype: DType, compute: Callable[..., Array], source: Constant
+) -> Constant:
+    """Each row is computed from its share of the source, which may be flat."""
+    axes = [0] if source.shape[:1] == shape[:1] else []
+    return Constant.derive((transform, shape), shape, dtype, compute, [source], axes)
+
+
+def _unpack(stored: int, length: int, dtype: DType, packed: Array) -> Array:
+    bits, rows = CODE_BITS[dtype], packed.reshape(-1, stored)
     codes = np.stack([(rows >> shift) & ((1 << bits) - 1) for shift in range(0, 8, bits)], -1)
-    return codes.reshape(shape[0], -1)[:, : shape[1]].view(dtype)
+    return codes.reshape(len(rows), -1)[:, :length].view(dtype)
 
 
 def as_integers(codes: Constant, zeros: Constant | None, n_axis: int) -> QuantizedConstant:
@@ -104,11 +109,10 @@ def as_integers(codes: Constant, zeros: Constant | None, n_axis: int) -> Quantiz
 
 def max_l1_norm(weight: QuantizedConstant) -> int:
     """The largest L1 norm among the columns of an integer operand, less its zero points."""
-    values = weight.codes.array().astype(np.int16)
-    if weight.zeros:
-        values -= _on_grid(weight.zeros.array(), weight.grid or ())
-    others = tuple(axis for axis in range(values.ndim) if axis != weight.axis)
-    return int(np.abs(values, out=values).sum(others, np.int64).max())
+    count = weight.codes.shape[weight.axis]
+    parts = map(_columns(weight, weight.axis), spans(weight.codes, count))
+    centered = (codes.astype(np.int16) - zeros for codes, _, zeros in parts)
+    return max(int(np.abs(values).sum(1, np.int64).max()) for values in centered)
 
 
 def dequantized(weight: QuantizedConstant) -> Constant:
@@ -128,11 +132,11 @@ def _on_grid(parameter: Array, grid: Shape) -> Array:
 
 
 def pack_weight(
-    weight: QuantizedConstant, n_axis: int, groups: int = 0, *, wants_sums: bool = False
+    weight: QuantizedConstant, n_axis: int, *, wants_sums: bool = False
 ) -> tuple[Encoding, Constant] | None:
-    """The weight's encoding and its packed panels, or None if no encoding can hold it.
+    """The weight's encoding, and a row of words for each position along `n_axis`.
 
-    The panels' columns run along `n_axis`. Pass `groups` for convolution filters.
+    None if no encoding can hold it.
     """
     shape, grid, dtype = weight.codes.shape, weight.grid, weight.codes.dtype
     bits = CODE_BITS.get(dtype, 32)
@@ -147,39 +151,45 @@ def pack_weight(
         if weight.axis != k_axis or not is_aligned:
             return None
     bits, lowest = max(bits, 4), code_range(dtype)[0]
-    zeros = weight.zeros.array().astype(np.int16) if weight.zeros else 0
-    has_zeros = bool(np.any(zeros - lowest != 1 << (bits - 1)))
+    zeros = pieces_of(weight.zeros) if weight.zeros else [np.zeros(())]
+    has_zeros = any(np.any(x.astype(np.int16) - lowest != 1 << (bits - 1)) for x in zeros)
     encoding = Encoding(bits, block, has_zeros, wants_sums and not has_zeros)
-    transform = "coded", encoding, grid, n_axis, groups
-    panels = (*[groups] * bool(groups), *panel_shape(encoding.words(k), n // (groups or 1)))
-    compute = functools.partial(_encode, *transform[1:])
-    return encoding, Constant.derive(transform, panels, UINT32, compute, weight.parts)
 
+    def rows() -> Slicer:
+        columns = _columns(weight, n_axis)
+        return lambda span: encoding.encode(*columns(span))
 
-def _encode(
-    encoding: Encoding,
-    grid: Shape,
-    n_axis: int,
-    groups: int,
-    codes: Array,
-    scales: Array,
-    zeros: Array | None = None,
-) -> Array:
-    count = codes.shape[n_axis]
-
-    def by_column(array: Array) -> Array:
-        rows = array.T if n_axis else np.moveaxis(array, 1, -1).reshape(len(array), -1)
-        return np.broadcast_to(rows, (count, rows.shape[1]))
-
-    zeros = np.zeros((), codes.dtype) if zeros is None else zeros
-    words = encoding.encode(
-        by_column(_unsigned(codes)),
-        by_column(_on_grid(scales, grid)),
-        by_column(_on_grid(_unsigned(zeros), grid)),
+    transform = "coded", encoding, grid, n_axis
+    return encoding, Constant.derive(
+        transform,
+        (n, encoding.words(k)),
+        UINT32,
+        lambda *_: rows()(range(n)),
+        weight.parts,
+        lambda axis: None if axis else rows(),
     )
-    return to_panels(
-        words.reshape(groups, -1, words.shape[1]).swapaxes(1, 2) if groups else words.T
-    )
+
+
+def _columns(weight: QuantizedConstant, n_axis: int) -> Callable[[range], list[Array]]:
+    """Gives the unsigned codes, scales and zero points of some columns, each in a row for each."""
+    grid, dtype = weight.grid or (), weight.codes.dtype
+
+    def on_grid(parameter: Constant) -> Slicer:
+        if parameter.shape == grid and grid[n_axis] > 1:
+            return parameter.slicer(n_axis)
+        shape = *grid[:n_axis], weight.codes.shape[n_axis], *grid[n_axis + 1 :]
+        array = np.broadcast_to(_on_grid(parameter.array(), grid), shape)
+        return Constant.of(array).slicer(n_axis)
+
+    zeros = weight.zeros or Constant.of(np.zeros((), dtype))
+    slicers = weight.codes.slicer(n_axis), on_grid(weight.scales), on_grid(zeros)
+
+    def columns(span: range) -> list[Array]:
+        codes, scales, zeros = (read(span) for read in slicers)
+        parts = _unsigned(codes), scales, _unsigned(zeros)
+        return [x.T if n_axis else np.moveaxis(x, 1, -1).reshape(len(x), -1) for x in parts]
+
+    return columns
 
 
 def _unsigned(codes: Array) -> Array:

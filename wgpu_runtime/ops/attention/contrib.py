@@ -9,7 +9,7 @@ import numpy as np
 from wgpu_runtime.dtypes import FLOAT32, INT32, Array, DType, Shape
 from wgpu_runtime.errors import InputError, UnsupportedError
 from wgpu_runtime.gpu import Param
-from wgpu_runtime.graph import Layer
+from wgpu_runtime.graph import Layer, Packing
 from wgpu_runtime.ops.attention.heads import (
     Band,
     Stage,
@@ -27,11 +27,11 @@ from wgpu_runtime.ops.elementwise.expression import Expression, compute
 from wgpu_runtime.ops.elementwise.formula import Scalar
 from wgpu_runtime.ops.elementwise.kernel import THREADS, copy_into, reshape
 from wgpu_runtime.ops.index.movement import split_into
-from wgpu_runtime.ops.linalg.gemm import MatrixPanels
 from wgpu_runtime.ops.linalg.matmul import product, source_shape
+from wgpu_runtime.ops.linalg.panels import MatrixPanels
 from wgpu_runtime.ops.norm.contrib import MICROSOFT
 from wgpu_runtime.ops.norm.rows import normalize
-from wgpu_runtime.ops.registry import Check, Packing, only, operator
+from wgpu_runtime.ops.registry import Check, only, operator
 from wgpu_runtime.ops.view import View
 from wgpu_runtime.sizes import ceil_div
 

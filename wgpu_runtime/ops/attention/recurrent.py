@@ -6,10 +6,10 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from wgpu_runtime.dtypes import FLOAT32, FLOATS, INT32, Array, DType, Shape
+from wgpu_runtime.dtypes import FLOAT32, FLOATS, INT32, DType, Shape
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.gpu import Param
-from wgpu_runtime.graph import Layer
+from wgpu_runtime.graph import Constant, Layer, Packing, Slicer
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.epilogue import Epilogue
 from wgpu_runtime.ops.elementwise.expression import (
@@ -22,10 +22,10 @@ from wgpu_runtime.ops.elementwise.expression import (
 )
 from wgpu_runtime.ops.elementwise.formula import CompiledFormula, Input, Scalar, compile_formula
 from wgpu_runtime.ops.elementwise.kernel import dense, fill, reshape
-from wgpu_runtime.ops.linalg.gemm import panel_shape, to_panels
 from wgpu_runtime.ops.linalg.matmul import product, source_shape
+from wgpu_runtime.ops.linalg.panels import Panels
 from wgpu_runtime.ops.reals import real_type
-from wgpu_runtime.ops.registry import Packing, operator
+from wgpu_runtime.ops.registry import operator
 from wgpu_runtime.ops.teams import choose_team
 from wgpu_runtime.ops.view import Packed, View
 from wgpu_runtime.sizes import ceil_div
@@ -67,14 +67,15 @@ _ACTIVATIONS = {
 
 
 @dataclass(frozen=True)
-class _InputPanels:
+class _InputPanels(Panels):
     """The input weights of all gates and directions as one matrix."""
 
-    def shape(self, source: Shape) -> Shape:
-        return panel_shape(source[2], source[0] * source[1])
+    def matrices(self, source: Shape) -> Shape:
+        return source[2], source[0] * source[1]
 
-    def __call__(self, source: Array) -> Array:
-        return to_panels(source.reshape(-1, source.shape[2]).T)
+    def columns(self, source: Constant) -> Slicer:
+        rows = source.array().reshape(-1, source.shape[2])
+        return lambda span: rows[span.start : span.stop]
 
 
 def _pack_weight(layer: Layer, constants: Mapping[int, Shape]) -> dict[int, Packing]:

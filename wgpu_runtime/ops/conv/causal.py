@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from wgpu_runtime.dtypes import FLOATS, Shape
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.graph import Layer
+from wgpu_runtime.graph import Layer, Packing
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.conv.convolution import TapsByChannel, conv, is_depthwise
 from wgpu_runtime.ops.elementwise.expression import as_epilogue
@@ -13,7 +13,7 @@ from wgpu_runtime.ops.elementwise.formula import IDENTITY, Input
 from wgpu_runtime.ops.elementwise.kernel import copy, copy_into, fill, reshape
 from wgpu_runtime.ops.linalg.matmul import source_shape
 from wgpu_runtime.ops.norm.contrib import MICROSOFT
-from wgpu_runtime.ops.registry import Packing, only, operator
+from wgpu_runtime.ops.registry import only, operator
 from wgpu_runtime.ops.view import View
 
 

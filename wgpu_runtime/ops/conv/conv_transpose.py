@@ -13,7 +13,7 @@ import numpy as np
 from wgpu_runtime.dtypes import COMPUTABLE, FLOATS, Array, Shape
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.gpu import MIB, Param
-from wgpu_runtime.graph import Layer
+from wgpu_runtime.graph import Constant, Layer, Packing, Slicer
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.conv.windows import (
     SlidingWindow,
@@ -25,10 +25,11 @@ from wgpu_runtime.ops.elementwise.epilogue import ADD_BIAS, Epilogue
 from wgpu_runtime.ops.elementwise.formula import IDENTITY, CompiledFormula, Formula
 from wgpu_runtime.ops.elementwise.kernel import THREADS, copy, lane_modes, reshape, vector_names
 from wgpu_runtime.ops.index.movement import integers
-from wgpu_runtime.ops.linalg.gemm import MatrixFormat, multiply_matrices, panel_shape, to_panels
+from wgpu_runtime.ops.linalg.gemm import MatrixFormat, multiply_matrices
 from wgpu_runtime.ops.linalg.matmul import source_shape
+from wgpu_runtime.ops.linalg.panels import Panels
 from wgpu_runtime.ops.reals import real_type
-from wgpu_runtime.ops.registry import Packing, operator
+from wgpu_runtime.ops.registry import operator
 from wgpu_runtime.ops.view import Packed, View, halves, pieces
 from wgpu_runtime.sizes import ceil_div
 
@@ -37,17 +38,23 @@ MOST_SCRATCH_BYTES = 64 * MIB
 
 
 @dataclass(frozen=True)
-class TapPanels:
+class TapPanels(Panels):
     """Packs filters as panels: for each group, [input channels, taps × output channels]."""
 
     groups: int
 
-    def shape(self, source: Shape) -> Shape:
-        return self.groups, *panel_shape(source[0] // self.groups, math.prod(source[1:]))
+    def matrices(self, source: Shape) -> Shape:
+        return self.groups, source[0] // self.groups, math.prod(source[1:])
 
-    def __call__(self, source: Array) -> Array:
-        rows = np.moveaxis(source, 1, -1)
-        return to_panels(rows.reshape(self.groups, len(source) // self.groups, -1))
+    def columns(self, source: Constant) -> Slicer:
+        groups, k, n = self.matrices(source.shape)
+        filters = source.array().reshape(groups, k, source.shape[1], -1)
+
+        def read(span: range) -> Array:
+            taps, channels = np.divmod(np.array(span) % n, source.shape[1])
+            return np.asarray(filters[span.start // n, :, channels, taps])
+
+        return read
 
 
 def _pack_filters(layer: Layer, constants: Mapping[int, Shape]) -> dict[int, Packing]:

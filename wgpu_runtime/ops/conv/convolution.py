@@ -4,15 +4,13 @@ Results are channels-last in memory, which is how the next convolution wants to 
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-
-import numpy as np
 
 from wgpu_runtime.dtypes import FLOAT64, FLOATS, Array, Shape
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.gpu import Param
-from wgpu_runtime.graph import Layer
+from wgpu_runtime.graph import Constant, Layer, Packing
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.conv import winograd
 from wgpu_runtime.ops.conv.windows import SlidingWindow, channels_last, make_window, window_pieces
@@ -31,30 +29,15 @@ from wgpu_runtime.ops.linalg.gemm import (
     MatrixFormat,
     multiply,
     multiply_matrices,
-    panel_shape,
-    to_panels,
 )
 from wgpu_runtime.ops.linalg.matmul import source_shape
-from wgpu_runtime.ops.registry import Packing, operator
+from wgpu_runtime.ops.linalg.panels import FilterPanels
+from wgpu_runtime.ops.registry import operator
 from wgpu_runtime.ops.view import Packed, View
 from wgpu_runtime.sizes import ceil_div
 
 #: The depthwise kernel is unrolled over its taps.
 _MAX_DEPTHWISE_TAPS = 49
-
-
-@dataclass(frozen=True)
-class FilterPanels:
-    """Packs filters as panels: for each group, [taps × input channels, output channels]."""
-
-    groups: int
-
-    def shape(self, source: Shape) -> Shape:
-        return self.groups, *panel_shape(math.prod(source[1:]), source[0] // self.groups)
-
-    def __call__(self, source: Array) -> Array:
-        rows = np.moveaxis(source, 1, -1).reshape(self.groups, len(source) // self.groups, -1)
-        return to_panels(rows.transpose(0, 2, 1))
 
 
 @dataclass(frozen=True)
@@ -64,8 +47,8 @@ class TapsByChannel:
     def shape(self, source: Shape) -> Shape:
         return math.prod(source[1:]), source[0]
 
-    def __call__(self, source: Array) -> Array:
-        return source.reshape(len(source), -1).T
+    def pieces(self, source: Constant) -> Iterator[Array]:
+        yield source.array().reshape(source.shape[0], -1).T
 
 
 def is_depthwise(filters: Shape, groups: int) -> bool:

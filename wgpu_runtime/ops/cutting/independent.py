@@ -13,7 +13,6 @@ from wgpu_runtime.ops.norm.contrib import MICROSOFT
 from wgpu_runtime.ops.quantization.quantized_weight import QuantizedWeight
 from wgpu_runtime.ops.registry import FUSED
 from wgpu_runtime.ops.view import View
-from wgpu_runtime.sizes import round_up
 
 
 @cut_rule(" ".join([*FUSIBLE, "Mean"]))
@@ -64,13 +63,10 @@ def _quantized(
     if x.ndim < 2 or more.get("transA"):
         return
     it.broadcast([0], but=[-1])
-    # Its columns lie in panels, each with its own scales.
-    axis, last, width = 0 if more.get("transB") else 1, len(it.shape) - 1, words.shape[-1]
-    if last in it.wanted and weight.shape[axis] == it.shape[last]:
-        first, end = it.wanted[last].start // width, round_up(it.wanted[last].stop, width)
-        it.made[last] = range(first * width, min(end, it.shape[last]))
-        it.reads[1][0] = range(first, end // width)
-        shape = (*weight.shape[:axis], len(it.made[last]), *weight.shape[axis + 1 :])
+    axis, last = 0 if more.get("transB") else 1, len(it.shape) - 1
+    it.link(last, (1, 0))
+    if part := it.reads[1].get(0):
+        shape = (*weight.shape[:axis], len(part), *weight.shape[axis + 1 :])
         it.attributes["weight"] = weight._replace(shape=shape)
     it.epilogue(2)
 

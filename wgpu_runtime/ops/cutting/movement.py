@@ -118,9 +118,3 @@ def _gather(it: Demand, x: View, indices: View, *, axis: int = 0, **_: Any) -> N
             it.link(at, (1, at - axis))
         else:
             it.link(at, (0, at if at < axis else at - len(it.shape)))
-
-
-@cut_rule("QuantizedGather", FUSED)
-def _quantized_gather(it: Demand, words: View, indices: View, **_: Any) -> None:
-    for axis in range(indices.ndim):
-        it.link(axis, (1, axis))

@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from wgpu_runtime.dtypes import STORABLE, DType, Shape
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.gpu import Param
-from wgpu_runtime.graph import Layer
+from wgpu_runtime.graph import Layer, Packing
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.kernel import THREADS, as_bits, reshape
 from wgpu_runtime.ops.index.addresses import Addresses, check_indices, in_one_binding, out_of_range
 from wgpu_runtime.ops.index.movement import detached
-from wgpu_runtime.ops.linalg.gemm import MatrixPanels
+from wgpu_runtime.ops.linalg.panels import MatrixPanels
 from wgpu_runtime.ops.quantization.encoding import Encoding
-from wgpu_runtime.ops.registry import Packing, operator
+from wgpu_runtime.ops.registry import operator
 from wgpu_runtime.ops.view import Packed, View, halves, normalize_axis, pieces, widest_axis
 from wgpu_runtime.sizes import ceil_div
 

@@ -1,13 +1,10 @@
 """The matrix product behind MatMul, Gemm and Conv."""
 
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from wgpu_runtime.dtypes import FLOAT32, FLOAT64, Array, Shape
+from wgpu_runtime.dtypes import FLOAT32, FLOAT64, Shape
 from wgpu_runtime.gpu import Param
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.formula import IDENTITY, CompiledFormula, Formula, compile_formula
@@ -18,54 +15,17 @@ from wgpu_runtime.ops.elementwise.kernel import (
     vector_names,
 )
 from wgpu_runtime.ops.linalg.exact_products import BEYOND_FLOAT32, multiply_exactly
+from wgpu_runtime.ops.linalg.panels import panel_shape
 from wgpu_runtime.ops.linalg.tiles import Tile, choose_tile
 from wgpu_runtime.ops.quantization.encoding import Encoding, LeftCodes, QuantizedPanels
 from wgpu_runtime.ops.reduce.kernel import widened
 from wgpu_runtime.ops.view import Packed, View, halves, widest_axis
 from wgpu_runtime.sizes import ceil_div, round_up
 
-#: The columns of a panel: 128 bytes a row, which eight neighbouring threads load together.
-PANEL = 32
 #: A thread adds a long sum in blocks of this many quads. In one pass, 60,000 like terms lose 5e-4.
 _BLOCK = 64
 #: The most quads of one pass. Models' layers with weights, where speed counts most, stay in one.
 _ONE_PASS, _ONE_PASS_OF_WEIGHTS = 128, 2048
-
-
-def panel_shape(k: int, n: int) -> Shape:
-    width = min(round_up(n, 4), PANEL)
-    return ceil_div(n, width), round_up(k, 4), width
-
-
-def to_panels(matrices: Array) -> Array:
-    """[..., K, N] as [..., panels, K, width], zero-padded, so that a panel is one linear read."""
-    *batch, k, n = matrices.shape
-    count, depth, width = panel_shape(k, n)
-    panels = np.zeros((*batch, count, depth, width), matrices.dtype)
-    for index in range(count):
-        columns = matrices[..., index * width : (index + 1) * width]
-        panels[..., index, :k, : columns.shape[-1]] = columns
-    return panels
-
-
-@dataclass(frozen=True)
-class MatrixPanels:
-    """Packs a constant matrix as panels."""
-
-    transposed: bool = False
-
-    def shape(self, source: Shape) -> Shape:
-        return panel_shape(*(source[::-1] if self.transposed else source))
-
-    def __call__(self, source: Array) -> Array:
-        return to_panels(source.T if self.transposed else source)
-
-    def pieces(self, source: Array, nbytes: int) -> Iterator[Array]:
-        """The result, about `nbytes` at a time. The last piece has a full panel's columns too."""
-        matrix = source.T if self.transposed else source
-        step = round_up(ceil_div(nbytes, len(matrix) * matrix.itemsize), PANEL)
-        for columns in np.split(matrix, range(step, matrix.shape[1] - PANEL, step), axis=1):
-            yield to_panels(columns)
 
 
 class LeftOperand(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from wgpu_runtime.dtypes import FLOAT32, FLOAT64, FLOATS, DType, Shape
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.graph import Layer
+from wgpu_runtime.graph import Layer, Packing
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.casts import cast_formula
 from wgpu_runtime.ops.elementwise.epilogue import ADD_BIAS, Epilogue
@@ -18,9 +18,10 @@ from wgpu_runtime.ops.elementwise.formula import (
 )
 from wgpu_runtime.ops.elementwise.kernel import copy, evaluate
 from wgpu_runtime.ops.linalg.exact_products import BEYOND_FLOAT32, WIDE_INTEGERS
-from wgpu_runtime.ops.linalg.gemm import MatrixFormat, MatrixPanels, multiply_matrices
+from wgpu_runtime.ops.linalg.gemm import MatrixFormat, multiply_matrices
+from wgpu_runtime.ops.linalg.panels import MatrixPanels
 from wgpu_runtime.ops.reals import NO_FLOAT64, require_float64
-from wgpu_runtime.ops.registry import Packing, operator
+from wgpu_runtime.ops.registry import operator
 from wgpu_runtime.ops.view import Packed, View, broadcast_shapes, coalesce
 
 

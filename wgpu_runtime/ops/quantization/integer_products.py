@@ -32,7 +32,7 @@ from wgpu_runtime.ops.linalg.matmul import matmul
 from wgpu_runtime.ops.norm.contrib import MICROSOFT
 from wgpu_runtime.ops.quantization.encoding import LeftCodes
 from wgpu_runtime.ops.quantization.linear import along, dynamic_quantize_linear, single_op
-from wgpu_runtime.ops.quantization.quantized_weight import QuantizedWeight
+from wgpu_runtime.ops.quantization.quantized_weight import QuantizedWeight, pack_codes
 from wgpu_runtime.ops.registry import operator
 from wgpu_runtime.ops.view import View, dense_strides
 
@@ -195,7 +195,7 @@ def _rescaling(
     return after.then(single_op("ToCode", y_scale, y_zero, to=y_zero.dtype), [_by_column(y_zero)])
 
 
-@operator("MatMulInteger", types=_TYPES)
+@operator("MatMulInteger", types=_TYPES, pack=pack_codes(1))
 def matmul_integer(
     ctx: Context,
     a: View,
@@ -209,7 +209,7 @@ def matmul_integer(
     return _product(ctx, a, a_zero, b, b_zero, weight, Epilogue(epilogue, extras))
 
 
-@operator("QLinearMatMul", types=_TYPES | SMALL_FLOATS)
+@operator("QLinearMatMul", types=_TYPES | SMALL_FLOATS, pack=pack_codes(3))
 def qlinear_matmul(
     ctx: Context,
     a: View,
@@ -233,7 +233,7 @@ def qlinear_matmul(
     return _product(ctx, a, a_zero, b, b_zero, weight, after)
 
 
-@operator("QGemm", domain=MICROSOFT, types=_TYPES)
+@operator("QGemm", domain=MICROSOFT, types=_TYPES, pack=pack_codes(3))
 def qgemm(
     ctx: Context,
     a: View,
@@ -259,7 +259,7 @@ def qgemm(
     return _product(ctx, a, a_zero, b, b_zero, weight, after)
 
 
-@operator("MatMulIntegerToFloat", domain=MICROSOFT, types=_TYPES)
+@operator("MatMulIntegerToFloat", domain=MICROSOFT, types=_TYPES, pack=pack_codes(1))
 def matmul_integer_to_float(
     ctx: Context,
     a: View,
@@ -279,7 +279,7 @@ def matmul_integer_to_float(
     return _product(ctx, a, a_zero, b, b_zero, weight, after)
 
 
-@operator("DynamicQuantizeMatMul", domain=MICROSOFT, types=_TYPES)
+@operator("DynamicQuantizeMatMul", domain=MICROSOFT, types=_TYPES, pack=pack_codes(1))
 def dynamic_quantize_matmul(
     ctx: Context,
     a: View,
@@ -294,7 +294,7 @@ def dynamic_quantize_matmul(
     return matmul_integer_to_float(ctx, codes, b, scale, b_scale, zero, b_zero, bias, weight=weight)
 
 
-@operator("ConvInteger", types=_TYPES)
+@operator("ConvInteger", types=_TYPES, pack=pack_codes(1))
 def conv_integer(
     ctx: Context,
     x: View,
@@ -309,7 +309,7 @@ def conv_integer(
     return _convolution(ctx, x, x_zero, w, w_zero, weight, Epilogue(epilogue, extras), attributes)
 
 
-@operator("QLinearConv", types=_TYPES)
+@operator("QLinearConv", types=_TYPES, pack=pack_codes(3))
 def qlinear_conv(
     ctx: Context,
     x: View,

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from wgpu_runtime.errors import OutOfMemoryError, UnsupportedError
 from wgpu_runtime.gpu import VECTOR_BYTES, Target
-from wgpu_runtime.ops import Box
+from wgpu_runtime.ops import Box, shape_of
 from wgpu_runtime.runtime.fitting.dataflow import MAX_TILES, Dataflow
 from wgpu_runtime.runtime.fitting.pieces import PieceBuilder, Residence, Tile
 from wgpu_runtime.runtime.fitting.schedule import Stretch
@@ -141,7 +141,9 @@ class Cutter:
             for at, argument in operation.operands.items():
                 name, nbytes = argument.name, flow.nbytes(argument.name, demand.reads[at])
                 if self._builder.is_streamed(argument, demand.reads[at]):
-                    nbytes = flow.nbytes(operation.outputs[0], demand.made) if looks_up else nbytes
+                    if looks_up and at != 1:
+                        picked = math.prod(shape_of(demand.reads[1], operation.inputs[1].shape))
+                        nbytes = nbytes // max(operation.inputs[at].shape[0], 1) * picked
                     lives.append((nbytes, span.start, position))
                     transferred += nbytes
                 elif name not in flow.constants and flow.maker.get(name, -1) not in span:
@@ -149,7 +151,7 @@ class Cutter:
                 work += (
                     prices.byte_moved
                     * nbytes
-                    * bool(operation.dispatches and not flow.is_table(operation))
+                    * bool(operation.dispatches and not flow.tables(operation))
                 )
         staging = 0
         for name, nbytes in [*imported.items(), *[(x, flow.nbytes(x, boxes[x])) for x in wanted]]:

@@ -17,6 +17,7 @@ from wgpu_runtime.ops import (
     Value,
     dense_spec,
     hull,
+    is_lookup,
 )
 from wgpu_runtime.runtime.planner import Bindings, Planner
 from wgpu_runtime.runtime.record import Signature, host_inputs
@@ -133,15 +134,14 @@ class Dataflow:
         made = (name for at in span for name in self.operations[at].outputs)
         return [name for name in made if self.last_reader.get(name, -1) >= span.stop]
 
-    def is_table(self, operation: Operation) -> bool:
-        """Whether it looks rows up in a weight, so that it needs few of them."""
-        layer = operation.step.layer
-        is_gather = (layer.domain, layer.op_type, layer.attributes.get("axis", 0)) == (
-            "",
-            "Gather",
-            0,
-        )
-        return is_gather and layer.inputs[0] in self.constants
+    def tables(self, operation: Operation) -> dict[int, StepInput]:
+        """The weights of which it needs only the rows that its second input names, if any."""
+        tables = {at: x for at, x in operation.operands.items() if at != 1}
+        if not is_lookup(operation.step.layer):
+            return {}
+        are_weights = all(x.name in self.constants for x in tables.values())
+        counts = {operation.inputs[at].shape[:1] for at in tables}
+        return tables if are_weights and len(counts) == 1 else {}
 
     def demands(
         self, span: range, wanted: Mapping[str, Box]

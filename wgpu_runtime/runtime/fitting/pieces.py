@@ -1,5 +1,6 @@
 """Builds the small programs that each compute one part of what a stretch of layers gives."""
 
+import math
 import re
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, replace
@@ -8,19 +9,20 @@ from typing import Any, NamedTuple
 from wgpu_runtime.compiler import Program, Segment, Step, StepInput, Use
 from wgpu_runtime.dtypes import Shape, stand_in
 from wgpu_runtime.gpu import Target
+from wgpu_runtime.graph import Packing
 from wgpu_runtime.ops import (
     Box,
     Call,
     Context,
     Demand,
     Packed,
-    Packing,
     TensorSpec,
     Value,
     View,
     copy,
     cropped,
     dense_spec,
+    on_picked_rows,
     shape_of,
     within,
 )
@@ -93,8 +95,7 @@ class PieceBuilder:
     def looks_up(self, operation: Operation, span: range) -> bool:
         """Whether only the rows that it names are uploaded. Their numbers must be known by then."""
         return (
-            self._flow.is_table(operation)
-            and self.is_streamed(operation.operands[0], {})
+            any(self.is_streamed(x, {}) for x in self._flow.tables(operation).values())
             and self._flow.maker.get(operation.operands[1].name, -1) not in span
         )
 
@@ -107,8 +108,8 @@ class PieceBuilder:
         def operand(at: int, argument: StepInput, read: Box) -> tuple[StepInput, _Crop]:
             name, _, packing = argument
             if self.is_streamed(argument, read):
-                source = shape_of(read, flow.specs[name].shape) if packing else None
                 feed = Feed(name, read, packing)
+                source = self._shape(feed) if packing else None
                 return _fed(feeds, f"{name} (streamed)", feed), _Crop(at, {}, (), source)
             if name in flow.constants:
                 return argument, _Crop(at, read)
@@ -121,10 +122,7 @@ class PieceBuilder:
         for position, demand in demands.items():
             operation, reads = flow.operations[position], demand.reads
             if self.looks_up(operation, span):
-                table, indices = operation.step.layer.inputs
-                rows = Feed(table, reads[0], rows=Feed(indices, reads[1]))
-                operands = [(_fed(feeds, f"{table} (rows)", rows), _Crop(0, {}))]
-                demand.run(_as_given)
+                operands = self._picked(operation, demand, feeds)
             else:
                 operands = [operand(at, x, reads[at]) for at, x in operation.operands.items()]
             call = self._call(operation, demand, [crop for _, crop in operands], wanted)
@@ -140,12 +138,29 @@ class PieceBuilder:
         results = {names[name]: (name, boxes[name], box) for name, box in wanted.items()}
         return Tile(self._pieces[key], feeds, results)
 
+    def _picked(
+        self, operation: Operation, demand: Demand, feeds: dict[str, Feed]
+    ) -> list[tuple[StepInput, "_Crop"]]:
+        """Has a lookup run on the rows that the host picks from its tables."""
+        layer, operands = operation.step.layer, []
+        indices = Feed(layer.inputs[1], demand.reads[1])
+        is_plain = layer.op_type == "Gather"  # Its rows are its result, so they are not packed.
+        for at, (name, _, packing) in self._flow.tables(operation).items():
+            feed = Feed(name, demand.reads[at], None if is_plain else packing, indices)
+            crop = _Crop(at, {}, (), self._shape(feed) if feed.packing else None)
+            operands.append((_fed(feeds, f"{name} (rows)", feed), crop))
+        shape, kind = self._shape(indices), (layer.domain, layer.op_type)
+        demand.run(on_picked_rows, kind=kind, shape=shape, **layer.attributes)
+        return operands
+
+    def _shape(self, feed: Feed) -> Shape:
+        """Before any packing."""
+        shape = shape_of(feed.box, self._flow.specs[feed.name].shape)
+        return (math.prod(self._shape(feed.rows)), *shape[1:]) if feed.rows else shape
+
     def _described(self, feed: Feed) -> Value:
-        specs = self._flow.specs
-        dtype, shape = specs[feed.name].dtype, shape_of(feed.box, specs[feed.name].shape)
-        if feed.rows:
-            shape = *shape_of(feed.rows.box, specs[feed.rows.name].shape), *shape[1:]
-        elif feed.packing:
+        dtype, shape = self._flow.specs[feed.name].dtype, self._shape(feed)
+        if feed.packing:
             shape = feed.packing.shape(shape)
         elif order := self._flow.orders.get(feed.name):
             shape = tuple(shape[axis] for axis in order)
@@ -220,10 +235,6 @@ class _OnParts:
             if leaving and not results[at].permuted(leaving).is_whole:
                 results[at] = copy(ctx, results[at], leaving)
         return results
-
-
-def _as_given(ctx: Context, x: Any, *_: Any) -> Any:
-    return x
 
 
 def _segment(drafts: list[Any], imports: tuple[str, ...], exports: tuple[str, ...]) -> Segment:

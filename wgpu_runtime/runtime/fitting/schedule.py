@@ -57,9 +57,8 @@ class Schedule(NamedTuple):
             )
         feeds = [x for each in self.stretches for x in each.tiles[0].feeds.values()]
         notes += dict.fromkeys(
-            f"The host picks the rows of the table {x.name!r} that a run reads."
-            for x in feeds
-            if x.rows
+            f"The host picks the rows of the table {name!r} that a run reads."
+            for name in [x.name.rstrip("'") for x in feeds if x.rows]
         )
         waiting = {x.name for x in feeds if x.name in flow.maker} - self.residence.tensors
         if waiting:

@@ -30,10 +30,10 @@ class Scheduler:
         self._staying, self._leaving = frozenset(staying), frozenset(leaving)
         ranked = {
             weight_key(x, flow.constants[x.name]): (
-                flow.is_table(operation) and at == 0,
+                at in flow.tables(operation),
                 weight_bytes(x, flow.constants[x.name]),
             )
-            for operation in sorted(flow.operations, key=flow.is_table, reverse=True)
+            for operation in sorted(flow.operations, key=lambda x: not flow.tables(x))
             for at, x in operation.operands.items()
             if x.name in flow.constants
         }
@@ -124,7 +124,7 @@ class _Partition:
 
     def _divided(self, span: range) -> tuple[list[range], float]:
         cost = self._cost(span)
-        is_table = any(map(self._flow.is_table, self._flow.operations[span.start + 1 : span.stop]))
+        is_table = any(map(self._flow.tables, self._flow.operations[span.start + 1 : span.stop]))
         is_cheap = cost <= _CHEAP * next(self._cutter(span).path()).cost
         if len(span) == 1 or (is_cheap and not (is_table and self._streams(span))):
             return [span], cost
@@ -133,9 +133,7 @@ class _Partition:
 
     def _streams(self, span: range) -> bool:
         flow = self._flow
-        tables = (
-            x.operands[0] for x in flow.operations[span.start : span.stop] if flow.is_table(x)
-        )
+        tables = (x for at in span for x in flow.tables(flow.operations[at]).values())
         return any(
             weight_key(x, flow.constants[x.name]) not in self.residence.weights for x in tables
         )

@@ -9,7 +9,7 @@ from wgpu_runtime.compiler import Segment, Step
 from wgpu_runtime.dtypes import Array
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.gpu import notify, observers
-from wgpu_runtime.graph import Constant, rows_of
+from wgpu_runtime.graph import Constant, Slicer, packed, rows_of
 from wgpu_runtime.ops import COPY_INTO, Box, Value, cropped, out_of_range, slices, within
 from wgpu_runtime.runtime.fitting.pieces import Feed, Tile
 from wgpu_runtime.runtime.fitting.schedule import Schedule, Stretch
@@ -17,6 +17,8 @@ from wgpu_runtime.runtime.prepared import Prepared
 from wgpu_runtime.runtime.scope import Scope
 
 _IN_PIECES = "the cutting of its layers, which makes it only piece by piece"
+
+_Slicers = Callable[[Constant, int], Slicer]
 
 
 class Tiling:
@@ -69,8 +71,7 @@ class Tiling:
                 order = self._order(name)
                 array = np.empty([spec.shape[axis] for axis in order], spec.dtype)
                 wholes[name] = Value(array.transpose(np.argsort(order)))
-        # A weight is read once for all tiles, and only if a part of it is not at hand.
-        read = functools.cache(Constant.array)
+        read = functools.cache(Constant.slicer)  # A weight that comes whole serves all tiles.
         for tile in stretch.tiles:
             self._run_tile(tile, wholes, read, run_piece)
         for name, value in wholes.items():
@@ -85,7 +86,7 @@ class Tiling:
         self,
         tile: Tile,
         wholes: dict[str, Value],
-        read: Callable[[Constant], Array],
+        read: _Slicers,
         run_piece: Callable[[Scope], None],
     ) -> None:
         device = self._scope.device
@@ -107,7 +108,7 @@ class Tiling:
     def _order(self, name: str) -> Sequence[int]:
         return self._flow.orders.get(name) or range(len(self._flow.specs[name].shape))
 
-    def _part(self, feed: Feed, read: Callable[[Constant], Array]) -> Value:
+    def _part(self, feed: Feed, read: _Slicers) -> Value:
         if feed.name in self._flow.constants:
             return Value(self._streamed(feed, read))
         scope, value, order = self._scope, self._tensor(feed.name), self._order(feed.name)
@@ -125,23 +126,30 @@ class Tiling:
             )
         return value
 
-    def _streamed(self, feed: Feed, read: Callable[[Constant], Array]) -> Array:
+    def _streamed(self, feed: Feed, read: _Slicers) -> Array:
         constant, kept = self._flow.constants[feed.name], self._prepared.weights.on_host
         rank, key = len(constant.shape), (constant.key, feed.packing, *feed.box.items())
         if feed.rows is None:
             if kept is not None and key in kept:
                 return kept[key]
-            part = read(constant)[slices(feed.box, rank)]
-            part = np.asarray(feed.packing(part) if feed.packing else part, order="C")
+            if rank:
+                axis, span = next(iter(feed.box.items()), (0, range(constant.shape[0])))
+                rest = {at: x for at, x in feed.box.items() if at != axis}
+                part = read(constant, axis)(span)[slices(rest, rank)]
+            else:
+                part = constant.array()
+            part = packed(part, feed.packing) if feed.packing else np.asarray(part, order="C")
             return part if kept is None else kept.setdefault(key, part)
         indices = self._scope.download(self._tensor(feed.rows.name))
         indices, count = indices[slices(feed.rows.box, indices.ndim)], constant.shape[0]
         if ((indices < -count) | (indices >= count)).any():
             raise InputError(f"In the lookup in the table {feed.name!r}, {out_of_range(count)}")
         if kept is None:
-            return rows_of(constant, indices)[(..., *slices(feed.box, rank)[1:-1])]
-        table = self._streamed(Feed(feed.name, {}), read)
-        return np.asarray(table[slices(feed.box, rank)][indices])
+            rows = rows_of(constant, indices.ravel())
+        else:
+            rows = self._streamed(Feed(feed.name, {}), read)[indices.ravel()]
+        rows = rows[slices(feed.box, rank)]
+        return packed(rows, feed.packing) if feed.packing else rows
 
 
 def _cropped(value: Value, box: Box) -> Value:
