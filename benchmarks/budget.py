@@ -13,6 +13,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx
 from catalogue import MODELS, sentence
@@ -115,19 +116,40 @@ def _growth_while_loading(path: Path) -> tuple[int, int]:
     ) << 10, worker.stats.weight_bytes
 
 
+def _matrix(net: Network, x: str, side: int) -> str:
+    return net.node("MatMul", x, np.ones((side, side), np.float32))
+
+
+def _filters(net: Network, x: str, side: int) -> str:
+    wide = net.node("Conv", x, np.ones((side, 3, 1, 1), np.float32))
+    deep = net.node("Conv", wide, np.ones((side // 4, side, 2, 2), np.float32))
+    return net.node("Conv", deep, np.ones((3, side // 4, 1, 1), np.float32))
+
+
+def _codes(net: Network, x: str, side: int) -> str:
+    codes, scales = np.ones((side, side), ml_dtypes.int4), np.ones((side // 32, side), np.float32)
+    weight = net.node("DequantizeLinear", codes, scales, axis=0, block_size=32)
+    return net.node("MatMul", x, weight)
+
+
 def loading_rows() -> Iterator[Sequence[str]]:
     """1 GiB of weights. On a software adapter the device's buffers are host memory too."""
-    for count, side in ((16, 4096), (4, 8192)):
+    for kind, add, side, mib in (
+        ("Matrices", _matrix, 4096, 64),
+        ("Matrices", _matrix, 8192, 256),
+        ("Filters", _filters, 8192, 256),
+        ("int4 matrices, with their scales", _codes, 16384, 160),
+    ):
         net, x = Network(), "picture"
-        for _ in range(count):
-            x = net.node("MatMul", x, np.ones((side, side), np.float32))
+        for _ in range(1024 // mib):
+            x = add(net, x, side)
         with tempfile.TemporaryDirectory() as folder:
             onnx.save(net.model(x), path := Path(folder, "large.onnx"), save_as_external_data=True)
             del net
             with multiprocessing.get_context("forkserver").Pool(1) as pool:
                 growth, weights = pool.apply(_growth_while_loading, [path])
         on_device = weights * ("(CPU)" in wr.default_device().summary)
-        yield figure(4 * side**2 / MIB), figure((growth - on_device) / MIB)
+        yield kind, str(mib), figure((growth - on_device) / MIB)
 
 
 def main() -> None:
@@ -142,7 +164,7 @@ def main() -> None:
     if "limits" in names:
         beyond_limits()
     if "loading" in names:
-        print_table(("Largest weight, MiB", "Host memory beside the device's"), loading_rows())
+        print_table(("", "Largest weight, MiB", "Host memory beside the device's"), loading_rows())
 
 
 if __name__ == "__main__":

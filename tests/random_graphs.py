@@ -1,7 +1,8 @@
 """Seeded graphs of the operators that can be cut, with some between them that cannot."""
 
 import numpy as np
-from graphs import build, ints, node
+from graphs import build, declare, ints, node
+from onnx import TensorProto, helper
 
 SCALES = [1, 1, 2, 0.5, 1.5, 3]
 
@@ -209,3 +210,45 @@ class RandomGraph:
 
     def add_layer_without_a_rule(self, x, *shape):
         return self.emit("Trilu", x)
+
+
+class InterruptedGraph(RandomGraph):
+    """With layers that no plan can hold, and that divide it into segments."""
+
+    def __init__(self, seed):
+        super().__init__(seed, layers=0)
+        self._has_one_output, last = False, "x"
+        makers = [getattr(self, name) for name in dir(self) if name.startswith("add_")]
+        breaks = self.loop, self.scan, self.sequence, self.host_layer
+        for options in [makers, breaks, makers, makers + [*breaks] * 4, makers]:
+            last = self.pick(*options)(last, *self.shapes[last]) or last
+
+    def body(self, inputs, outputs, *nodes):
+        ends = [[declare(*each) for each in side.items()] for side in (inputs, outputs)]
+        return helper.make_graph(nodes, "body", *ends)
+
+    def loop(self, x, n, c, h, w):
+        picture, flag, at = (np.float32, (n, c, h, w)), np.True_, len(self.nodes)
+        body = self.body(
+            {f"i{at}": np.int64(0), f"go{at}": flag, f"s{at}": picture},
+            {f"on{at}": flag, f"e{at}": picture},
+            node("Identity", f"go{at}", f"on{at}"),
+            node("MatMul", f"s{at} {self.weight(w, w, terms=w)}", f"p{at}"),
+            node(self.pick("Add", "Max"), f"p{at} {x}", f"e{at}"),
+        )
+        start = self.pick(x, self.weight(n, c, h, w))
+        return self.emit("Loop", np.int64(3), "_", start, shape=(n, c, h, w), body=body)
+
+    def scan(self, x, n, c, h, w):
+        row, at = (np.float32, (n, h, w)), len(self.nodes)
+        work = node(self.pick("Tanh", "Trilu"), f"r{at}", f"e{at}")
+        axes = {"scan_input_axes": [1], "scan_output_axes": [1], "num_scan_inputs": 1}
+        return self.emit("Scan", x, body=self.body({f"r{at}": row}, {f"e{at}": row}, work), **axes)
+
+    def sequence(self, x, n, c, h, w):
+        pair = self.between("SequenceConstruct", x, self.between("Neg", x))
+        return self.emit("ConcatFromSequence", pair, shape=(n, 2 * c, h, w), axis=1)
+
+    def host_layer(self, x, *shape):
+        text = self.between("Cast", self.between("Abs", x), to=TensorProto.STRING)
+        return self.emit("Add", x, self.between("Cast", text, to=TensorProto.FLOAT))

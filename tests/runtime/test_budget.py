@@ -9,7 +9,7 @@ import onnx
 import pytest
 from conftest import open_device
 from graphs import assert_same, build, declare, ints, node, noise, oracle
-from random_graphs import RandomGraph
+from random_graphs import InterruptedGraph, RandomGraph
 from samples import mlp, mlp_output, mlp_proto
 from typer.testing import CliRunner
 
@@ -54,6 +54,39 @@ def test_random_graphs_fit_or_state_a_true_minimum(software_device, seed):
         assert software_device.stats.dispatches == dispatches
         run = run_under(least, model, graph.inputs, software_device, 2, **options)
     assert_all_same(run[0], expected)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("EXAMPLES", "25")) // 2))
+@pytest.mark.filterwarnings("ignore:These layers run on the host")
+def test_so_do_random_graphs_with_control_flow_and_host_layers(software_device, seed):
+    graph = InterruptedGraph(seed)
+    model, stats = wr.load(graph.model()), lambda: software_device.stats.dispatches
+    expected, whole = run_under(None, model, graph.inputs, software_device)
+
+    def results(budget):
+        with wr.Worker(model, device=software_device, budget_bytes=budget) as worker:
+            for _ in range(2):
+                arrays = worker.execute(graph.inputs) if seed % 3 == 2 else worker.run(graph.inputs)
+            assert worker.storage.allocator.stats.peak_bytes <= budget
+            if seed % 3 < 2:
+                return arrays
+            tensors = {name: worker.take_output(name) for name in expected}
+        return {name: x.numpy() for name, x in tensors.items()}
+
+    before = stats()
+    with pytest.raises(wr.OutOfMemoryError, match=r"smaller inputs\.$") as refusal:
+        results(64)
+    least = stated_minimum(refusal.value)
+    with pytest.raises(wr.OutOfMemoryError, match=f"at least {least:,} bytes"):
+        results(max(int(least * 0.99) - 1024, 0))
+    assert stats() == before
+    for budget in (least, int(graph.random.uniform(least, max(whole, least)))):
+        assert_all_same(results(budget), expected)
+    if seed % 3 < 2:
+        with pytest.raises(wr.OutOfMemoryError, match="at least") as refusal:
+            wr.plan(model, budget_bytes=64)
+        planned = wr.plan(model, budget_bytes=(least := stated_minimum(refusal.value)))
+        assert planned.peak_bytes + planned.weight_bytes <= least
 
 
 X = noise(1000, 32)
@@ -213,6 +246,41 @@ def test_layers_around_a_readback_and_inside_a_loop_are_cut(software_device):
     model, inputs = wr.load(build(nodes, {"start": X}, "end found", constants)), {"start": X}
     expected, _ = run_under(None, model, inputs, software_device)
     assert_all_same(run_under(200_000, model, inputs, software_device, 2)[0], expected)
+
+
+def around_a_sequence(last="Neg"):
+    """Its neediest layer, which cannot be cut, comes late, and `a` has to outlive it."""
+    nodes = [node("Tanh", "x", "a"), node("SequenceConstruct", "a x", "pair")]
+    nodes += [node("ConcatFromSequence", "pair", "b", axis=0), node("Trilu", "b", "c", name="late")]
+    nodes += [node("SplitToSequence", "c half", "two"), node("SequenceAt", "two zero", "d")]
+    nodes += [node("Add", "d a", "y"), node(last, "y", "z")]
+    constants = {"half": np.int64(len(X)), "zero": np.int64(0)}
+    return build(nodes, {"x": X}, "y z", constants)
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+@pytest.mark.parametrize("state", [None, {"x": "y"}])
+def test_tensors_wait_on_the_host_between_segments(software_device, on_device, state):
+    model, x = wr.load(proto := around_a_sequence()), X
+    inputs = {"x": wr.tensor(X, software_device) if on_device else X}
+    with pytest.raises(wr.OutOfMemoryError, match="set by the layer 'late'") as refusal:
+        run_under(1000, model, inputs, software_device, state=state)
+    least = stated_minimum(refusal.value)
+    with wr.Worker(model, device=software_device, budget_bytes=least, state=state) as worker:
+        for _ in range(3):
+            before, (y, z) = software_device.stats.dispatches, oracle(proto, {"x": x})
+            assert_same(worker.run(inputs)["z"], z)
+            inputs, x = ({}, y) if state else (inputs, x)
+        # Only the first run finds out by failing that it has to spill.
+        assert software_device.stats.dispatches - before == worker.stats.dispatches
+        assert worker.storage.allocator.stats.peak_bytes <= least
+        assert "wait on the host" in worker.trace({"x": X}).notes[0]
+
+
+def test_the_minimum_says_so_if_data_decides_later_shapes(software_device):
+    model = wr.load(around_a_sequence("NonZero"))
+    with pytest.raises(wr.OutOfMemoryError, match=r"'late'.*may need more"):
+        run_under(1000, model, {"x": X}, software_device)
 
 
 def test_a_tensor_beyond_the_devices_limits_is_cut():

@@ -80,6 +80,8 @@ class Program:
         self.layers = tuple(graph.layers)
         self.steps = _make_steps(graph, on_gpu)
         self.segments = tuple(_segment(steps, graph) for steps in _cut(self.steps, graph))
+        #: Whether values pass from one plan or directly run layer to another.
+        self.has_parts = len(self.segments) > 1 or any(step.control for step in self.steps)
         self.step_of = {x.layer: (x, segment) for segment in self.segments for x in segment.steps}
         _share_calls(self.segments, graph)
         read = {name for layer in self.layers for name in reads_of(layer)}.union(self.outputs)

@@ -15,11 +15,6 @@ from wgpu_runtime.errors import Error, OutOfMemoryError, UnsupportedError
 from wgpu_runtime.gpu import Target
 from wgpu_runtime.graph import (
     Model,
-    guess_shape,
-    infer_types,
-    info_from_array,
-    model_data,
-    reads_of,
 )
 from wgpu_runtime.memory import size_class
 from wgpu_runtime.ops import Body, Call, Runner, TensorSpec, Value, dense_spec
@@ -29,17 +24,21 @@ from wgpu_runtime.profiling.timeline import Timeline
 from wgpu_runtime.profiling.trace import Trace
 from wgpu_runtime.profiling.weights import weight_rows
 from wgpu_runtime.runtime import (
+    SPILLING_NOTE,
     Bindings,
     BoundPlan,
+    DependsOnDataError,
     Ends,
     Plan,
     Planner,
     Schedule,
+    Search,
     Signature,
     Weights,
     aliases_of,
+    as_spilled,
     beside_arena,
-    find_schedule,
+    infer_results,
     record,
 )
 
@@ -47,15 +46,6 @@ from wgpu_runtime.runtime import (
 _MOST_STAGES = 20_000
 #: The buffer of a life that is in the pool, until `trace` gives it one.
 _POOLED = -1
-
-
-class DependsOnDataError(UnsupportedError):
-    @classmethod
-    def at(cls, name: str) -> "DependsOnDataError":
-        return cls(
-            f"The shapes from {name!r} on depend on the inputs' values, so they cannot be planned "
-            "ahead. Run the model and read worker.stats."
-        )
 
 
 class DryRun:
@@ -72,16 +62,19 @@ class DryRun:
         target: Target,
         conditions: dict[str, bool] | None,
         budget: float = math.inf,
+        spills: bool = False,
     ) -> None:
         self.model, self.program, self.target, self.conditions = model, program, target, conditions
         self.values: dict[str, Value] = {}
         self.timeline, self.notes = Timeline(), dict[str, None]()
-        self.timeline.nodes = nodes_of(model)
+        self.timeline.nodes, self._spills = nodes_of(model), spills
+        if spills:
+            self.notes[SPILLING_NOTE] = None
         self._weights, self._lives = Weights(), list[Life]()
         self._arena: list[int] = []
-        self._budget, self._schedules = budget, list[Schedule]()
-        #: The most that one segment or stretch takes, beside weights.
-        self._peak = 0
+        self._budget, self._is_fitted = budget, spills
+        #: The bytes of activations and of weights, in the segment or stretch that takes most.
+        self._peak = 0, 0
         self._planners: dict[Hashable, Planner] = {}
         #: The host arrays whose elements are made up, by id.
         self._unknown: dict[int, Array] = {}
@@ -143,8 +136,11 @@ class DryRun:
                 raise DependsOnDataError.at(name)
             imports[name] = value._replace(host=np.full(value.shape, self.assume(name)))
         is_last = segment is self.program.segments[-1]
-        bindings = Bindings.of(imports, frozenset() if is_last else None)
         ends = Ends(program.output_set if program is self.program else frozenset())
+        if self._spills:
+            ends = Ends(spilled=frozenset(segment.exports))
+            imports = {name: as_spilled(x) for name, x in imports.items()}
+        bindings = Bindings.of(imports, frozenset() if is_last and not self._spills else None)
         taken = sum(life.nbytes for life in {x.data for x in imports.values() if x.data})
         plain: int | Error
         try:
@@ -155,19 +151,20 @@ class DryRun:
             weights = sum(BoundPlan(program, segment, plan, 0).weights.values())
             plain = weights + sum(plan.buffer_sizes) + beside_arena(plan, ends)
             if taken + plain <= self._budget:
-                self._peak = max(self._peak, taken + sum(plan.buffer_sizes))
+                self._peak = max(self._peak, (taken + sum(plan.buffer_sizes), weights), key=sum)
                 return values.update(self._follow_plan(plan, segment, imports))
         except (OutOfMemoryError, UnsupportedError) as error:
             if self.conditions is None:
                 raise
             plain = error
-        fitted = program, segment, imports, ends, self.target, self._budget, taken, plain
-        schedule = find_schedule(*fitted)
-        self._peak = max(self._peak, taken + schedule.need - sum(schedule.weights.values()))
+        search = Search(program, segment, imports, ends, self.target, plain)
+        schedule = search.schedule(self._budget, taken, is_last)
+        weights = sum(schedule.weights.values())
+        self._peak = max(self._peak, (taken + schedule.need - weights, weights), key=sum)
         self._follow_schedule(schedule, values)
 
     def _follow_schedule(self, schedule: Schedule, values: dict[str, Value]) -> None:
-        self._schedules.append(schedule)
+        self._is_fitted = True
         self.notes.update(dict.fromkeys(schedule.notes()))
         flow = schedule.flow
         values.update(flow.static)
@@ -254,35 +251,14 @@ class DryRun:
             except Step.ERRORS as error:
                 raise step.explain(error, ()) from error.__cause__
         if results is None:
-            results = self._inferred(program, segment, values)
+            arrays = infer_results(self.model, program, segment, values)
+            results = {name: self._made_up(array) for name, array in arrays.items()}
         values.update(results)
         self.hold([*results.values(), *(values[x] for x in segment.imports if x in values)])
         for name, value in results.items():
             self.timeline[-1].gives(name)
             if name and value.data is not None:
                 value.data.name(name, value.dtype, value.shape, self.now)
-
-    def _inferred(
-        self, program: Program, segment: Segment, values: Mapping[str, Value]
-    ) -> dict[str, Value]:
-        """The shapes that a layer gives, from ONNX's inference."""
-        layer, given = segment.steps[0].layer, {x: values.get(x) for x in segment.imports}
-        inputs = []
-        for name, value in given.items():
-            if value is None or not value.is_tensor:
-                raise DependsOnDataError.at(name)
-            inputs.append(info_from_array(name, stand_in(value.shape, value.dtype)))
-        read = program.constants.keys() & reads_of(layer)
-        constants = {name: program.constants[name].array() for name in read}
-        types = infer_types(inputs, [layer], constants, model_data(self.model).opsets)
-        results = {}
-        for name in segment.exports:
-            info = types.get(name)
-            shape = info and guess_shape(info, -1)
-            if info is None or info.dtype is None or not isinstance(shape, tuple) or -1 in shape:
-                raise DependsOnDataError.at(name)
-            results[name] = self._made_up(stand_in(shape, info.dtype))
-        return results
 
     def trace(self) -> Trace:
         for life in self._lives:
@@ -296,9 +272,8 @@ class DryRun:
         tensors = tensor_rows(layers, self._lives, {at: at for at in range(len(sizes))})
         weight_bytes, title = sum(weight.nbytes for weight in weights), title_of(self.model)
         peak = sum(sizes)
-        if self._schedules:  # Buffers and weights then make way for each other.
-            weight_bytes = max(sum(schedule.weights.values()) for schedule in self._schedules)
-            peak = self._peak
+        if self._is_fitted:  # Buffers and weights then make way for each other.
+            peak, weight_bytes = self._peak
         trace = Trace(layers, tensors, sizes, weight_bytes, peak_bytes=peak, title=title)
         trace.weights, trace.notes = tuple(weights), tuple(self.notes)
         trace._details["kind"] = "plan"

@@ -12,7 +12,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import FrameType
 from typing import NamedTuple, Self
 
@@ -27,7 +27,6 @@ from wgpu_runtime.profiling.lifetimes import Alias, Life, tensor_rows
 from wgpu_runtime.profiling.modules import nodes_of
 from wgpu_runtime.profiling.timeline import Stage, Timeline
 from wgpu_runtime.profiling.trace import Trace
-from wgpu_runtime.runtime import Schedule
 
 #: Calls into these files run models.
 _RUNTIME = tuple(
@@ -95,9 +94,9 @@ class Journal:
             self._program, self._is_starting = program, True
             self.timeline.nodes = nodes_of(model)
 
-    def scheduled(self, schedule: Schedule) -> None:
+    def fitted(self, notes: Iterable[str]) -> None:
         if self._is_ours:
-            self._notes.update(dict.fromkeys(schedule.notes()))
+            self._notes.update(dict.fromkeys(notes))
 
     def entered(self, step: Step) -> None:
         if self._is_ours:

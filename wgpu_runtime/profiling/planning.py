@@ -8,13 +8,14 @@ from typing import Any
 
 from wgpu_runtime.compiler import Options, Program, compile_program
 from wgpu_runtime.dtypes import Array, stand_in
-from wgpu_runtime.errors import Error
+from wgpu_runtime.errors import Error, OutOfMemoryError
 from wgpu_runtime.gpu import LARGEST_BINDING, Target, is_baseline
 from wgpu_runtime.graph import Model, check_model, settled
 from wgpu_runtime.memory import as_count
-from wgpu_runtime.profiling.dry_run import DependsOnDataError, DryRun
+from wgpu_runtime.ops import Value, dense_spec
+from wgpu_runtime.profiling.dry_run import DryRun
 from wgpu_runtime.profiling.trace import Trace
-from wgpu_runtime.runtime import check_precision, stand_ins
+from wgpu_runtime.runtime import DependsOnDataError, Foresight, check_precision, stand_ins
 
 _LARGEST = Target(2 * LARGEST_BINDING, LARGEST_BINDING)
 
@@ -40,12 +41,21 @@ def plan(
     program = _compiled(model, target, precision)
     arrays = stand_ins(model, program.inputs, {} if shapes is None else shapes)
 
-    def attempt(conditions: dict[str, bool]) -> Trace | Error:
+    outlook = None
+    if budget < math.inf and program.has_parts:
+        inputs = {name: Value(None, dense_spec(x.dtype, x.shape)) for name, x in arrays.items()}
+        outlook = Foresight(model, target).outlook(program, inputs, (), budget)
+        if outlook.need:
+            raise outlook.need.error(budget, 0, outlook.is_final)
+
+    def attempt(conditions: dict[str, bool], spills: bool = False) -> Trace | Error:
         try:
-            (run := DryRun(model, program, target, conditions, budget)).run(arrays)
+            (run := DryRun(model, program, target, conditions, budget, spills)).run(arrays)
+            outcome: Trace | Error = (trace := run.trace())
+            fits = trace.peak_bytes + trace.weight_bytes <= budget
         except Error as error:
-            return error
-        return run.trace()
+            outcome, fits = error, not isinstance(error, OutOfMemoryError)
+        return outcome if fits or spills or not outlook else attempt(conditions, spills=True)
 
     def size(outcome: Trace | Error) -> int:
         return outcome.peak_bytes if isinstance(outcome, Trace) else -1

@@ -1,8 +1,15 @@
 """Runs programs: `Worker`, `ModelStorage`, record and replay."""
 
-from wgpu_runtime.runtime.fitting.fitter import Ends, beside_arena, find_schedule
+from wgpu_runtime.runtime.fitting.foresight import (
+    SPILLING_NOTE,
+    DependsOnDataError,
+    Foresight,
+    as_spilled,
+    infer_results,
+)
 from wgpu_runtime.runtime.fitting.pieces import whole_name
 from wgpu_runtime.runtime.fitting.schedule import Schedule
+from wgpu_runtime.runtime.fitting.search import Ends, Search, beside_arena
 from wgpu_runtime.runtime.inputs import (
     DimensionConflictError,
     check_input,

@@ -29,9 +29,9 @@ def run_control(
 
 def _handed_on(scope: Scope, weights: Weights, name: str) -> Value:
     """A large constant is handed on from the device, and a small one from the host."""
-    if name in scope.program.weights:
+    if name in scope.program.weights and not scope.device.spills:
         return weights.value(StepInput(name, Use.DEVICE), scope.program.constants[name], pin=True)
-    value = scope.get(name)
+    value = scope.spilled(scope.get(name))
     return Value(value.host.copy()) if name in scope.shown and not value.spec else value
 
 
@@ -47,7 +47,8 @@ class _Runner(Runner):
         return self._scope.download(value)
 
     def place(self, value: Value) -> Value:
-        is_needed = value.spec is None and self._scope.replayer and value.dtype in STORABLE
+        device = self._scope.replayer
+        is_needed = value.spec is None and device and not device.spills and value.dtype in STORABLE
         return self._scope.device.upload(value.host) if is_needed else value
 
 
@@ -71,7 +72,8 @@ class _Body(Body):
             scope.put(info.name, value)
         for name in program.captures:
             # What its kernels read is uploaded once, for all rounds.
-            find = outer.on_device if name in program.device_reads else outer.get
+            is_uploaded = name in program.device_reads and not outer.device.spills
+            find = outer.on_device if is_uploaded else outer.get
             scope.put(name, find(name))
         if observers:
             notify("opened", dict(zip(self.inputs, arguments, strict=True)))

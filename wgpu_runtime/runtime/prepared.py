@@ -3,10 +3,11 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from cachetools import LRUCache
 
 from wgpu_runtime.callers import warn
 from wgpu_runtime.compiler import Options, Program, compile_program, summarize
@@ -26,6 +27,7 @@ from wgpu_runtime.memory import (
 )
 from wgpu_runtime.ops import Value
 from wgpu_runtime.runtime.fitting.fitter import Fitter
+from wgpu_runtime.runtime.fitting.foresight import Foresight
 from wgpu_runtime.runtime.inputs import check_input, declared_input, fits, known_output, stand_ins
 from wgpu_runtime.runtime.plan_cache import PlanCache
 from wgpu_runtime.runtime.planner import Bindings
@@ -58,6 +60,9 @@ class Prepared:
         self.fitter = (
             Fitter(self.pool, self.weights, self.plans) if self.pool and self.plans else None
         )
+        self.foresight = Foresight(model, self.pool.gpu.target) if self.pool else None
+        #: The runs that had to spill, by `Foresight.key` and room.
+        self.spilling = LRUCache[Hashable, bool](64)
         float64 = self.pool is not None and self.pool.gpu.target.float64
         self.options = Options(
             bool(self.pool), bool(host_fallback), bool(optimize), precision, float64

@@ -45,6 +45,7 @@ from wgpu_runtime.runtime.record import (
     record,
     spec_of_upload,
 )
+from wgpu_runtime.sizes import round_up
 
 #: The recordings of single layers. Each counts as a few KiB, and the tables that it uploads.
 #: Reading a FIFO cache changes nothing, so that needs no lock.
@@ -100,6 +101,8 @@ class Replayer:
     dispatches = 0
     #: Set while pieces run, so that they do not each count as a run.
     fixed_count: Range | None = None
+    #: Whether tensors wait on the host between segments, to fit a budget.
+    spills = False
 
     def __init__(self, pool: Pool, title: str = "", counter: RunCounter | None = None) -> None:
         self.pool, self.gpu = pool, pool.gpu
@@ -216,6 +219,23 @@ class Replayer:
         value = self.whole(value)
         (raw,) = self.start_reading([value]).wait()
         return raw.view(value.dtype).reshape(value.shape)
+
+    def download_in_chunks(self, value: Value) -> Array:
+        """Like `download`, with no more staging than the budget has room for."""
+        value, pool = self.whole(value), self.pool
+        self.start_reading([]).wait()
+        array = np.empty(value.shape, value.dtype)
+        raw, data = as_bytes(array), value.data
+        with LOCK:
+            pool.reap()
+            room = (pool.budget_bytes or 0) - pool.total_bytes + pool.cached_bytes
+        pool.is_tight, step = True, max(room // VECTOR_BYTES, 1) * VECTOR_BYTES
+        for start in range(0, raw.size, step):
+            part = raw[start : start + step]
+            where = data.words().part(start, round_up(part.size, 4))
+            chunk = Allocation(data.device, data.lease, where, part.size, data.owner)
+            (part[:],) = Readback(pool, [(chunk, part.size)]).wait()
+        return array
 
     def start_reading(self, values: Sequence[Value]) -> Readback:
         """For values that are whole."""

@@ -7,15 +7,17 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from wgpu_runtime.compiler import Program, Segment
+from wgpu_runtime.dtypes import STORABLE
 from wgpu_runtime.errors import Error, OutOfMemoryError, UnsupportedError
-from wgpu_runtime.gpu import observers
+from wgpu_runtime.gpu import notify, observers
 from wgpu_runtime.memory import Allocation, Owner, Tensor, TensorAllocator, allocation_of, is_owned
 from wgpu_runtime.ops import Value
 from wgpu_runtime.runtime.cursor import Cursor
 from wgpu_runtime.runtime.fitting.cuts import padded
-from wgpu_runtime.runtime.fitting.fitter import Ends
+from wgpu_runtime.runtime.fitting.foresight import SPILLING_NOTE
 from wgpu_runtime.runtime.fitting.pieces import Piece
 from wgpu_runtime.runtime.fitting.schedule import Schedule
+from wgpu_runtime.runtime.fitting.search import Ends
 from wgpu_runtime.runtime.fitting.tiling import Tiling
 from wgpu_runtime.runtime.inputs import check_together
 from wgpu_runtime.runtime.outputs import Targets, separate
@@ -37,23 +39,31 @@ class Mode(enum.Enum):
     BY_HAND = enum.auto()
 
 
-class Run:
-    """If `is_tight`, state gets no room to grow in."""
+class Thrift(enum.IntEnum):
+    """A run that does not fit is tried again with the next of these."""
 
+    NONE = enum.auto()
+    #: It starts with no arena, and its state gets no room to grow in.
+    TIGHT = enum.auto()
+    #: All that lies between its segments waits on the host too.
+    SPILLING = enum.auto()
+
+
+class Run:
     def __init__(
         self,
         prepared: Prepared,
         program: Program,
         inputs: dict[str, Any],
         mode: Mode,
-        is_tight: bool = False,
+        thrift: Thrift = Thrift.NONE,
     ) -> None:
         self.prepared, self.mode = prepared, mode
         replayer = Replayer(prepared.pool, "an input", prepared.counter) if prepared.pool else None
         self.scope = Scope(program, replayer, inputs)
         #: The tensors of `set_output`, once the outputs are in them.
         self.written: dict[str, Tensor] = {}
-        self._inputs, self._is_tight = inputs, is_tight
+        self._inputs, self._thrift = inputs, thrift
         self._is_whole = mode in (Mode.READ_BACK, Mode.ON_DEVICE)
         self._targets: Targets | None = None
         self._cursor: Cursor | Tiling | None = None
@@ -87,6 +97,42 @@ class Run:
         self._targets = Targets(scope, targets, inputs) if targets else None
         if self.mode is Mode.READ_BACK:
             self._inputs = dict.fromkeys(inputs)
+        if self._is_whole and self.may_spill:
+            self._look_ahead()
+
+    @property
+    def may_spill(self) -> bool:
+        pool = self.prepared.pool
+        return self.scope.program.has_parts and pool is not None and pool.budget_bytes is not None
+
+    def _look_ahead(self) -> None:
+        """Refuse a run that cannot fit, and spill if an earlier one like it had to."""
+        prepared, scope = self.prepared, self.scope
+        fitter, foresight, budget = (
+            prepared.fitter,
+            prepared.foresight,
+            scope.device.pool.budget_bytes,
+        )
+        assert fitter is not None and foresight is not None and budget is not None
+        prepared.weights.unpin()
+        taken = fitter.taken(scope.device.word_bytes)
+        key = foresight.key(scope.program, scope.values), self.mode, budget - taken
+        if self._thrift is Thrift.SPILLING or key in prepared.spilling:
+            self._thrift = Thrift.SPILLING
+            scope.device.spills = prepared.spilling[key] = True
+            notify("fitted", [SPILLING_NOTE])
+        outlook = foresight.outlook(scope.program, scope.values, self._handed_out(), budget - taken)
+        # State that is updated in place may take less than a run that spills.
+        if outlook.need and (
+            scope.device.spills or (outlook.is_hopeless and not prepared.state.values)
+        ):
+            raise outlook.need.error(budget, taken, outlook.is_final)
+
+    def _handed_out(self) -> frozenset[str]:
+        """The results that the user gets in new device tensors."""
+        results = self.scope.program.output_set - self.prepared.state.sources
+        written = self._targets.tensors if self._targets else ()
+        return results.difference(written) if self.mode is Mode.ON_DEVICE else frozenset()
 
     def finish(self, then: Callable[["Run"], Any] = lambda run: None) -> Any:
         """Hand out the outputs, call `then`, and if all that went well move the state on. Once."""
@@ -94,6 +140,11 @@ class Run:
         if epoch is None:
             return None
         scope, state = self.scope, self.prepared.state
+        if scope.replayer and scope.replayer.spills and self.prepared.fitter:
+            self.prepared.fitter.vacate()
+            for name in self._handed_out() & scope.values.keys():
+                if scope.values[name].is_tensor and scope.values[name].dtype in STORABLE:
+                    scope.put(name, scope.on_device(name)._replace(host=None))
         made = separate(scope, state.sources, self._targets.tensors if self._targets else ())
         if self._targets is not None:
             self._targets.fill()
@@ -155,19 +206,20 @@ class Run:
                     plans.reserve(bound, scope.device)
                     planned = bound.plan, plans.arena
                     return Cursor(scope, segment, prepared, planned, targets, keeps)
-        elif self._is_tight and prepared.fitter is not None:
+        elif self._thrift > Thrift.NONE and prepared.fitter is not None:
             prepared.fitter.vacate()
         return Cursor(scope, segment, prepared)
 
     def _targets_in(self, scope: Scope, bound: BoundPlan) -> dict[int, Allocation]:
-        return self._targets.slots(bound.plan) if self._targets and scope is self.scope else {}
+        is_direct = scope is self.scope and not scope.device.spills
+        return self._targets.slots(bound.plan) if self._targets and is_direct else {}
 
     def _plan(
         self, scope: Scope, segment: Segment, imports: Mapping[str, Value], create: bool
     ) -> BoundPlan | Schedule | None:
         if isinstance(scope.program, Piece):
             return scope.program.bound
-        state, is_main = self.prepared.state, scope is self.scope
+        state, is_main = self.prepared.state, scope is self.scope and not scope.device.spills
         # Only what the model's last segment gives to be read back can stay in the arena.
         stays = (
             is_main and self.mode is not Mode.ON_DEVICE and segment is scope.program.segments[-1]
@@ -184,7 +236,8 @@ class Run:
                     and holders[value.data] == 1
                 ]
             )
-            bindings = Bindings(*bindings[:2], own, frozenset() if self._is_tight else own)
+            growable = own if self._thrift is Thrift.NONE else frozenset()
+            bindings = Bindings(*bindings[:2], own, growable)
         plans, fitter = self.prepared.plans, self.prepared.fitter
         question = scope.program, segment, imports, bindings
         assert plans is not None and fitter is not None
@@ -193,15 +246,17 @@ class Run:
                 return plans.find(*question, create)
             except (OutOfMemoryError, UnsupportedError):
                 pass  # A tensor may be beyond the device's limits.
-        return fitter.find(*question, self._ends(scope), scope.device.word_bytes)
+        return fitter.find(*question, self._ends(scope, segment), scope.device.word_bytes)
 
-    def _ends(self, scope: Scope) -> Ends:
+    def _ends(self, scope: Scope, segment: Segment) -> Ends:
+        if scope.device.spills:
+            return Ends(spilled=frozenset(segment.exports))
         if scope is not self.scope:
             return Ends()
         results = scope.program.output_set - self.prepared.state.sources
         if self.mode is Mode.ON_DEVICE:
             written = frozenset(self._targets.tensors if self._targets else ())
-            return Ends(handed_out=results - written, written=written)
+            return Ends(handed_out=self._handed_out(), written=written)
         if self.mode is not Mode.READ_BACK:
             return Ends()
         earlier = [scope.values[name] for name in results & scope.values.keys()]

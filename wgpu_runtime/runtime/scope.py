@@ -128,6 +128,19 @@ class Scope:
             return [self.download(item) for item in value.items]
         return self.device.download(value)
 
+    def spilled(self, value: Value) -> Value:
+        """The value on the host alone, if the run spills."""
+        if value.spec is None or not self.device.spills:
+            return value
+        return Value(value.host if value.on_host else self.device.download_in_chunks(value))
+
+    def spill(self, segment: Segment) -> None:
+        """Move a segment's results off the device, and what it uploaded."""
+        for name in (*segment.imports, *segment.exports):
+            value = self.values.get(name)
+            if value and name not in self.shown and (value.on_host or name not in segment.imported):
+                self.put(name, self.spilled(value))
+
     def put(self, name: str, value: Value) -> None:
         self.values[name] = value
         self._holders[id(value.data)].add(name)

@@ -33,12 +33,13 @@ from wgpu_runtime.memory import (
 )
 from wgpu_runtime.runtime.control import run_control
 from wgpu_runtime.runtime.cursor import Cursor
+from wgpu_runtime.runtime.fitting.pieces import Piece
 from wgpu_runtime.runtime.fitting.tiling import Tiling
 from wgpu_runtime.runtime.inputs import as_name, as_names, check_together, named_inputs
 from wgpu_runtime.runtime.outputs import Results
 from wgpu_runtime.runtime.prepared import Prepared
 from wgpu_runtime.runtime.progress import with_progress
-from wgpu_runtime.runtime.run import Mode, Run
+from wgpu_runtime.runtime.run import Mode, Run, Thrift
 from wgpu_runtime.runtime.scope import Scope
 
 Result = TypeVar("Result")
@@ -147,22 +148,20 @@ class ModelStorage:
     def _run_all(
         self, mode: Mode, program: Program, inputs: dict[str, Any], then: Callable[[Run], Result]
     ) -> Result:
-        prepared, is_tight = self._prepared, False
+        prepared, thrift = self._prepared, Thrift.NONE
         while True:
             try:
-                run = self._begin(
-                    mode, program, inputs, "the next execution of its worker", is_tight
-                )
+                run = self._begin(mode, program, inputs, "the next execution of its worker", thrift)
                 self._drain(run, run.scope)
                 return run.finish(then)
             except BaseException as error:
                 was_reset = prepared.state.abandon()
                 if is_full := isinstance(error, OutOfMemoryError):
                     traceback.clear_frames(error.__traceback__)  # Their values hold memory.
-                if is_full and not was_reset and not is_tight:
-                    # Neither the arena of earlier runs nor room for growth may fail this one.
-                    is_tight = self._free_activations("a run that did not fit")
-                    if is_tight:
+                last = Thrift.SPILLING if self._run.may_spill else Thrift.TIGHT
+                if is_full and not was_reset and thrift < last:
+                    thrift = Thrift(thrift + 1)
+                    if self._free_activations("a run that did not fit"):
                         continue
                 for name in prepared.state.outputs:
                     self._inputs.pop(name, None)
@@ -183,7 +182,7 @@ class ModelStorage:
         program: Program,
         inputs: dict[str, Any],
         reason: str,
-        is_tight: bool = False,
+        thrift: Thrift = Thrift.NONE,
     ) -> Run:
         """Release what the last run left, and start a new one."""
         prepared = self._prepared
@@ -193,7 +192,7 @@ class ModelStorage:
         if observers:
             notify("began", program, prepared.model)
         targets = self._outputs if mode is Mode.ON_DEVICE else {}
-        run = self._latest = Run(prepared, program, inputs, mode, is_tight)
+        run = self._latest = Run(prepared, program, inputs, mode, thrift)
         run.start(targets)
         return run
 
@@ -208,20 +207,24 @@ class ModelStorage:
         is_main = scope is run.scope
         is_watched = bool(observers) or (is_main and (run.mode is Mode.STEPS or self._has_hooks()))
         for segment in scope.program.segments:
-            if segment.recordable and not is_watched and run.replay(scope, segment):
-                continue
-            cursor = None if is_main else run.cursor(scope, segment)
-            is_unseen = is_main and run.mode is not Mode.STEPS
-            for step in with_progress(segment.steps, "Running") if is_unseen else segment.steps:
-                if cursor is None:
-                    self.prepare_layer(step.layer)
-                    self.execute(step.layer)
-                    yield step.layer
-                    self.dispose_after_layer(step.layer)
-                    self.post_layer_cleanup()
-                else:
-                    self._execute(scope, step, cursor)
-                    self._dispose_after(scope, step)
+            if is_watched or not segment.recordable or not run.replay(scope, segment):
+                yield from self._layers(run, scope, segment)
+            if scope.replayer and scope.replayer.spills and not isinstance(scope.program, Piece):
+                scope.spill(segment)
+
+    def _layers(self, run: Run, scope: Scope, segment: Segment) -> Iterator[Layer]:
+        cursor = None if scope is run.scope else run.cursor(scope, segment)
+        is_unseen = cursor is None and run.mode is not Mode.STEPS
+        for step in with_progress(segment.steps, "Running") if is_unseen else segment.steps:
+            if cursor is None:
+                self.prepare_layer(step.layer)
+                self.execute(step.layer)
+                yield step.layer
+                self.dispose_after_layer(step.layer)
+                self.post_layer_cleanup()
+            else:
+                self._execute(scope, step, cursor)
+                self._dispose_after(scope, step)
 
     def _has_hooks(self) -> bool:
         kind = type(self)

@@ -125,7 +125,11 @@ class Weights:
                 if self._pool is not None:
                     self._pool.charge(value.data.lease, -1)
 
-    def release(self) -> None:
+    def unpin(self) -> None:
+        """Between runs."""
         self._pinned.clear()
+
+    def release(self) -> None:
+        self.unpin()
         self.on_host = None
         self.evict(kept=())

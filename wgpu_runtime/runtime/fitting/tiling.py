@@ -40,7 +40,7 @@ class Tiling:
         # All pieces draw the random numbers of one run.
         self._count = scope.device.next_count() if flow.draws else None
         if observers:
-            notify("scheduled", schedule)
+            notify("fitted", schedule.notes())
 
     def execute(self, step: Step, run_piece: Callable[[Scope], None]) -> None:
         scope = self._scope
