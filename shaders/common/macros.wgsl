@@ -1,10 +1,15 @@
 {# Import these `with context`. #}
 
-{# The head of a kernel with one thread for each of `p.count` items. The caller's body gets `i`. #}
+{# The head of a kernel with one thread for each of `p.count` items. The caller's body gets `i`.
+   In a dispatch of several `jobs`, it is a function that common/jobs.wgsl calls. #}
 # macro for_each_item()
+  # if jobs is defined
+fn main(i: u32) {
+  # else
 @compute @workgroup_size(64)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     let i = group_index(group) * 64u + thread;
+  # endif
     if i >= p.count { return; }
 {{ caller() }}
 }

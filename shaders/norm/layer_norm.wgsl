@@ -1,6 +1,12 @@
-{# Layer normalisation if `centered`, else RMS normalisation. y may be x. #}
+{# Layer normalisation if `centered`, else RMS normalisation, then `formula`. y may be x. #}
 # from "common/team.wgsl" import for_each_row with context
+# import "elementwise/formula.wgsl" as formulas with context
 # include "norm/rows.wgsl"
+# set lanes = operands.x.lanes
+# if formula.lines
+{{ formulas.library() }}
+# endif
+{{ formulas.define("formula", formula) }}
 
 # call for_each_row()
     let start = row * p.items;
@@ -22,8 +28,11 @@
     }
     let inverse_deviation = 1.0 / sqrt(team_sum(sum_of(squares), thread) / count + p.epsilon);
     for (var i = member; i < end; i += {{ team.size }}u) {
-        let normal = (load_x(start + i) - mean) * inverse_deviation;
-        store_y(start + i, normal{{ " * load_scale(i)" if "scale" in operands }}{{ " + load_bias(i)" if "bias" in operands }});
+        let normal = (load_x(start + i) - mean) * inverse_deviation{{ " * load_scale(i)" if "scale" in operands }}{{ " + load_bias(i)" if "bias" in operands }};
+  # for name, mode in modes
+{{ formulas.load_lanes(name, mode, "row * p.%s_row + %du * i * p.%s_step" % (name, lanes, name), lanes) }}
+  # endfor
+        store_y(start + i, {{ formulas.apply(modes, lanes, "normal") }});
     }
   # for name in ("mean", "inverse_deviation") if name in operands
     if is_real && member == 0u { store_{{ name }}(row, {{ name }}); }

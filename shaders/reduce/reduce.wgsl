@@ -1,7 +1,8 @@
-{# y = after(combine over before(x)). The axis `chunk_axis` of `outer` counts each row's chunks. #}
+{# y = after(combine over before(source(x0, x1, ...))).
+   The axis `chunk_axis` of `outer` counts each row's chunks. #}
 # from "common/macros.wgsl" import unravel, offset with context
 # from "common/team.wgsl" import define_total, for_each_row with context
-# from "elementwise/formula.wgsl" import library, define with context
+# from "elementwise/formula.wgsl" import library, define, load_lanes, lane_of with context
 {{ library() }}
 # for name, code in formulas
 {{ define(name, code) }}
@@ -9,11 +10,15 @@
 {{ define_total("team_total", dict(formulas).combine.type, "combine") }}
 
 # set center = ", center" if "center" in operands else ""
-{% macro term(x, position) %}before({{ x }}, p.first + {{ position }}{{ center }}){% endmacro %}
+{% macro term(lane) -%}
+before(source({% for name, mode in modes %}{{ lane_of(name, mode, lane) }}, {% endfor %}), p.first + {{ lanes }}u * i + {{ lane }}u{{ center }})
+{%- endmacro %}
 
 # call for_each_row()
 {{ unravel("row", "outer") }}
-    let base = {{ offset("outer", "outer_strides") }};
+  # for name, _ in modes
+    let {{ name }}_row = {{ offset("outer", name ~ "_outer") }};
+  # endfor
   # if center
     let center = load_center({{ offset("outer", "center_strides") }});
   # endif
@@ -22,13 +27,13 @@
     var total = neutral();
     for (var i = start + member; i < end; i += {{ team.size }}u) {
 {{ unravel("i", "inner") }}
-        let x = load_x(base + {{ offset("inner", "inner_strides") }});
-  # if operands.x.lanes == 4
-        let low = combine({{ term("x.x", "4u * i") }}, {{ term("x.y", "4u * i + 1u") }});
-        let high = combine({{ term("x.z", "4u * i + 2u") }}, {{ term("x.w", "4u * i + 3u") }});
-        total = combine(total, combine(low, high));
+  # for name, mode in modes
+{{ load_lanes(name, mode, name ~ "_row + " ~ offset("inner", name ~ "_inner"), lanes) }}
+  # endfor
+  # if lanes == 4
+        total = combine(total, combine(combine({{ term(0) }}, {{ term(1) }}), combine({{ term(2) }}, {{ term(3) }})));
   # else
-        total = combine(total, {{ term("x", "i") }});
+        total = combine(total, {{ term(0) }});
   # endif
     }
     total = team_total(total, thread);

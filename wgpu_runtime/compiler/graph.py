@@ -20,6 +20,7 @@ from wgpu_runtime.graph import (
     is_tensor_type,
     model_data,
     reads_of,
+    renamed_info,
 )
 from wgpu_runtime.ops import CONTROLS, FUSED, Control, HostOperator
 
@@ -126,10 +127,14 @@ class Graph:
         self.constants[name] = constant
         return name
 
-    def new_value(self, hint: str, dtype: DType) -> str:
-        """A fresh name for a tensor of unknown shape."""
+    def new_value(self, hint: str, like: DType | str) -> str:
+        """A fresh name for a tensor of unknown shape, with this type or that of another value."""
         name = self.fresh_name(hint)
-        self.types[name] = info_from_array(name, stand_in((), dtype))
+        self.types[name] = (
+            renamed_info(self.type_of(like), name)
+            if isinstance(like, str)
+            else info_from_array(name, stand_in((), like))
+        )
         self.types[name].shape = None
         return name
 

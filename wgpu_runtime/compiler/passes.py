@@ -8,7 +8,9 @@ from wgpu_runtime.compiler.fusion.elementwise import fuse_elementwise
 from wgpu_runtime.compiler.fusion.grouped_query import fuse_grouped_query
 from wgpu_runtime.compiler.fusion.normalization import fold_batch_norm, fuse_normalization
 from wgpu_runtime.compiler.fusion.products import merge_projections, reshape_before_gemm
+from wgpu_runtime.compiler.fusion.prologues import fuse_prologues
 from wgpu_runtime.compiler.fusion.rotary import fuse_rotary_embeddings
+from wgpu_runtime.compiler.fusion.siblings import fuse_siblings
 from wgpu_runtime.compiler.fusion.slice_updates import fuse_slice_updates
 from wgpu_runtime.compiler.fusion.small_layers import simplify_small_layers
 from wgpu_runtime.compiler.graph import Graph
@@ -40,7 +42,7 @@ _PATTERNS = (
     fuse_rotary_embeddings,
     fuse_slice_updates,
 )
-_FORMULAS = (fuse_elementwise, fuse_requantization)
+_FORMULAS = (fuse_elementwise, fuse_requantization, fuse_siblings)
 
 
 def run_passes(
@@ -59,6 +61,7 @@ def run_passes(
     if narrows:
         store_as_float16(graph, sums)
         drop_dead_layers(graph)
+    _apply(graph, (fuse_prologues,) if fuses else ())
 
 
 def _apply(graph: Graph, passes: Sequence[Callable[[Graph], None]]) -> None:

@@ -73,12 +73,11 @@ def _narrowed(graph: Graph, layer: Layer, narrow: dict[str, str], wide: set[str]
     if kind in _PRODUCTS or kind == "Gather":
         index = int(kind != "Gather")
         inputs[index] = _narrow_weight(graph, inputs[index], narrow)
-    if kind in _PRODUCTS or (kind == _ELEMENTWISE and takes_narrow):
+    has_formula = kind == _ELEMENTWISE or (kind in _TYPE_PRESERVING and "epilogue" in attributes)
+    if kind in _PRODUCTS or (has_formula and takes_narrow):
         is_narrow = layer.outputs[0] not in wide
-        key, cast = (
-            "epilogue" if kind in _PRODUCTS else "formula",
-            FLOAT16 if is_narrow else FLOAT32,
-        )
+        key = "formula" if kind == _ELEMENTWISE else "epilogue"
+        cast = FLOAT16 if is_narrow else FLOAT32
         attributes[key] = attributes.get(key, IDENTITY).then(cast_formula(cast))
     elif kind in _TYPE_PRESERVING:
         is_narrow = inputs[0] != layer.inputs[0]

@@ -32,6 +32,7 @@ from wgpu_runtime.gpu.target import (
     ALIGNMENT,
     BASELINE_LIMITS,
     MAX_GROUPS_PER_AXIS,
+    MAX_PARAM_BYTES,
     MAX_STORAGE_BUFFERS,
     MIB,
     VECTOR_BYTES,

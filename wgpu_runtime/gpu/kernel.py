@@ -3,6 +3,7 @@
 import functools
 import importlib
 import itertools
+import re
 import struct
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -179,7 +180,21 @@ def render(kernel: KernelKey, target: Target) -> str:
         "exact_division": target.exact_division,
         **dict(kernel.constants),
     }
-    return render_template("common/prelude", names) + render_template(kernel.template, names)
+    body = _render_jobs if "jobs" in names else render_template
+    return render_template("common/prelude", names) + body(kernel.template, names)
+
+
+def _render_jobs(template: str, names: dict[str, Any]) -> str:
+    """The template once for each job, whose operands, uniforms and functions start with `jobN_`."""
+    first = {
+        table: {name[5:]: x for name, x in names[table].items() if name.startswith("job0_")}
+        for table in ("operands", "params")
+    }
+    body = render_template(template, names | first)
+    declared = "|".join(re.findall(r"^ *(?:fn|struct|alias|const) (\w+)", body, re.MULTILINE))
+    places = re.compile(rf"(?<![.\w])(?:(?=(?:{declared})\b)|p\.|load_|store_)")
+    copies = (places.sub(rf"\g<0>job{job}_", body) for job in range(names["jobs"]))
+    return "".join(copies) + render_template("common/jobs", names)
 
 
 def render_template(name: str, names: Mapping[str, object]) -> str:

@@ -63,6 +63,7 @@ from wgpu_runtime.ops.registry import (
     operator,
     revision,
 )
+from wgpu_runtime.ops.siblings import MAX_SIBLINGS, SIBLINGS
 from wgpu_runtime.ops.value import Value
 from wgpu_runtime.ops.view import (
     Memory,

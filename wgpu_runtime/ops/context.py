@@ -1,7 +1,8 @@
 """What an operator works through. It asks for memory and notes dispatches; nothing runs."""
 
+import contextlib
 import math
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from wgpu_runtime.dtypes import UINT32, Array, DType
@@ -18,6 +19,7 @@ from wgpu_runtime.gpu import (
     split_dispatch,
 )
 from wgpu_runtime.memory import check_size
+from wgpu_runtime.ops.jobs import Job, add_job, merged
 from wgpu_runtime.ops.view import Memory, TensorSpec, View, dense_strides
 from wgpu_runtime.sizes import format_bytes, round_up
 
@@ -55,6 +57,8 @@ class Context:
     title = ""
     #: Runs the dispatches so far and reads a view back, for an operator that `reads_back`.
     read: Callable[[View], Array]
+    #: Within `together`, the dispatches so far, each as its jobs.
+    _jobs: list[list[Job]] | None = None
 
     def __init__(self, target: Target, inputs: int = 0) -> None:
         self.target = target
@@ -152,6 +156,31 @@ class Context:
             return
         if flops is None:
             flops = max([view.size for view in writes.values()], default=0)
+        job = Job(template, groups, reads, writes, params, vectors, fault, flops, constants)
+        if self._jobs is None:
+            self._note(job)
+        else:
+            add_job(self._jobs, job, self.target.max_span)
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """Within this, dispatches merge where none reads what another writes.
+
+        Their kernels must use `for_each_item`, and no two may write the same element.
+        """
+        if self._jobs is not None:
+            yield
+            return
+        groups = self._jobs = []
+        try:
+            yield
+        finally:
+            self._jobs = None
+        for jobs in groups:
+            self._note(merged(jobs))
+
+    def _note(self, job: Job) -> None:
+        template, groups, reads, writes, params, vectors, fault, flops, constants = job
         views = {**reads, **writes}
         bindings: dict[Span, int] = {}
         operands, firsts = [], []

@@ -86,7 +86,7 @@ def bytes_moved(dispatches: Sequence[Dispatch]) -> int:
         sizes = {x.name: n for x, (_, n) in zip(kernel.operands, dispatch.extents, strict=True)}
         most = max(sizes.values())
         if kernel.template.startswith(_LOOKUPS):
-            most = sizes["y"]
+            most = max(sizes[x.name] for x in kernel.operands if x.written)
         elif kernel.template.startswith(_UPDATES):
             most = sizes.get("updates") or sizes["x"]
         for operand, (offset, nbytes) in zip(kernel.operands, dispatch.extents, strict=True):

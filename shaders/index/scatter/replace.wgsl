@@ -4,13 +4,6 @@
 # call for_each_item()
 {{ unravel("i", "shape") }}
     let row = load_targets(shape_at0) - p.first;
-    if row >= p.rows { return; }
-  # if "owners" in operands
-    if load_owners(row) != shape_at0 { return; }
-  # else
-    for (var later = shape_at0 + 1u; later < p.shape_0; later++) {
-        if load_targets(later) - p.first == row { return; }
-    }
-  # endif
+    if row >= p.rows || load_owners(row) != shape_at0 { return; }
     store_y(row * p.shape_1 + shape_at1, load_updates({{ offset("shape", "update_strides") }}));
 # endcall

@@ -53,11 +53,17 @@ def fuse_elementwise(graph: Graph) -> None:
     replacements: dict[Layer, list[Layer]] = {}
     for group in _find_groups(graph, use_def):
         producers = [
-            p for name in group.inputs if (p := _epilogue_producer(graph, use_def, group, name))
+            p
+            for name in group.inputs
+            if (p := _epilogue_producer(graph, use_def, group, name, group.layers))
         ]
         if producers:
             producer = max(producers, key=positions.__getitem__)
-            replacements[group.layers[-1]] = [_with_epilogue(graph, producer, group)]
+            replacements[group.layers[-1]] = [
+                _with_epilogue(graph, producer, group, producer.outputs[0])
+            ]
+        elif layers := _before_transpose(graph, use_def, group):
+            replacements[group.layers[-1]] = layers
         elif len(group.layers) > 1 or len(group.inputs) < len(reads_of(group.layers[0])):
             replacements[group.layers[-1]] = [group.as_layer(graph)]
     graph.replace(replacements)
@@ -92,8 +98,10 @@ def _find_groups(graph: Graph, use_def: UseDef) -> list[_Group]:
     return list(dict.fromkeys(groups.values()))
 
 
-def _epilogue_producer(graph: Graph, use_def: UseDef, group: _Group, name: str) -> Layer | None:
-    """The layer that makes `name`, if it can run the group as its epilogue."""
+def _epilogue_producer(
+    graph: Graph, use_def: UseDef, group: _Group, name: str, readers: Sequence[Layer]
+) -> Layer | None:
+    """The layer that makes `name`, if only `readers` read that and it can run the group too."""
     layer = use_def.producers.get(name)
     if layer is None or graph.placement(layer) is not Placement.GPU or use_def.is_output(name):
         return None
@@ -102,16 +110,44 @@ def _epilogue_producer(graph: Graph, use_def: UseDef, group: _Group, name: str) 
         operator is not None
         and operator.takes_epilogue
         and len(group.inputs) - 1 <= MAX_EPILOGUE_OPERANDS
-        and all(reader in group.layers for reader in use_def.readers[name])
+        and all(reader in readers for reader in use_def.readers[name])
         and graph.dtype(group.layers[-1].outputs[0]) in FLOATS
     )
     return layer if fits else None
 
 
-def _with_epilogue(graph: Graph, producer: Layer, group: _Group) -> Layer:
+def _before_transpose(graph: Graph, use_def: UseDef, group: _Group) -> list[Layer]:
+    """The group as the epilogue of a layer whose result it reads transposed, and that Transpose."""
+    last, result = group.layers[-1], group.layers[-1].outputs[0]
+    for name in group.inputs:
+        turn = use_def.match_producer(name, "Transpose", readers=len(use_def.readers[name]))
+        if not turn or not set(use_def.readers[name]) <= set(group.layers):
+            continue
+        producer = _epilogue_producer(graph, use_def, group, turn.inputs[0], [turn])
+        perm, others = turn.attributes.get("perm", ()), [x for x in group.inputs if x != name]
+        if not producer or sorted(perm) != list(range(len(perm) or 1)):
+            continue
+        if any(graph.rank(x) != len(perm) for x in (*others, result)):
+            continue
+        fused = _with_epilogue(graph, producer, group, name)
+        back = MappingProxyType({"perm": tuple(map(perm.index, range(len(perm))))})
+        turned = {x: graph.new_value(f"{x}/turned", x) for x in (*others, result)}
+        inputs = *fused.inputs[: len(fused.inputs) - len(others)], *(turned[x] for x in others)
+        return [
+            *(
+                Layer(f"{last.name}/{x}", "Transpose", (x,), (turned[x],), "", back, turn.opset)
+                for x in others
+            ),
+            dataclasses.replace(fused, inputs=inputs, outputs=(turned[result],)),
+            dataclasses.replace(turn, inputs=(turned[result],), outputs=(result,)),
+        ]
+    return []
+
+
+def _with_epilogue(graph: Graph, producer: Layer, group: _Group, result: str) -> Layer:
+    """`result` is the name under which the group reads what the producer makes."""
     operator = find_operator(producer)
     assert operator is not None
-    result = producer.outputs[0]
     extras = [name for name in group.inputs if name != result]
     # The parts of one node, such as a Gemm's product and bias, have no rounding between them.
     is_one_node = producer.sources == group.layers[0].sources

@@ -5,7 +5,7 @@ import dataclasses
 from wgpu_runtime.compiler.graph import Graph, UseDef, fused_layer
 from wgpu_runtime.compiler.placement import reads_only_shape
 from wgpu_runtime.dtypes import FLOATS
-from wgpu_runtime.graph import Layer, renamed_info
+from wgpu_runtime.graph import Layer
 from wgpu_runtime.ops import FUSED
 
 
@@ -27,7 +27,7 @@ def fuse_grouped_query(graph: Graph) -> None:
         inputs = q, *(x.inputs[0] for x in merges), *(x.inputs[1] for x in reshapes)
         allowzero = tuple(x.attributes.get("allowzero", 0) for x in reshapes)
         shared = fused_layer("SharedHeads", [*turning, *merges], inputs, allowzero=allowzero)
-        outputs = tuple(_new_value(graph, name) for name in (keys, values))
+        outputs = tuple(graph.new_value(f"{name}/shared", name) for name in (keys, values))
         attention = dataclasses.replace(
             layer,
             op_type="GroupedAttention" if is_spelled_out else layer.op_type,
@@ -37,13 +37,6 @@ def fuse_grouped_query(graph: Graph) -> None:
         for x in merges:
             replacements[x] = [fused_layer("ReshapedShape", [x], x.inputs, **x.attributes)]
     graph.replace(replacements)
-
-
-def _new_value(graph: Graph, like: str) -> str:
-    name = graph.fresh_name(f"{like}/shared")
-    graph.types[name] = renamed_info(graph.type_of(like), name)
-    graph.types[name].shape = None
-    return name
 
 
 def _transposition(use_def: UseDef, name: str) -> list[Layer]:

@@ -1,7 +1,10 @@
 """Fuses the decomposed rotary embeddings that exporters write into one layer each."""
 
+import numpy as np
+
+from wgpu_runtime.compiler.fragments import literal
 from wgpu_runtime.compiler.graph import Graph, UseDef, fused_layer, other_input
-from wgpu_runtime.dtypes import FLOATS
+from wgpu_runtime.dtypes import FLOATS, DType
 from wgpu_runtime.graph import Layer
 
 
@@ -9,6 +12,7 @@ def fuse_rotary_embeddings(graph: Graph) -> None:
     """x * cos + Concat(-high, low) * sin, where `low` and `high` are the halves of x."""
     use_def = UseDef(graph)
     replacements: dict[Layer, list[Layer]] = {}
+    signs: dict[DType | None, str] = {}
     for join in graph.layers:
         if not use_def.is_gpu(join, "Concat") or len(join.inputs) != 2:
             continue
@@ -28,7 +32,9 @@ def fuse_rotary_embeddings(graph: Graph) -> None:
         factors = x, other_input(kept, x), other_input(turned, join.outputs[0])
         if {graph.dtype(name) for name in factors} <= FLOATS:
             parts = high, low, negation, join, turned, kept, total
-            inputs = *factors, *high.inputs[1:4], *low.inputs[1:4]
+            if (dtype := graph.dtype(x)) not in signs:
+                signs[dtype] = graph.add_constant("signs", literal(np.array([[-1], [1]], dtype)))
+            inputs = *factors, *high.inputs[1:4], *low.inputs[1:4], signs[dtype]
             axis = join.attributes["axis"]
             replacements[total] = [fused_layer("Rotation", parts, inputs, axis=axis)]
     graph.replace(replacements)

@@ -59,12 +59,14 @@ def _without_fill(graph: Graph, use_def: UseDef, layer: Layer) -> Sequence[Layer
 
 
 def _single_index(graph: Graph, use_def: UseDef, layer: Layer) -> Sequence[Layer]:
-    """A Gather at one constant position is a view."""
-    index = graph.scalar(layer.inputs[1]) if use_def.is_gpu(layer, "Gather") else None
-    if index is None or index.ndim or index.dtype not in (INT32, INT64):
+    """A Gather at one position that the host knows is a view. In a loop, that would replan."""
+    if not use_def.is_gpu(layer, "Gather") or graph.rank(index := layer.inputs[1]) != 0:
         return []
-    attributes = MappingProxyType({**layer.attributes, "position": int(index)})
-    return [dataclasses.replace(layer, attributes=attributes)]
+    is_known = index in graph.constants or (graph.is_static(index) and not graph.declared_outputs)
+    is_on_host = index in graph.constants or use_def.producers.get(index) in graph.placements
+    if not is_known or not is_on_host or graph.dtype(index) not in (INT32, INT64):
+        return []
+    return [dataclasses.replace(layer, inputs=(*layer.inputs, index))]
 
 
 def _padded_convolution(graph: Graph, use_def: UseDef, conv: Layer) -> Sequence[Layer]:

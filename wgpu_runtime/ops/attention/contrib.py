@@ -261,10 +261,8 @@ def group_query_attention(
     v_quant_type: str = "NONE",
     kv_cache_bit_width: int = 0,
 ) -> list[View]:
-    both = None  # The queries and keys, if they lie side by side: one dispatch rotates them.
     if k is None or v is None:
         packed = split_heads(ctx, q, num_heads + 2 * kv_num_heads)
-        both = packed.sliced(1, 0, num_heads + kv_num_heads)
         q = packed.sliced(1, 0, num_heads)
         k, v = (packed.sliced(1, num_heads + n * kv_num_heads, kv_num_heads) for n in range(2))
     q = _normalize_heads(
@@ -285,17 +283,13 @@ def group_query_attention(
             raise InputError("do_rotary needs the tables of cosines and sines")
         positions, first = _token_positions(ctx, position_ids, last, queries, is_prompt)
         turn: dict[str, Any] = {"interleaved": bool(rotary_interleaved), "first": first}
-        if both and not (q_norm or k_norm):
-            both = rotate(ctx, both, cos, sin, positions, **turn)
-            q, k = both.sliced(1, 0, num_heads), both.sliced(1, num_heads, kv_num_heads)
-        else:
+        with ctx.together():
             q, k = (rotate(ctx, x, cos, sin, positions, **turn) for x in (q, k))
     # A layer that shares another's cache has no new keys: its past already holds the prompt.
     starts_cache = is_prompt and k.shape[2] > 0
-    present = [
-        _append(ctx, past, fresh, last, total, starts_cache)
-        for past, fresh in ((past_key, k), (past_value, split_heads(ctx, v, kv_num_heads)))
-    ]
+    caches = (past_key, k), (past_value, split_heads(ctx, v, kv_num_heads))
+    with ctx.together():
+        present = [_append(ctx, past, fresh, last, total, starts_cache) for past, fresh in caches]
     left = local_window_size - 1 if local_window_size > 0 else None
     band = Band(0, left, 0) if is_prompt else Band(1 - queries, left, 0, last)
     if attention_bias and attention_bias.ndim == 4 and attention_bias.shape[3] > total:

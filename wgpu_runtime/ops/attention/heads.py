@@ -70,7 +70,8 @@ def with_past(
         return k, v
     if past_key is None or past_value is None:
         raise InputError("past keys and past values must be given together")
-    return concat(ctx, past_key, k, axis=2), concat(ctx, past_value, v, axis=2)
+    with ctx.together():
+        return concat(ctx, past_key, k, axis=2), concat(ctx, past_value, v, axis=2)
 
 
 def index_range(ctx: Context, start: int, stop: int) -> View:

@@ -25,10 +25,14 @@ def fused_rotary_embedding(
     low_start: Integers,
     low_end: Integers,
     low_axis: Integers,
+    signs: View,
     *,
     axis: int,
 ) -> View:
-    """x * cos + Concat(-high, low) * sin, where `high` and `low` are slices of x."""
+    """x * cos + Concat(-high, low) * sin, where `high` and `low` are slices of x.
+
+    `signs` is the constant [[-1], [1]].
+    """
     slices = (high_start, high_end, high_axis), (low_start, low_end, low_axis)
     half = x.shape[normalize_axis(axis, x.ndim)] // 2
     are_halves = (
@@ -46,7 +50,7 @@ def fused_rotary_embedding(
     # With an axis for the two halves, swapping them is a matter of strides.
     shape = x.shape
     x, cos, sin = (reshape(ctx, v.broadcast(shape), (*shape[:-1], 2, half)) for v in (x, cos, sin))
-    turned = "Mul", x.sliced(x.ndim - 2, 1, 2, -1), ctx.upload(np.array([[-1], [1]], x.dtype))
+    turned = "Mul", x.sliced(x.ndim - 2, 1, 2, -1), signs
     return reshape(ctx, compute(ctx, ("Add", ("Mul", x, cos), ("Mul", turned, sin))), shape)
 
 

@@ -45,8 +45,12 @@ class Demand:
     A layer with several results may be cut only along axes that are the same in all of them.
     """
 
-    def __init__(self, inputs: Sequence[Any], shape: Shape, wanted: Box, layer: Layer) -> None:
-        self._inputs, self.shape, self.wanted, self.layer = inputs, shape, wanted, layer
+    def __init__(
+        self, inputs: Sequence[Any], shapes: Sequence[Shape], wanted: Box, layer: Layer
+    ) -> None:
+        self._inputs, self.wanted, self.layer = inputs, wanted, layer
+        #: Of all results, and of the first.
+        self.shapes, self.shape = shapes, shapes[0]
         #: The part that will be computed, which holds what is wanted.
         self.made: Box = {}
         self.reads: list[Box] = [{} for _ in inputs]

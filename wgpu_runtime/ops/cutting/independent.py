@@ -7,6 +7,7 @@ import numpy as np
 
 from wgpu_runtime.ops.cutting.demand import Demand, cut_rule
 from wgpu_runtime.ops.cutting.spatial import convolution
+from wgpu_runtime.ops.elementwise.formula import Formula
 from wgpu_runtime.ops.elementwise.operators import FUSIBLE
 from wgpu_runtime.ops.index.movement import Integers, distinct_axes
 from wgpu_runtime.ops.norm.contrib import MICROSOFT
@@ -173,11 +174,20 @@ def _global_pool(it: Demand, x: View, **_: Any) -> None:
 @cut_rule("ReduceSum ReduceProd ReduceMax ReduceMin ReduceMean ReduceSumSquare ReduceL1 ReduceL2")
 @cut_rule("ReduceLogSum ReduceLogSumExp")
 def _reduce(it: Demand, x: View, axes: Integers | None = None, **_: Any) -> None:
+    _across(it, [0], x.ndim, axes)
+
+
+@cut_rule("Reduce", FUSED)
+def _reduce_formula(it: Demand, axes: Any, *inputs: View, formula: Formula, **_: Any) -> None:
+    _across(it, range(1, len(inputs) + 1), max(formula.rank, *(x.ndim for x in inputs)), axes)
+
+
+def _across(it: Demand, inputs: Sequence[int], rank: int, axes: Integers | None) -> None:
     if axes is not None and np.size(axes):
-        reduced = distinct_axes(axes, x.ndim)
-        kept = [axis for axis in range(x.ndim) if axis not in reduced]
-        for position, axis in enumerate(kept):
-            it.link(axis if len(it.shape) == x.ndim else position, (0, axis))
+        reduced = distinct_axes(axes, rank)
+        for position, axis in enumerate(x for x in range(rank) if x not in reduced):
+            own = axis if len(it.shape) == rank else position
+            it.link(own, *[(at, axis - rank) for at in inputs])
 
 
 @cut_rule("ArgMax ArgMin")

@@ -111,7 +111,7 @@ def _padded(ctx: Context, x: View, *inputs: Any, amounts: Shape, **more: Any) ->
 
 
 @cut_rule("Gather")
-def _gather(it: Demand, x: View, indices: View, *, axis: int = 0, **_: Any) -> None:
+def _gather(it: Demand, x: View, indices: View, *_: Any, axis: int = 0, **__: Any) -> None:
     axis %= x.ndim
     for at in it.wanted:
         if axis <= at < axis + indices.ndim:

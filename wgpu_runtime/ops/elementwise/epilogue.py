@@ -57,6 +57,9 @@ class Epilogue(NamedTuple):
         )
 
 
+NO_EPILOGUE = Epilogue()
+
+
 def finish_params(
     out: View, extras: Mapping[str, View], epilogue: CompiledFormula
 ) -> dict[str, Param]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from wgpu_runtime.dtypes import STORABLE, DType, Shape
+from wgpu_runtime.dtypes import STORABLE, Array, DType, Shape
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.gpu import Param
 from wgpu_runtime.graph import Layer, Packing
@@ -22,23 +22,23 @@ def _pack_table(layer: Layer, constants: Mapping[int, Shape]) -> dict[int, Packi
     return {0: MatrixPanels(transposed=True)} if "in_panels" in layer.attributes else {}
 
 
-@operator("Gather", types=STORABLE, pack=_pack_table)
+@operator("Gather", types=STORABLE, host=["position"], pack=_pack_table)
 def gather(
     ctx: Context,
     x: View,
     indices: View,
+    position: Array | None = None,
     *,
     axis: int = 0,
-    position: int | None = None,
     in_panels: bool = False,
 ) -> View:
-    """The compiler gives a constant index as `position`, and has a tied table `in_panels`."""
+    """The compiler repeats a known index as `position`, and has a tied table `in_panels`."""
     if isinstance(x, Packed):
         return gather_columns(ctx, x, indices, x.source_shape, x.dtype)
     check_indices(indices)
     axis = normalize_axis(axis, x.ndim)
-    if position is not None and -x.shape[axis] <= position < x.shape[axis]:
-        return detached(ctx, x.picked(axis, position % x.shape[axis]))
+    if position is not None and not position.ndim and -x.shape[axis] <= position < x.shape[axis]:
+        return detached(ctx, x.picked(axis, int(position) % x.shape[axis]))
     before, dim, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     out = ctx.empty((*before, *indices.shape, *after), x.dtype)
     if out.size:

@@ -172,10 +172,11 @@ def concat(ctx: Context, *parts: View, axis: int) -> View:
     out, is_in_place = ctx.grow(parts[0], axis, shape[axis]) or (None, False)
     out = out or ctx.empty(shape, first.dtype, kept_order(ctx, first))
     start = 0
-    for index, part in enumerate(parts):
-        if index or not is_in_place:
-            copy_into(ctx, part, out.sliced(axis, start, part.shape[axis]))
-        start += part.shape[axis]
+    with ctx.together():
+        for index, part in enumerate(parts):
+            if index or not is_in_place:
+                copy_into(ctx, part, out.sliced(axis, start, part.shape[axis]))
+            start += part.shape[axis]
     return out
 
 

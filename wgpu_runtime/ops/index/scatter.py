@@ -4,7 +4,6 @@ No result depends on the order in which threads run. Of several updates to one p
 stays, and reductions sort the updates by place and combine them in a fixed tree.
 """
 
-import itertools
 import math
 from collections.abc import Sequence
 
@@ -12,7 +11,7 @@ import numpy as np
 
 from wgpu_runtime.dtypes import BOOL, COMPUTABLE, FLOAT64, STORABLE, UINT32, DType
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.gpu import Param
+from wgpu_runtime.gpu import LARGEST_BINDING, Param
 from wgpu_runtime.graph import Layer
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.kernel import THREADS, as_bits, copy, reshape
@@ -27,7 +26,7 @@ from wgpu_runtime.sizes import ceil_div
 _COMBINE = {"add": "Add", "mul": "Mul", "max": "Max", "min": "Min", "mean": "Add"}
 #: How many updates or totals one thread combines. A power of two.
 _FAN_IN = 256
-#: Up to this many comparisons, looking through the later updates costs less than two dispatches.
+#: Up to this many comparisons, looking through the later updates costs less than three dispatches.
 _FEW_PAIRS = 1 << 14
 
 
@@ -88,6 +87,10 @@ def scatter(
     if not updates.size:
         return
     limit, (rows, width) = ctx.target.max_span, out.shape
+    is_near = max(out.span_bytes, updates.span_bytes, addresses.indices.span_bytes) <= limit
+    if reduction == "none" and addresses.own.size * updates.size <= _FEW_PAIRS and is_near:
+        _replace_few(ctx, as_bits(out), addresses, as_bits(updates), index_rules)
+        return
     targets = ctx.empty(addresses.own.shape, UINT32)
     for indices, part, origin, params in addresses.parts(targets, limit):
         ctx.dispatch(
@@ -122,15 +125,36 @@ def scatter(
                 _reduce(ctx, part, first, places, order, values, reduction)
 
 
+def _replace_few(
+    ctx: Context, out: View, addresses: Addresses, updates: View, index_rules: dict[str, bool]
+) -> None:
+    count, width = addresses.own.size, out.shape[1]
+    updates = reshape(ctx, updates, (count, width))
+    items = addresses.own.restrided(addresses.own.shape, [0] * addresses.own.ndim)
+    ((indices, _, origin, params),) = addresses.parts(items, LARGEST_BINDING)
+    params |= {"origin": origin, "count": updates.size, "updates": updates.shape}
+    ctx.dispatch(
+        "index/scatter/replace_few",
+        ceil_div(updates.size, THREADS),
+        {"indices": indices, "updates": updates},
+        {"y": out},
+        {**params, "update_strides": updates.strides},
+        vectors=(),
+        fault=out_of_range(*addresses.dims),
+        flops=None,
+        **index_rules,
+    )
+
+
 def _replace(ctx: Context, out: View, first: int, targets: View, updates: View) -> None:
     rows, (count, width) = out.shape[0], updates.shape
-    owners = {"owners": ctx.empty((rows,), UINT32)} if count * updates.size > _FEW_PAIRS else {}
-    for claimed, clears in itertools.product(owners.values(), (True, False)):
+    owners = ctx.empty((rows,), UINT32)
+    for clears in (True, False):
         ctx.dispatch(
             "index/scatter/claim",
             ceil_div(count, THREADS),
             {"targets": targets},
-            {"owners": View(claimed.data, np.dtype(np.uint16), (2 * rows,), (1,))},
+            {"owners": View(owners.data, np.dtype(np.uint16), (2 * rows,), (1,))},
             {"count": count, "first": first, "rows": rows, "clears": clears},
         )
     lanes = 4 if width % 4 == 0 and updates.has_vectors() and out.has_vectors() else 1
@@ -144,7 +168,7 @@ def _replace(ctx: Context, out: View, first: int, targets: View, updates: View) 
     ctx.dispatch(
         "index/scatter/replace",
         ceil_div(updates.size // lanes, THREADS),
-        {"targets": targets, **owners, "updates": updates},
+        {"targets": targets, "owners": owners, "updates": updates},
         {"y": out},
         params,
         vectors=("updates", "y") if lanes == 4 else (),

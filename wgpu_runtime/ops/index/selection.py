@@ -61,25 +61,25 @@ def suffix_sums(ctx: Context, counts: View) -> tuple[View, int]:
     return remaining, int(ctx.read(remaining.sliced(0, 0, 1))[0]) if counts.size else 0
 
 
-def true_positions(ctx: Context, mask: View) -> View:
-    """The row-major positions at which `mask` is true, as int32."""
+def _coordinates(ctx: Context, mask: View, dtype: DType) -> View:
+    """For each axis, a row of the coordinates at which `mask` is true."""
     flat = reshape(ctx, mask, (mask.size,))
     remaining, total = suffix_sums(ctx, flat)
-    out = empty_up_to(ctx, (total,), INT32, flat.size)
-    reads, params = {"mask": flat, "remaining": remaining}, {"mask_stride": flat.strides[0]}
-    for_each(
-        ctx, "index/selection/positions", flat.size, reads, {"y": out}, {**params, "total": total}
-    )
+    out = empty_up_to(ctx, (mask.ndim, total), dtype, mask.ndim * mask.size)
+    params: dict[str, Param] = {"shape": mask.shape, "mask_stride": flat.strides[0], "total": total}
+    count, reads = flat.size if out.size else 0, {"mask": flat, "remaining": remaining}
+    for_each(ctx, "index/selection/coordinates", count, reads, {"y": out}, params)
     return out
+
+
+def true_positions(ctx: Context, mask: View) -> View:
+    """The row-major positions at which `mask` is true, as int32."""
+    return _coordinates(ctx, reshape(ctx, mask, (mask.size,)), INT32).picked(0, 0)
 
 
 @operator("NonZero", types=COMPUTABLE | {FLOAT64}, reads_back=True)
 def non_zero(ctx: Context, x: View) -> View:
-    positions = true_positions(ctx, x if x.dtype == BOOL else evaluate(ctx, cast_formula(BOOL), x))
-    out = empty_up_to(ctx, (x.ndim, positions.size), INT64, x.ndim * x.size)
-    count, reads = positions.size if x.ndim else 0, {"positions": positions}
-    for_each(ctx, "index/selection/coordinates", count, reads, {"y": out}, {"shape": x.shape})
-    return out
+    return _coordinates(ctx, x if x.dtype == BOOL else evaluate(ctx, cast_formula(BOOL), x), INT64)
 
 
 def _along(ctx: Context, x: View, axis: int | None) -> tuple[View, int]:

@@ -6,11 +6,20 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from wgpu_runtime.dtypes import FLOAT32, FLOATS, DType
 from wgpu_runtime.errors import InputError
+from wgpu_runtime.gpu import Param
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.casts import cast_formula
-from wgpu_runtime.ops.elementwise.formula import Formula, Term, Writer
+from wgpu_runtime.ops.elementwise.epilogue import NO_EPILOGUE, Epilogue
+from wgpu_runtime.ops.elementwise.formula import IDENTITY, Formula, Term, Writer
 from wgpu_runtime.ops.elementwise.generate import element_type
-from wgpu_runtime.ops.elementwise.kernel import apply, dense, evaluate, reshape
+from wgpu_runtime.ops.elementwise.kernel import (
+    apply,
+    dense,
+    evaluate,
+    lane_modes,
+    reshape,
+    vector_names,
+)
 from wgpu_runtime.ops.norm.moments import inverse_deviation, mean_and_variance, standardize
 from wgpu_runtime.ops.reduce.kernel import Reduction, reduce, widened
 from wgpu_runtime.ops.registry import FUSED, operator
@@ -36,17 +45,20 @@ def over_rows(
     shared: Mapping[str, View],
     statistics: Mapping[str, View],
     params: Mapping[str, float],
+    epilogue: Epilogue = NO_EPILOGUE,
     **constants: Hashable,
 ) -> View:
     """Run a kernel that makes up to three passes over each row: the axes from `axis` on.
 
-    `shared` operands have the length of a row, and `statistics` get one value for each row.
+    `shared` operands have the length of a row, and `statistics` get one value for each row. Those
+    of the `epilogue` are matrices, with a row for each.
     """
     shape = math.prod(x.shape[:axis]), math.prod(x.shape[axis:])
-    rows = dense(ctx, x)
-    reusable = rows.offset == 0 and (rows.data is not x.data or ctx.may_overwrite(x))
+    rows, finish = dense(ctx, x), epilogue.compile(x.dtype)
+    reusable = rows.offset == 0 and finish.dtype == x.dtype
     reusable &= all(view.data is not rows.data for view in shared.values())
-    out = rows if reusable else ctx.empty(x.shape, x.dtype)
+    reusable = reusable and (rows.data is not x.data or ctx.may_overwrite(x))
+    out = rows if reusable else ctx.empty(x.shape, finish.dtype)
     if not x.size:
         return out
     lanes = 4 if shape[1] % 4 == 0 else 1
@@ -55,17 +67,25 @@ def over_rows(
     ctx.check_rounds(3 * ceil_div(items, team.size))
     matrices = [reshape(ctx, view, shape) for view in (rows, out)]
     matrices += [reshape(ctx, view, (shape[0], 1)) for view in statistics.values()]
-    for source, target, *columns in pieces(matrices, ctx.target.max_span, axes=1):
+    matrices += epilogue.operands
+    for source, target, *others in pieces(matrices, ctx.target.max_span, axes=1):
+        extras = {f"x{index}": x for index, x in enumerate(others[len(statistics) :], 1)}
+        modes = lane_modes(extras) if lanes == 4 else tuple((name, "same") for name in extras)
+        uniforms: dict[str, Param] = {"rows": source.shape[0], "items": items, **finish.params}
+        for name, view in extras.items():
+            uniforms[f"{name}_row"], uniforms[f"{name}_step"] = view.strides
         ctx.dispatch(
             template,
             team.groups(source.shape[0]),
-            {"x": source, **shared},
-            {"y": target, **dict(zip(statistics, columns, strict=True))},
-            {"rows": source.shape[0], "items": items, **params},
-            vectors=("x", "y", *shared) if lanes == 4 else (),
+            {"x": source, **shared, **extras},
+            {"y": target, **dict(zip(statistics, others, strict=False))},
+            {**uniforms, **params},
+            vectors=("x", "y", *shared, *vector_names(modes)) if lanes == 4 else (),
             fault=None,
             flops=5 * source.size,
             team=team,
+            formula=finish.code,
+            modes=modes,
             **constants,
         )
     return out
@@ -137,6 +157,7 @@ def normalize(
     *,
     centered: bool,
     statistics: Sequence[str] = (),
+    epilogue: Epilogue = NO_EPILOGUE,
 ) -> list[View]:
     """The result, then the requested `statistics`: "mean" and "inverse_deviation"."""
     axis = normalize_axis(axis, x.ndim)
@@ -150,16 +171,21 @@ def normalize(
     if not is_inline or not _suits_teams(ctx, x, math.prod(row)):
         mean, variance = mean_and_variance(ctx, x, range(axis, x.ndim), centered=centered)
         inverse = inverse_deviation(ctx, variance, epsilon) if statistics else variance
-        out = standardize(ctx, x, mean, variance, epsilon, scale, bias)
+        out = epilogue.finish(ctx, standardize(ctx, x, mean, variance, epsilon, scale, bias))
         return [out, *(mean if name == "mean" and mean else inverse for name in statistics)]
     shared = {
         name: dense(ctx, reshape(ctx, v, v.shape[-len(row) :]).broadcast(row))
         for name, v in factors.items()
     }
     columns = {name: ctx.empty((*x.shape[:axis], *[1] * len(row)), FLOAT32) for name in statistics}
-    params = {"epsilon": float(epsilon)}
-    out = over_rows(ctx, "norm/layer_norm", x, axis, shared, columns, params, centered=centered)
-    return [out, *columns.values()]
+    params, matrix = {"epsilon": float(epsilon)}, (math.prod(x.shape[:axis]), math.prod(row))
+    inline, rest = NO_EPILOGUE.split(epilogue, x.shape, x.dtype)
+    extras = tuple(m for v in inline.operands if (m := v.broadcast(x.shape).try_reshape(matrix)))
+    if len(extras) < len(inline.operands):
+        inline, rest, extras = NO_EPILOGUE, epilogue, ()
+    arguments = shared, columns, params, inline._replace(operands=extras)
+    out = over_rows(ctx, "norm/layer_norm", x, axis, *arguments, centered=centered)
+    return [rest.finish(ctx, out), *columns.values()]
 
 
 def _as_type(ctx: Context, x: View, dtype: DType) -> View:
@@ -204,27 +230,34 @@ def fused_normalization(
     x: View,
     scale: View | None = None,
     bias: View | None = None,
-    *,
+    *extras: View,
     axes: Sequence[int],
     epsilon: float,
     centered: bool,
+    epilogue: Formula = IDENTITY,
 ) -> View:
-    axes = sorted({normalize_axis(axis, x.ndim) for axis in axes})
-    if broadcast_shapes(*(view.shape for view in (x, scale, bias) if view)) != x.shape:
-        # The scale and bias were separate Mul and Add layers, so they may broadcast the result.
+    axes, after = sorted({normalize_axis(a, x.ndim) for a in axes}), Epilogue(epilogue, extras)
+    ctx.overwritable -= {view.data for view in extras}
+    shapes = (view.shape for view in (x, scale, bias, *extras) if view)
+    if broadcast_shapes((1,) * epilogue.rank, *shapes) != x.shape:
+        # They were separate layers, so they may broadcast the result.
         out = fused_normalization(ctx, x, axes=axes, epsilon=epsilon, centered=centered)
         out = apply(ctx, "Mul", out, scale) if scale else out
-        return apply(ctx, "Add", out, bias) if bias else out
+        return after.finish(ctx, apply(ctx, "Add", out, bias) if bias else out)
     if 1 not in (x.strides[axis] for axis in axes):
         # As for a softmax, reductions cost less than transposing there and back.
         mean, variance = mean_and_variance(ctx, x, axes, centered=centered)
-        return standardize(ctx, x, mean, variance, epsilon, scale, bias)
+        return after.finish(ctx, standardize(ctx, x, mean, variance, epsilon, scale, bias))
     order = [*(other for other in range(x.ndim) if other not in axes), *axes]
-    scale, bias = (
-        view and view.broadcast((*[1] * (x.ndim - view.ndim), *view.shape)).permuted(order)
-        for view in (scale, bias)
+
+    def turned(view: View) -> View:
+        return view.broadcast((*[1] * (x.ndim - view.ndim), *view.shape)).permuted(order)
+
+    factors = scale and turned(scale), bias and turned(bias)
+    after = Epilogue(epilogue, tuple(map(turned, extras)))
+    (out,) = normalize(
+        ctx, turned(x), *factors, -len(axes), epsilon, centered=centered, epilogue=after
     )
-    (out,) = normalize(ctx, x.permuted(order), scale, bias, -len(axes), epsilon, centered=centered)
     return out.permuted([order.index(axis) for axis in range(x.ndim)])
 
 

@@ -14,17 +14,26 @@ from wgpu_runtime.dtypes import (
     INTEGERS,
     NUMBERS,
     SIGNED,
+    STORABLE,
     UINT64,
     DType,
 )
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.casts import convert
-from wgpu_runtime.ops.elementwise.formula import Formula, Input, Scalar, Term, Writer
+from wgpu_runtime.ops.elementwise.formula import (
+    Formula,
+    Input,
+    Scalar,
+    Term,
+    Writer,
+    compile_formula,
+)
+from wgpu_runtime.ops.elementwise.kernel import evaluate
 from wgpu_runtime.ops.index.movement import Integers, distinct_axes
-from wgpu_runtime.ops.reduce.kernel import Reduction, reduce, widened
-from wgpu_runtime.ops.registry import operator
-from wgpu_runtime.ops.view import View
+from wgpu_runtime.ops.reduce.kernel import Computed, Reduction, reduce, widened
+from wgpu_runtime.ops.registry import FUSED, OPERATORS, operator
+from wgpu_runtime.ops.view import View, broadcast_shapes
 
 #: `function(ctx, x, axes, keepdims)`
 Reducer = Callable[[Context, View, Sequence[int], bool], View]
@@ -140,6 +149,22 @@ def _log_sum_exp(ctx: Context, x: View, axes: Sequence[int], keepdims: bool) -> 
     peak = reduce(ctx, largest, x, axes, dtype=widened(x.dtype))
     total = Reduction("Add", Formula.over(_exp_below, 3), Formula.over(_log_above, 2))
     return reduce(ctx, total, x, axes, keepdims, center=peak)
+
+
+@operator("Reduce", domain=FUSED, types=STORABLE, float64=True, host=["axes"])
+def reduce_formula(
+    ctx: Context, axes: Integers | None, *inputs: View, formula: Formula, kind: str, **own: int
+) -> View:
+    """The standard reduction `kind` of a formula's result, which is computed as it is read."""
+    dtype = compile_formula(formula, tuple(x.dtype for x in inputs)).dtype
+    shape = broadcast_shapes((1,) * formula.rank, *(x.shape for x in inputs))
+    if dtype != widened(dtype):  # Storing it is what rounds it.
+        x = evaluate(ctx, formula, *inputs)
+    else:
+        operands = [x.broadcast(shape) for x in inputs]
+        x = max(operands, key=lambda view: view.distinct_bytes)
+        x = Computed(x.data, dtype, shape, x.strides, x.offset, formula, operands)
+    return OPERATORS["", kind](ctx, x, axes, **own)
 
 
 @operator("GlobalAveragePool", types=FLOATS, float64=True)

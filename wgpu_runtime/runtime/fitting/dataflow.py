@@ -36,15 +36,19 @@ class Operation(NamedTuple):
     inputs: list[Any]
     operands: dict[int, StepInput]
     outputs: list[str]
-    shape: Shape
+    shapes: list[Shape]
     flops: int
     dispatches: int
     #: The bytes of each of its allocations, and the last position at which that is alive.
     allocations: list[tuple[int, int]]
 
+    @property
+    def shape(self) -> Shape:
+        return self.shapes[0]
+
     def demand(self, wanted: Box) -> Demand:
         layer = self.step.layer
-        demand = Demand(self.inputs, self.shape, wanted, layer)
+        demand = Demand(self.inputs, self.shapes, wanted, layer)
         if (
             wanted
             and 0 not in self.shape
@@ -93,7 +97,7 @@ class Dataflow:
         for step, (signature, recording, slots) in zip(segment.steps, plan.layers, strict=True):
             results = dict(zip(step.layer.outputs, recording.results, strict=True))
             self.static.update((name, x) for name, x in results.items() if name and not x.spec)
-            if not (specs := [x.spec for x in recording.results if x.spec]):
+            if not (shapes := [x.shape for x in recording.results if x.spec]):
                 continue
             position, inputs = len(self.operations), host_inputs(signature)
             operands = {at: x for at, x in enumerate(step.arguments) if x and x.use is Use.DEVICE}
@@ -111,7 +115,7 @@ class Dataflow:
             allocations = [(plan.sizes[at], positions[plan.slots[at].last]) for at in own]
             work = recording.flops, len(recording.dispatches), allocations
             self.operations.append(
-                Operation(step, signature, inputs, operands, outputs, specs[0].shape, *work)
+                Operation(step, signature, inputs, operands, outputs, shapes, *work)
             )
         self.last_reader.update(dict.fromkeys(self.maker.keys() & segment.exports, count))
         self.end.update(dict.fromkeys(segment.exports, count))

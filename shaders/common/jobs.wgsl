@@ -1,0 +1,11 @@
+{# The entry point of several jobs in one dispatch. Each has the workgroups from its `p.starts` on. #}
+@compute @workgroup_size(64)
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
+    let index = group_index(group);
+# for job in range(jobs) | reverse
+    if index >= p.starts_{{ job }} {
+        job{{ job }}_main((index - p.starts_{{ job }}) * 64u + thread);
+        return;
+    }
+# endfor
+}
