@@ -24,6 +24,7 @@
 {% macro element(x, wide_words) -%}
   {% set size = x.dtype.itemsize %}
   {% if wide_words and size * x.lanes == 16 %}vec2<u64>
+  {%- elif wide_words and size * x.lanes == 8 and x.lanes == 4 %}u64
   {%- elif size >= 4 %}{{ x.type if x.lanes == 1 else "vec4<" ~ x.type ~ ">" }}
   {%- elif x.lanes == 4 %}{{ "u32" if size == 1 else "vec2u" }}
   {#- Neighbouring elements share a word, and other threads write those. #}
@@ -32,7 +33,7 @@
 {%- endmacro %}
 
 {# Operands that would be stored in different types share a binding of plain words. #}
-# macro declare(binding, members, wide_words)
+# macro declare(binding, members, wide_words, native_halves)
   # set elements = []
   # for x in members
 {{ elements.append(element(x, wide_words) | trim) or "" }}
@@ -46,7 +47,7 @@ var<storage, {{ "read" if members[0].read_only else "read_write" }}> {{ memory }
   # for x in members
     # set own = element(x, wide_words and not mixed) | trim | replace("atomic<u32>", "u32")
 {{ raw_access(x, memory, own, mixed, atomic) }}
-{{ typed_access(x, memory, own == "vec2<u64>") }}
+{{ typed_access(x, memory, own, native_halves) }}
   # endfor
 # endmacro
 
@@ -81,7 +82,8 @@ fn put_raw_{{ x.name }}(at: u32, v: {{ own }}) {
   # endif
 # endmacro
 
-# macro typed_access(x, memory, wide)
+# macro typed_access(x, memory, own, native_halves)
+  # set wide = own == "vec2<u64>"
   # set size = x.dtype.itemsize
   # set value = x.type if x.lanes == 1 else "vec4<" ~ x.type ~ ">"
 fn load_{{ x.name }}(i: u32) -> {{ value }} {
@@ -92,12 +94,17 @@ fn load_{{ x.name }}(i: u32) -> {{ value }} {
   # elif size >= 4
     return fetch_raw_{{ x.name }}(at);
   # elif x.lanes == 4
-    let v = fetch_raw_{{ x.name }}(at);
+    let raw = fetch_raw_{{ x.name }}(at);
+    let v = {{ "vec2u(u32(raw), u32(raw >> 32u))" if own == "u64" else "raw" }};
+    # if x.dtype.name == "float16" and native_halves
+    return vec4f(unpack2x16float(v.x), unpack2x16float(v.y));
+    # else
     return {{ value }}(
-    # for lane in range(4)
+      # for lane in range(4)
         {{ unpack(x, "v" if size == 1 else "v[%d]" % (lane // 2), "%du" % (lane * size * 8 % 32)) | trim }},
-    # endfor
+      # endfor
     );
+    # endif
   # else
     let word = fetch_raw_{{ x.name }}(at / {{ 4 // size }}u);
     let shift = at % {{ 4 // size }}u * {{ 8 * size }}u;
@@ -118,7 +125,8 @@ fn store_{{ x.name }}(i: u32, v: {{ value }}) {
       # if size == 1
     put_raw_{{ x.name }}(at, bits.x | (bits.y << 8u) | (bits.z << 16u) | (bits.w << 24u));
       # else
-    put_raw_{{ x.name }}(at, bits.xz | (bits.yw << vec2u(16u)));
+    let words = bits.xz | (bits.yw << vec2u(16u));
+    put_raw_{{ x.name }}(at, {{ "u64(words.x) | (u64(words.y) << 32u)" if own == "u64" else "words" }});
       # endif
     # else
     let shift = at % {{ 4 // size }}u * {{ 8 * size }}u;

@@ -1,4 +1,7 @@
 {# Comes before every kernel: its uniforms `p`, its bindings, and typed access to them. #}
+# if tile is defined and "float16" in tile
+enable f16;
+# endif
 struct Params {
 # if reports_faults
     fault_code: u32,
@@ -43,7 +46,7 @@ const LOWEST = -0x1.fffffep+127f;
 # from "common/access.wgsl" import declare
 # set bindings = operands.values() | groupby("binding")
 # for binding, members in bindings
-{{ declare(binding + 1, members, wide_words) }}
+{{ declare(binding + 1, members, wide_words, native_halves) }}
 # endfor
 
 # if reports_faults

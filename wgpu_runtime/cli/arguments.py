@@ -35,6 +35,7 @@ AdapterOption = Annotated[
     str | None,
     typer.Option(envvar="WGPU_RUNTIME_ADAPTER", help='"software", an index, or part of a summary.'),
 ]
+PrecisionOption = Annotated[str, typer.Option(help="float32, float16 or mixed.")]
 LimitsOption = Annotated[
     str | None,
     typer.Option(envvar="WGPU_RUNTIME_LIMITS", help='"baseline" for WebGPU\'s default limits.'),

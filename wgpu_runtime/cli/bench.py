@@ -36,7 +36,7 @@ def bench(
     inputs: arguments.InputOption = None,
     shape: arguments.ShapeOption = None,
     runs: Annotated[int, typer.Option(min=1, help="How many runs to time.")] = 10,
-    precision: Annotated[str, typer.Option(help="float32 or float16.")] = "float32",
+    precision: arguments.PrecisionOption = "float32",
     adapter: arguments.AdapterOption = None,
     limits: arguments.LimitsOption = None,
 ) -> None:

@@ -13,13 +13,14 @@ def tune(
     shape: arguments.ShapeOption = None,
     adapter: arguments.AdapterOption = None,
     limits: arguments.LimitsOption = None,
+    precision: arguments.PrecisionOption = "float32",
 ) -> None:
     """Time the kernel variants for a model on this adapter, and keep the winners."""
     loaded = load(model)
     device = device_or_default(arguments.chosen_device(adapter, limits))
     feeds = arguments.read_inputs(loaded, inputs, True, shape)
     print(f"Tuning on {device.summary}. Each variant is compiled, so this can take minutes.")
-    findings = tuner.tune(loaded, feeds, device)
+    findings = tuner.tune(loaded, feeds, device, precision)
     if not findings:
         print("The model has no kernel with variants to choose from.")
         return

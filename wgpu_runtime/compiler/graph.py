@@ -44,8 +44,9 @@ class Graph:
     A subgraph is a shallow copy: it has its own layers, inputs and outputs, and shares the tables.
     """
 
-    def __init__(self, model: Model, outputs: Sequence[str], float64: bool) -> None:
+    def __init__(self, model: Model, outputs: Sequence[str], float64: bool, precision: str) -> None:
         data = model_data(model)
+        self.precision = precision
         #: Whether the device computes with float64.
         self.float64 = float64
         self.inputs: tuple[str, ...] = tuple(info.name for info in data.inputs)

@@ -45,15 +45,13 @@ _PATTERNS = (
 _FORMULAS = (fuse_elementwise, fuse_requantization, fuse_siblings)
 
 
-def run_passes(
-    graph: Graph, *, on_gpu: bool, host_fallback: bool, optimize: bool, precision: str
-) -> None:
+def run_passes(graph: Graph, *, on_gpu: bool, host_fallback: bool, optimize: bool) -> None:
     widen_constant_sums(graph)
     Lowering(graph, on_gpu=on_gpu, optimize=optimize).lower(graph)
     for each in graph.with_subgraphs():
         guard_phases(each)
     place_layers(graph, on_gpu=on_gpu, host_fallback=host_fallback)
-    fuses, narrows = optimize and on_gpu, on_gpu and precision == "float16"
+    fuses, narrows = optimize and on_gpu, on_gpu and graph.precision != "float32"
     # Fused patterns are float32 inside. Formulas come last, to absorb the casts of the widening.
     _apply(graph, (*_PATTERNS, widen_sums) if fuses else (widen_sums,))
     sums = values_around_sums(graph) if narrows else set()

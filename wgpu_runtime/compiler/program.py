@@ -144,13 +144,12 @@ def compile_program(
         program: Program | None = model_data(model).programs.get(key)
     if program is None:
         _check_outputs(model, outputs)
-        graph = Graph(overriding(model, overridden), outputs, options.float64)
+        graph = Graph(overriding(model, overridden), outputs, options.float64, options.precision)
         run_passes(
             graph,
             on_gpu=options.on_gpu,
             host_fallback=options.host_fallback,
             optimize=options.optimize,
-            precision=options.precision,
         )
         program = Program(graph, options.on_gpu)
     with LOCK:
@@ -234,13 +233,14 @@ def _on_host(ctx: object, *inputs: Any, operator: HostOperator) -> list[Any]:
 def _share_calls(segments: Iterable[Segment], graph: Graph) -> None:
     """Complete each step's call, and give steps whose calls are equal the same one."""
     calls: dict[Hashable, Call] = {}
+    is_mixed = graph.precision == "mixed"
     for segment in segments:
         exports = set(segment.exports)
         for step in segment.steps:
             layer, call = step.layer, step.call
             title = step.title * getattr(call.function, "titled", False)
             dense = tuple(name in exports for name in layer.outputs)
-            call = dataclasses.replace(call, dense=dense, title=title)
+            call = dataclasses.replace(call, dense=dense, title=title, is_mixed=is_mixed)
             key: Hashable = call.function, call.opset, dense, title, key_of(dict(call.attributes))
             if call.function is _on_host and (node := node_of(layer)) and not captures_of(layer):
                 # Each layer has an evaluator of its own, which is made from these.

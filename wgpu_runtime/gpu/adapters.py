@@ -203,6 +203,8 @@ def describe_target(adapter: Adapter, device: Any, tuned: bool = True) -> Target
         subgroups="subgroup" in device.features,
         subgroup_size=lanes,
         exact_division=bool(llvmpipe) and software,
+        native_halves=bool(llvmpipe) and software,
+        float16="shader-f16" in device.features,
         fast_math=not (llvmpipe and software),
         wide_words=bool(llvmpipe) and software and "shader-int64" in device.features,
         float64={"shader-f64", "shader-int64"} <= set(device.features),

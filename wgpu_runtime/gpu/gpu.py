@@ -41,6 +41,8 @@ class Gpu:
         self.allocated_bytes = self.peak_bytes = 0
         self.buffers_created = self.buffers_reused = self.dispatches = 0
         self._staged_bytes = 0
+        #: OpenGL has one context, and wgpu aborts if a thread waits long for it.
+        self.compiler_threads = 1 if adapter.backend == "OpenGL" else os.cpu_count() or 1
         with LOCK:
             self.handle = handle
             self.target = adapters.describe_target(adapter, handle, tuned)

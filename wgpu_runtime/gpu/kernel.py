@@ -177,6 +177,7 @@ def render(kernel: KernelKey, target: Target) -> str:
         "subgroups": target.subgroups,
         "fast_math": target.fast_math,
         "wide_words": target.wide_words,
+        "native_halves": target.native_halves,
         "exact_division": target.exact_division,
         **dict(kernel.constants),
     }

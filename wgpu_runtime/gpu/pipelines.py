@@ -5,7 +5,8 @@ import itertools
 import os
 import weakref
 import zlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -15,7 +16,7 @@ from wgpu_runtime.errors import DeviceError
 from wgpu_runtime.files import replacing
 from wgpu_runtime.gpu import native
 from wgpu_runtime.gpu.buffer import Buffer, Range
-from wgpu_runtime.gpu.kernel import KernelKey, render
+from wgpu_runtime.gpu.kernel import Dispatch, KernelKey, render
 from wgpu_runtime.gpu.observers import notify, observers
 from wgpu_runtime.gpu.target import ALIGNMENT, MAX_PARAM_BYTES, Target
 from wgpu_runtime.sizes import round_up
@@ -52,6 +53,11 @@ class _BindGroups(FIFOCache[_Key, tuple[Any, frozenset[Buffer]]]):
             bound.buffer.bind_groups.discard(key)
 
 
+def _layout_of(kernel: KernelKey) -> BindGroupLayout:
+    access = dict(sorted((operand.binding, operand.read_only) for operand in kernel.operands))
+    return BindGroupLayout((*access.values(), *[False] * kernel.reports_faults))
+
+
 def dump_shader(folder: Path, source: str) -> None:
     """Before it is compiled, so that the newest file is the one that crashed a driver."""
     with contextlib.suppress(OSError):  # `replacing` explains what is wrong.
@@ -81,8 +87,21 @@ class Pipelines:
     def pipeline(self, kernel: KernelKey) -> Pipeline:
         found = self._pipelines.get(kernel)
         if found is None:
-            found = self._pipelines[kernel] = self._compile(kernel)
+            found = self._compile(kernel, render(kernel, self._target))
         return found
+
+    def missing(self, dispatches: Iterable[Dispatch]) -> list[KernelKey]:
+        """Those of their built-in kernels that are not compiled yet."""
+        kernels = dict.fromkeys(x.kernel for x in dispatches if type(x.kernel) is KernelKey)
+        return [kernel for kernel in kernels if kernel not in self._pipelines]
+
+    def compile_in_parallel(self, kernels: Sequence[KernelKey], threads: int) -> None:
+        """Call it under the lock. What fails is left for `pipeline` to compile, or to explain."""
+        # Python starts no thread once it has begun to exit.
+        with contextlib.suppress(RuntimeError), ThreadPoolExecutor(threads) as pool:
+            for kernel in kernels:
+                self._layout(_layout_of(kernel))  # Or two threads might each make one.
+                pool.submit(self._compile, kernel, render(kernel, self._target))
 
     def users_pipeline(self, key: Hashable, make: Callable[[], Pipeline]) -> Pipeline:
         found = self._users_pipelines.get(key)
@@ -90,15 +109,14 @@ class Pipelines:
             found = self._users_pipelines[key] = make()
         return found
 
-    def _compile(self, kernel: KernelKey) -> Pipeline:
-        access = dict(sorted((operand.binding, operand.read_only) for operand in kernel.operands))
-        layout = BindGroupLayout((*access.values(), *[False] * kernel.reports_faults))
-        source = render(kernel, self._target)
+    def _compile(self, kernel: KernelKey, source: str) -> Pipeline:
         if folder := os.environ.get("WGPU_RUNTIME_DUMP_SHADERS"):
             dump_shader(Path(folder, kernel.template), source)
         try:
             module = native.create_finite_shader(self._device, source)
-            return self.create(kernel.template, layout, {"module": module, "entry_point": "main"})
+            stage = {"module": module, "entry_point": "main"}
+            made = self._pipelines[kernel] = self.create(kernel.template, _layout_of(kernel), stage)
+            return made
         except native.WgpuError as error:
             raise DeviceError(
                 f"The kernel {kernel.template} did not compile on this adapter. Please report "

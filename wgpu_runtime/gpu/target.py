@@ -58,9 +58,12 @@ class Target:
     wide_words: bool = False
     #: Its own float division rounds correctly, as a CPU's does.
     exact_division: bool = False
+    #: Its own conversion from float16 is known to keep subnormals.
+    native_halves: bool = False
     #: Its compiler may assume that no float is NaN or infinite, as those of Metal and D3D12 do.
     fast_math: bool = True
-    #: Shaders may use f64.
+    #: Shaders may use f16, and f64.
+    float16: bool = False
     float64: bool = False
     #: The driver ends a thread's loops in silence after this many rounds in all.
     max_loop_rounds: int | None = None

@@ -19,7 +19,7 @@ Variant = TypeVar("Variant", bound=tuple[Any, ...])
 
 
 def variant_name(variant: tuple[Any, ...]) -> str:
-    return " ".join(map(str, variant))
+    return " ".join(map(str, variant)).strip()
 
 
 class Tuning:

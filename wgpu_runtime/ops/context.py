@@ -53,6 +53,8 @@ class Context:
     output_count = 1
     #: The result goes to the user, so making it row-major now saves a copy.
     prefers_dense = True
+    #: Under `precision="mixed"`, products may use the device's own float16 arithmetic.
+    is_mixed = False
     #: Such as "the layer 'conv1' (Conv)". Only an operator that is `titled` is told it.
     title = ""
     #: Runs the dispatches so far and reads a view back, for an operator that `reads_back`.

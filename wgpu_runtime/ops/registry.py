@@ -104,6 +104,8 @@ class Call:
     #: False if the function reads values back, or is made for one use.
     is_cached: bool = True
     title: str = ""
+    #: See `Context.is_mixed`.
+    is_mixed: bool = False
 
     def __call__(self, ctx: Any, inputs: Sequence[Any]) -> Sequence[Any]:
         results = self.function(ctx, *inputs, **self.attributes)

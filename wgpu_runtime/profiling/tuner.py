@@ -1,10 +1,11 @@
 """Times every candidate kernel variant on the problems that a model really has."""
 
 import dataclasses
+import functools
 import itertools
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from wgpu_runtime.errors import DeviceError, UnsupportedError
@@ -78,20 +79,20 @@ def planned_launches(worker: Worker) -> Iterator[tuple[Layer, list[Launch]]]:
                     yield getattr(part.marker, "layer", step.layer), launches[own]
 
 
-def tune(model: Model, inputs: Mapping[str, Any], device: Device) -> list[Finding]:
+def tune(
+    model: Model, inputs: Mapping[str, Any], device: Device, precision: str = "float32"
+) -> list[Finding]:
     """Find the fastest variants, and put them in the device's tuning."""
     gpu = gpu_of(device)
     target = gpu.target
     times: defaultdict[str, dict[str, float]] = defaultdict(dict)
-    # It keeps the weights on the device from one trial to the next.
-    with Worker(model, backend="gpu", device=device):
+    start = functools.partial(Worker, model, backend="gpu", device=device, precision=precision)
+    with start():  # It keeps the weights on the device from one trial to the next.
         try:
             for number in itertools.count():
                 gpu.target = dataclasses.replace(target, tuning=(trial := Trial(number)))
                 try:
-                    for (problem, name), seconds in _time_trial(
-                        model, inputs, device, trial
-                    ).items():
+                    for (problem, name), seconds in _time_trial(start, inputs, gpu, trial).items():
                         times[problem][name] = seconds
                 except (UnsupportedError, DeviceError):
                     if not number:
@@ -110,14 +111,14 @@ def tune(model: Model, inputs: Mapping[str, Any], device: Device) -> list[Findin
 
 
 def _time_trial(
-    model: Model, inputs: Mapping[str, Any], device: Device, trial: Trial
+    start: Callable[[], Worker], inputs: Mapping[str, Any], gpu: Gpu, trial: Trial
 ) -> dict[tuple[str, str], float]:
     groups = defaultdict(list)
-    with Worker(model, backend="gpu", device=device) as worker:
+    with start() as worker:
         worker.run(inputs)
         for launch in itertools.chain(*(each for _, each in planned_launches(worker))):
             for _, value in launch[0].constants:
                 if id(value) in trial.asked:
                     problem, variant = trial.asked[id(value)]
                     groups[problem, variant_name(variant)].append(launch)
-        return {key: seconds_of(gpu_of(device), launches) for key, launches in groups.items()}
+        return {key: seconds_of(gpu, launches) for key, launches in groups.items()}

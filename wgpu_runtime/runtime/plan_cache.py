@@ -200,6 +200,8 @@ class PlanCache:
                     layers[at] = list(map(self._gpu.resize, layers[at], new.dispatches))
                 else:
                     stale.add(at)
+        if not bound.commands:
+            self._compile(plan)
         for position in with_progress(sorted(stale), "Compiling shaders"):
             (_, recording, slots), layers[position] = plan.layers[position], []
             if recording.dispatches:
@@ -209,6 +211,16 @@ class PlanCache:
         made = Commands(plan, memory, ranges, layers, list(itertools.chain.from_iterable(layers)))
         bound.commands = [made, *bound.commands[: _MAX_BINDINGS - 1]]
         return made
+
+    def _compile(self, plan: Plan) -> None:
+        dispatches = (x for layer in plan.layers for x in layer.recording.dispatches)
+        kernels, threads = self._gpu.pipelines.missing(dispatches), self._gpu.compiler_threads
+        count = 4 * threads  # Ctrl-C waits for so many.
+        starts = range(0, len(kernels) - 1, count) if threads > 1 else ()
+        for start in with_progress(starts, "Compiling shaders"):
+            with LOCK:
+                self._gpu.check()
+                self._gpu.pipelines.compile_in_parallel(kernels[start : start + count], threads)
 
     def _push_with_poison(self, bound: Commands, segment: Segment, replayer: Replayer) -> None:
         plan, start = bound.plan, segment.steps[0].index

@@ -188,8 +188,10 @@ class Prepared:
 
 
 def check_precision(precision: str) -> None:
-    if precision not in ("float32", "float16"):
-        raise InputError(f'precision is {precision!r}, but it must be "float32" or "float16".')
+    if precision not in ("float32", "float16", "mixed"):
+        raise InputError(
+            f'precision is {precision!r}, but it must be "float32", "float16" or "mixed".'
+        )
 
 
 def _runs_on_gpu(backend: str, device: Device | None, allocator: TensorAllocator) -> bool:

@@ -152,7 +152,7 @@ def record(
     """`read` runs what is recorded so far, and reads its one result back."""
     ctx = Context(target, len(signature.inputs))
     ctx.opset, ctx.output_count, ctx.title = call.opset, len(call.dense), call.title
-    ctx.prefers_dense = any(call.dense)
+    ctx.prefers_dense, ctx.is_mixed = any(call.dense), call.is_mixed
     memories: dict[int, Memory] = {}
     inputs: list[Any] = []
     for given, first in zip(signature.inputs, signature.aliases, strict=True):

@@ -7,7 +7,9 @@
 # from "common/macros.wgsl" import unravel, offset with context
 # import "elementwise/formula.wgsl" as formulas with context
 # set threads = tile.across * tile.down * tile.slices
-# set vec, mat = ("vec4i", "array<vec4i, 4>") if left_codes else ("vec4f", "mat4x4f")
+# set vec = "vec4i" if left_codes else "vec4f"
+{# The types in which the operands wait for their multiplication. #}
+# set item, mat = ("vec4h", "mat4x4h") if tile.arithmetic else (vec, "array<vec4i, 4>" if left_codes else "mat4x4f")
 # set span = tile.width // 4
 # set results = (modes | map("first") | list) + ["b", "y"]
 # if formula.lines
@@ -19,10 +21,17 @@
   # include "linalg/gemm/packed_codes.wgsl"
 # else
   # include "linalg/gemm/columns.wgsl"
-  # include "common/accumulate.wgsl"
+  # if tile.arithmetic
+fn accumulate(sum: vec4f, a: vec4h, b: mat4x4h) -> vec4f { return sum + vec4f(b * a); }
+  # else
+    # include "common/accumulate.wgsl"
+  # endif
 fn padding() -> vec4f { return vec4f(); }
 fn as_left(values: vec4f) -> vec4f { return values; }
 # endif
+
+{# An operand as an `item` or a `mat`. #}
+{% macro as_type(type, value) %}{{ type if tile.arithmetic }}({{ value }}){% endmacro %}
 
 struct Bases {
 # for name in results
@@ -70,7 +79,7 @@ fn finish(bases: Bases, m: u32, vector: u32, products: {{ vec }}) {
 # set b_size = 4 * tile.depth * span if tile.sharing == "workgroup" else 0
 # set sums_size = tile.slices * tile.height * span if tile.slices > 1 else 0
 # if a_size or sums_size
-var<workgroup> scratch: array<{{ vec }}, {{ [a_size + b_size, sums_size] | max }}>;
+var<workgroup> scratch: array<{{ item }}, {{ [a_size + b_size, sums_size] | max }}>;
 # endif
 
 @compute @workgroup_size({{ threads }})

@@ -14,7 +14,7 @@
   # for d in range(depth)
         let depth{{ d }} = depth_at(quad + {{ d * tile.slices }}u);
     # for j in range(tile.vectors)
-        let b{{ d }}_{{ j }} = right(column{{ j }}, quad + {{ d * tile.slices }}u);
+        let b{{ d }}_{{ j }} = {{ as_type(mat, "right(column%d, quad + %du)" % (j, d * tile.slices)) }};
     # endfor
     # for i in range(own_rows)
         let own{{ d }}_{{ i }} = left(row{{ i }}, depth{{ d }});
@@ -24,7 +24,7 @@
       {
         {% for j in range(tile.vectors) %}let b{{ j }} = b{{ d }}_{{ j }}; {% endfor +%}
     # call(i) multiply()
-        {{ "subgroupBroadcast(own%d_%d, %du)" % (d, i // tile.across, i % tile.across) if shared else "own%d_%d" % (d, i) }}
+        {{ as_type(item, "subgroupBroadcast(own%d_%d, %du)" % (d, i // tile.across, i % tile.across) if shared else "own%d_%d" % (d, i)) }}
     # endcall
       }
   # endfor

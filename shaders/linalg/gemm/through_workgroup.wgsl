@@ -9,7 +9,7 @@
     let column = column_at(bases.b, first_vector + b_vector);
 # for i in range(a_loads)
     let row{{ i }} = row_at(a_base, min(first_row + a_row + {{ i * threads // tile.depth }}u, p.m - 1u));
-    var next_a{{ i }} = {{ vec }}();
+    var next_a{{ i }} = {{ item }}();
 # endfor
 # for i in range(b_loads)
     var next_b{{ i }} = {{ mat }}();
@@ -20,13 +20,13 @@
         let quad = {{ start }} + a_quad;
         let depth = depth_at(min(quad, quads - 1u));
   # for i in range(a_loads)
-        next_a{{ i }} = {{ vec }}();
-        if quad < quads && a_row + {{ i * threads // tile.depth }}u < {{ tile.height }}u { next_a{{ i }} = left(row{{ i }}, depth); }
+        next_a{{ i }} = {{ item }}();
+        if quad < quads && a_row + {{ i * threads // tile.depth }}u < {{ tile.height }}u { next_a{{ i }} = {{ as_type(item, "left(row%d, depth)" % i) }}; }
   # endfor
   # for i in range(b_loads)
         let own{{ i }} = b_quad + {{ i * threads // span }}u;
         next_b{{ i }} = {{ mat }}();
-        if own{{ i }} < {{ tile.depth }}u && {{ start }} + own{{ i }} < quads { next_b{{ i }} = right(column, {{ start }} + own{{ i }}); }
+        if own{{ i }} < {{ tile.depth }}u && {{ start }} + own{{ i }} < quads { next_b{{ i }} = {{ as_type(mat, "right(column, %s + own%d)" % (start, i)) }}; }
   # endfor
     }
 # endmacro

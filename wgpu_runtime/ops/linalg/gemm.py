@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from wgpu_runtime.dtypes import FLOAT32, FLOAT64, Shape
+from wgpu_runtime.dtypes import FLOAT16, FLOAT32, FLOAT64, Shape
 from wgpu_runtime.gpu import Param
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.formula import IDENTITY, CompiledFormula, Formula, compile_formula
@@ -174,7 +174,9 @@ def multiply(
     elif left.view.dtype in BEYOND_FLOAT32 or b.dtype == FLOAT64:
         multiply_exactly(ctx, reads, out, k, epilogue, params, constants)
         return
-    tile = choose_tile(ctx.target, math.prod(batch), m, n, k)
+    is_half = ctx.is_mixed and left.view.dtype == b.dtype == FLOAT16
+    tile = choose_tile(ctx.target, math.prod(batch), m, n, k, is_half)
+    constants |= {"native_halves": True} if ctx.is_mixed else {}
     template = "linalg/gemm/gemm"
     run = math.gcd(b_format.encoding.block, k, 32) if b_format.encoding and not codes else 0
     if run >= 8 and m <= 4 and not rank and left.template == "rows_of_matrix" and left.has_vectors:

@@ -20,6 +20,8 @@ class Tile(NamedTuple):
     sharing: Literal["none", "subgroup", "workgroup"] = "none"
     #: The vec4s along K in one iteration. With "workgroup", also the depth of the shared tile.
     depth: int = 1
+    #: With "float16", each quad's dot product is taken in that type, and added to a float32 sum.
+    arithmetic: Literal["", "float16"] = ""
 
     @property
     def height(self) -> int:
@@ -62,12 +64,16 @@ HARDWARE_TILES = (
 )
 
 
-def choose_tile(target: Target, batch: int, m: int, n: int, k: int) -> Tile:
+def choose_tile(target: Target, batch: int, m: int, n: int, k: int, mixed: bool = False) -> Tile:
+    """If `mixed`, float16 arithmetic is a candidate. Only a measurement shows whether it pays."""
     if k > 65536:
         return _DEEP
     default = _software_tile(target, m) if target.software else _hardware_tile(batch, m, n, k)
-    candidates = SOFTWARE_TILES if target.software else HARDWARE_TILES
+    candidates: tuple[Tile, ...] = SOFTWARE_TILES if target.software else HARDWARE_TILES
     problem = f"product {next_power_of_two(batch)}x{next_power_of_two(m)}x{n}x{k}"
+    if mixed and target.float16:
+        halves = (x._replace(arithmetic="float16") for x in candidates if x.slices == 1)
+        problem, candidates = f"mixed {problem}", (*candidates, *halves)
     return target.tuning.choose(problem, default, [x for x in candidates if x.suits(target)])
 
 
