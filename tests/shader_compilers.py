@@ -20,6 +20,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 #: wgpu has these types beyond the standard. Metal and most D3D12 devices lack the first.
 FLOAT64, ANY_64 = r"\bf64\b", r"\b[fiu]64\b"
+UNIFORM = "@group(0) @binding(0) var<uniform>"
 SUBGROUPS = r"\bsubgroup([A-Z]|_id)"
 #: Without the guards against fast math, which FXC always gets.
 FOR_LLVMPIPE = re.escape("fn opaque(bits: u32) -> u32 { return bits; }")
@@ -27,6 +28,8 @@ FOR_LLVMPIPE = re.escape("fn opaque(bits: u32) -> u32 { return bits; }")
 
 def sources(folder, without):
     found = {path: path.read_text("utf-8") for path in sorted(folder.rglob("*.wgsl"))}
+    # Only Vulkan gets immediates.
+    found = {path: x.replace("var<immediate>", UNIFORM) for path, x in found.items()}
     kept = {path: x for path, x in found.items() if not re.search(without, re.sub("//.*", "", x))}
     print(f"{len(found) - len(kept)} of {len(found)} shaders are for devices with other features.")
     return kept

@@ -22,7 +22,7 @@ struct Params {
   # endif
 # endfor
 }
-@group(0) @binding(0) var<uniform> p: Params;
+{{ "var<immediate>" if immediates else "@group(0) @binding(0) var<uniform>" }} p: Params;
 
 // Workgroups are numbered along two axes, since one holds only 65,535. The last few can be
 // surplus: a kernel must do nothing from `p.groups` on. Long work comes in several dispatches.

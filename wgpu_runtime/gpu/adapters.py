@@ -173,7 +173,9 @@ def open_device(adapter: Adapter, baseline: bool) -> Any:
     """Its error is a clause that says why not."""
     if lack := _lacking_limit(adapter.handle):
         raise DeviceError(f"it has {lack}")
-    features = [] if baseline else [f for f in _OPTIONAL_FEATURES if f in adapter.handle.features]
+    # Immediates are Vulkan's push constants. On other back ends they are untried.
+    wanted = [*_OPTIONAL_FEATURES, *["immediates"] * (adapter.backend == "Vulkan")]
+    features = [] if baseline else [name for name in wanted if name in adapter.handle.features]
     try:
         return adapter.handle.request_device_sync(
             required_features=features, required_limits=BASELINE_LIMITS if baseline else {}
@@ -192,13 +194,15 @@ def describe_target(adapter: Adapter, device: Any, tuned: bool = True) -> Target
     lanes = int(llvmpipe[1]) // 32 if llvmpipe and "subgroup" in device.features else 0
     max_buffer = min(device.limits["max-buffer-size"], 2 * LARGEST_BINDING)
     max_binding = min(device.limits["max-storage-buffer-binding-size"], LARGEST_BINDING)
-    options = ["software" if software else "hardware", *sorted(device.features)]
+    has_immediates = adapter.backend == "Vulkan" and "immediates" in device.features
+    options = ["software" if software else "hardware", *sorted({*device.features} - {"immediates"})]
     setup = f"{adapter.summary}; {adapter.driver}; {' '.join(options)}"
     return Target(
         tuning=Tuning.load(setup) if tuned else Tuning(setup),
         max_buffer=max_buffer // ALIGNMENT * ALIGNMENT,
         max_binding=min(max_binding, max_buffer) // ALIGNMENT * ALIGNMENT,
         workgroup_bytes=device.limits["max-compute-workgroup-storage-size"],
+        immediate_bytes=min(device.limits["max-immediate-size"], ALIGNMENT) * has_immediates,
         software=software,
         subgroups="subgroup" in device.features,
         subgroup_size=lanes,

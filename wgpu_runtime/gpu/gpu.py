@@ -180,13 +180,14 @@ class Gpu:
         if code:
             uniforms = code.to_bytes(4, "little") + uniforms[4:]
         count, share = len(pipeline.layout.uniform_sizes), self._queue.share_of(dispatch)
+        uniforms = uniforms[: pipeline.layout.immediate_bytes or None]
         return BoundDispatch(pipeline.handle, bind_group, uniforms, count, grid, buffers, share)
 
     def resize(self, bound: BoundDispatch, new: Dispatch) -> BoundDispatch:
         """For a dispatch that differs only in its uniforms and grid. The fault's code stays."""
         pipeline, bind_group, before, count, _, buffers, _ = bound
         uniforms = before[:4] + new.uniforms[4:] if new.fault else new.uniforms
-        share = self._queue.share_of(new)
+        uniforms, share = uniforms[: len(before)], self._queue.share_of(new)
         return BoundDispatch(pipeline, bind_group, uniforms, count, new.grid, buffers, share)
 
     def timed(self, dispatch: BoundDispatch) -> BoundDispatch:

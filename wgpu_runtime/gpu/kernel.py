@@ -55,6 +55,11 @@ class KernelKey:
     #: It has `report_fault()`. The code is its first uniform, and the word its last binding.
     reports_faults: bool
 
+    def has_immediates(self, target: Target) -> bool:
+        words = 3 + self.reports_faults + len(self.operands)
+        words += sum(1 if isinstance(kind, str) else kind for _, kind in self.params)
+        return 4 * words <= target.immediate_bytes
+
 
 _kernel = functools.cache(KernelKey)
 
@@ -174,6 +179,7 @@ def render(kernel: KernelKey, target: Target) -> str:
         "operands": {operand.name: operand for operand in kernel.operands},
         "params": dict(kernel.params),
         "reports_faults": kernel.reports_faults,
+        "immediates": kernel.has_immediates(target),
         "subgroups": target.subgroups,
         "fast_math": target.fast_math,
         "wide_words": target.wide_words,

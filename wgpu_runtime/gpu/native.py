@@ -178,15 +178,19 @@ def encode_pass(
     set_pipeline = lib.wgpuComputePassEncoderSetPipeline
     set_bind_group = lib.wgpuComputePassEncoderSetBindGroup
     dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
-    offset, current = ffi.new("uint32_t[1]"), None
+    set_immediates = lib.wgpuComputePassEncoderSetImmediates
+    offset, offsets, current = ffi.new("uint32_t[1]"), ffi.NULL, None
     for pipeline, bind_group, uniforms, count, (x, y, z), _, _ in dispatches:
-        offset[0] = start
         if pipeline is not current:
             set_pipeline(handle, (current := pipeline)._internal)
-        offsets = offset if count == 1 else [start] * count
+        if count or not uniforms:
+            offset[0] = start
+            offsets = offset if count == 1 else [start] * count
+            start += len(uniforms)
+        else:
+            set_immediates(handle, 0, uniforms, len(uniforms))
         set_bind_group(handle, 0, bind_group._internal, count, offsets)
         dispatch(handle, x, y, z)
-        start += len(uniforms)
     lib.wgpuComputePassEncoderEnd(handle)
     lib.wgpuComputePassEncoderRelease(handle)
     return start

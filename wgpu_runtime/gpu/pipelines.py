@@ -34,6 +34,12 @@ class BindGroupLayout(NamedTuple):
     uniform_sizes: tuple[int, ...] = (MAX_PARAM_BYTES,)
     #: The least size of each storage binding, if they are known.
     least_sizes: tuple[int, ...] = ()
+    #: If not 0, these take the place of a uniform, whose binding number stays unused.
+    immediate_bytes: int = 0
+
+    @property
+    def first(self) -> int:
+        return int(self.immediate_bytes > 0)
 
 
 class Pipeline(NamedTuple):
@@ -51,11 +57,6 @@ class _BindGroups(FIFOCache[_Key, tuple[Any, frozenset[Buffer]]]):
         super().__delitem__(key)
         for bound in key[1]:
             bound.buffer.bind_groups.discard(key)
-
-
-def _layout_of(kernel: KernelKey) -> BindGroupLayout:
-    access = dict(sorted((operand.binding, operand.read_only) for operand in kernel.operands))
-    return BindGroupLayout((*access.values(), *[False] * kernel.reports_faults))
 
 
 def dump_shader(folder: Path, source: str) -> None:
@@ -100,7 +101,7 @@ class Pipelines:
         # Python starts no thread once it has begun to exit.
         with contextlib.suppress(RuntimeError), ThreadPoolExecutor(threads) as pool:
             for kernel in kernels:
-                self._layout(_layout_of(kernel))  # Or two threads might each make one.
+                self._layout(self._layout_of(kernel))  # Or two threads might each make one.
                 pool.submit(self._compile, kernel, render(kernel, self._target))
 
     def users_pipeline(self, key: Hashable, make: Callable[[], Pipeline]) -> Pipeline:
@@ -109,14 +110,21 @@ class Pipelines:
             found = self._users_pipelines[key] = make()
         return found
 
+    def _layout_of(self, kernel: KernelKey) -> BindGroupLayout:
+        access = dict(sorted((operand.binding, operand.read_only) for operand in kernel.operands))
+        layout = BindGroupLayout((*access.values(), *[False] * kernel.reports_faults))
+        if kernel.has_immediates(self._target):
+            return layout._replace(uniform_sizes=(), immediate_bytes=self._target.immediate_bytes)
+        return layout
+
     def _compile(self, kernel: KernelKey, source: str) -> Pipeline:
         if folder := os.environ.get("WGPU_RUNTIME_DUMP_SHADERS"):
             dump_shader(Path(folder, kernel.template), source)
         try:
             module = native.create_finite_shader(self._device, source)
             stage = {"module": module, "entry_point": "main"}
-            made = self._pipelines[kernel] = self.create(kernel.template, _layout_of(kernel), stage)
-            return made
+            self._pipelines[kernel] = self.create(kernel.template, self._layout_of(kernel), stage)
+            return self._pipelines[kernel]
         except native.WgpuError as error:
             raise DeviceError(
                 f"The kernel {kernel.template} did not compile on this adapter. Please report "
@@ -141,10 +149,10 @@ class Pipelines:
             group = self._device.create_bind_group_layout(
                 entries=[
                     {"binding": index, "visibility": _COMPUTE_STAGE, "buffer": buffer}
-                    for index, buffer in enumerate(buffers)
+                    for index, buffer in enumerate(buffers, layout.first)
                 ]
             )
-            whole = self._device.create_pipeline_layout(bind_group_layouts=[group])
+            whole = self._device.create_pipeline_layout(bind_group_layouts=[group], immediate_size=layout.immediate_bytes)
             self._layouts[layout] = group, whole
         return self._layouts[layout]
 
@@ -167,7 +175,7 @@ class Pipelines:
         )
         handle = self._device.create_bind_group(
             layout=self._layout(layout)[0],
-            entries=[{"binding": index, "resource": x} for index, x in enumerate(resources)],
+            entries=[{"binding": index, "resource": x} for index, x in enumerate(resources, layout.first)],
         )
         self.bind_groups_created += 1
         found = self._bind_groups[key] = handle, frozenset(bound.buffer for bound in ranges)

@@ -18,7 +18,7 @@ from wgpu_runtime.gpu.timing import Lap, Timer
 _BATCH_COMMANDS = 512
 #: A batch copies at most this much, which even a slow bus does in a fraction of a second.
 _BATCH_COPY_BYTES = 1 << 30
-_uniforms_of, _buffers_of, _share_of = map(operator.attrgetter, ("uniforms", "buffers", "share"))
+_buffers_of, _share_of = map(operator.attrgetter, ("buffers", "share"))
 
 
 def uniform_bytes(submits_wait: bool) -> int:
@@ -29,7 +29,7 @@ def uniform_bytes(submits_wait: bool) -> int:
 class BoundDispatch(NamedTuple):
     pipeline: Any
     bind_group: Any
-    #: Padded to a multiple of ALIGNMENT, and how many bindings they fill.
+    #: Padded to a multiple of ALIGNMENT, and how many bindings they fill. With 0, immediates.
     uniforms: bytes
     uniform_count: int
     grid: tuple[int, int, int]
@@ -158,7 +158,7 @@ class Queue:
             elif kind is Clear:
                 native.encode_clears(encoder, commands)
             else:
-                blocks += map(_uniforms_of, commands)
+                blocks += [x.uniforms for x in commands if x.uniform_count]
                 if passes := self._timed_passes(commands):
                     self._timer = self._timer or Timer(self._device, _BATCH_COMMANDS)
                     start = self._timer.encode(encoder, passes, start, encode_pass)

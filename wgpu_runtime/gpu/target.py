@@ -48,6 +48,8 @@ class Target:
     max_buffer: int = BASELINE_LIMITS["max-buffer-size"]
     max_binding: int = BASELINE_LIMITS["max-storage-buffer-binding-size"]
     workgroup_bytes: int = WORKGROUP_BYTES
+    #: Uniforms up to this size travel in the commands, and not in a buffer.
+    immediate_bytes: int = 0
     #: Use the kernels tuned for software adapters, where loads and barriers are what costs.
     software: bool = False
     #: Shaders may use subgroup operations.
