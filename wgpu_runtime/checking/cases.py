@@ -76,8 +76,11 @@ def model_of(
     return wr.load(helper.make_model(graph, opset_imports=imports)), inputs
 
 
-def run(model: "wr.Model", inputs: dict[str, Array], backend: str = "gpu") -> list[Array]:
-    with wr.Worker(model, backend=backend, host_fallback=backend == "cpu") as worker:
+def run(
+    model: "wr.Model", inputs: dict[str, Array], backend: str = "gpu", precision: str = "float32"
+) -> list[Array]:
+    on_host = backend == "cpu"
+    with wr.Worker(model, backend=backend, host_fallback=on_host, precision=precision) as worker:
         return list(worker.run(inputs).values())
 
 
@@ -86,6 +89,7 @@ def operator(
     *arrays: Any,
     tolerance: float = 2e-5,
     quantized: Any = None,
+    precision: str = "float32",
     reference: Callable[..., Sequence[Array]] | None = None,
     **options: Any,
 ) -> None:
@@ -99,7 +103,7 @@ def operator(
         model, inputs = model_of(name.split("/")[1].split()[0], arrays, **options)
         model = wr.quantize(model, quantized) if quantized else model
         expected = reference(*arrays) if reference else run(model, inputs, "cpu")
-        for actual, right in zip(run(model, inputs), expected, strict=True):
+        for actual, right in zip(run(model, inputs, "gpu", precision), expected, strict=True):
             compare(actual, right, tolerance)
 
 

@@ -59,6 +59,8 @@ def _linalg() -> None:
     function("linalg/matmul of int64", lambda xp, a: a @ a.T, noise(9, 13, dtype=np.int64))
     halves = (x.astype(np.float16) for x in (MATRIX, noise(52, 20), noise(20)))
     operator("linalg/Gemm of float16", *halves, weights=[1, 2], tolerance=2e-3)
+    halves = (x.astype(np.float16) for x in (MATRIX, noise(52, 20)))
+    operator("linalg/MatMul in float16", *halves, weights=[1], precision="mixed", tolerance=2e-3)
     choices = noise(37, 2, dtype=np.int64) % 3
     operator("linalg/GroupedMatMul", MATRIX, noise(3, 52, 9), choices, opset=29)
     function("linalg/det", lambda xp, a: xp.linalg.det(a), SQUARE, tolerance=1e-4)
@@ -128,6 +130,8 @@ def _index() -> None:
     operator("index/GatherElements", MATRIX, places, axis=1)
     operator("index/ScatterElements", MATRIX, places, noise(37, 9), axis=1)
     updates = ints([[1], [7], [1], [1]]), noise(4, 52)
+    operator("index/ScatterND", MATRIX, *updates)
+    operator("index/Concat", MATRIX, 2 * MATRIX, 3 * MATRIX, axis=1)
     operator("index/ScatterND with sums", MATRIX, *updates, reduction="add")
     operator("index/TensorScatter", IMAGE, noise(2, 8, 3, 13), ints([0, 6]), opset=24)
     operator("index/ReverseSequence", noise(5, 3, 2), ints([5, 1, 3]))
@@ -161,6 +165,9 @@ def _quantization() -> None:
         for rows in (1, 19):
             name = f"quantization/MatMul of {rows} rows by {dtype}"
             operator(name, noise(rows, 128), weight, weights=[1], quantized=dtype)
+        mixed: Options = {"quantized": dtype, "precision": "mixed", "tolerance": 0.01}
+        name = f"quantization/MatMul by {dtype} in int8"
+        operator(name, noise(19, 128), weight, weights=[1], **mixed)
     table = noise(72, 128), ints([3, 71, 0])
     operator("quantization/Gather of int4", *table, weights=[0], quantized="int4")
     codes = noise(9, 64, dtype=np.uint8), noise(64, 40, dtype=np.int8), np.uint8(131)

@@ -152,7 +152,9 @@ class Pipelines:
                     for index, buffer in enumerate(buffers, layout.first)
                 ]
             )
-            whole = self._device.create_pipeline_layout(bind_group_layouts=[group], immediate_size=layout.immediate_bytes)
+            whole = self._device.create_pipeline_layout(
+                bind_group_layouts=[group], immediate_size=layout.immediate_bytes
+            )
             self._layouts[layout] = group, whole
         return self._layouts[layout]
 
@@ -175,7 +177,9 @@ class Pipelines:
         )
         handle = self._device.create_bind_group(
             layout=self._layout(layout)[0],
-            entries=[{"binding": index, "resource": x} for index, x in enumerate(resources, layout.first)],
+            entries=[
+                {"binding": index, "resource": x} for index, x in enumerate(resources, layout.first)
+            ],
         )
         self.bind_groups_created += 1
         found = self._bind_groups[key] = handle, frozenset(bound.buffer for bound in ranges)

@@ -14,6 +14,7 @@ fn column_at(base: u32, vector: u32) -> Column {
     return Column(at{{ ", block_at(at, 0u)" if not encoding.block }});
 }
 
+# if tile is not defined or tile.arithmetic != "int8"
 fn right(column: Column, quad: u32) -> mat4x4f {
 # if encoding.block
     return decode(column.at, quad, block_at(column.at, quad / {{ encoding.block // 4 }}u));
@@ -21,3 +22,4 @@ fn right(column: Column, quad: u32) -> mat4x4f {
     return decode(column.at, quad, column.whole);
 # endif
 }
+# endif

@@ -9,17 +9,21 @@
 # set threads = tile.across * tile.down * tile.slices
 # set vec = "vec4i" if left_codes else "vec4f"
 {# The types in which the operands wait for their multiplication. #}
-# set item, mat = ("vec4h", "mat4x4h") if tile.arithmetic else (vec, "array<vec4i, 4>" if left_codes else "mat4x4f")
+# set narrow = {"float16": ("vec4h", "mat4x4h"), "int8": ("Codes", "array<Codes, 4>")}
+# set item, mat = narrow.get(tile.arithmetic, (vec, "array<vec4i, 4>" if left_codes else "mat4x4f"))
 # set span = tile.width // 4
 # set results = (modes | map("first") | list) + ["b", "y"]
-# if formula.lines
+# if formula.lines or prologue is defined
 {{ formulas.library() }}
 # endif
 {{ formulas.define("formula", formula) }}
-# include "linalg/gemm/" ~ left ~ ".wgsl"
-# if left_codes
+# if tile.arithmetic == "int8"
+  # include "linalg/gemm/scaled_codes.wgsl"
+# elif left_codes
+  # include "linalg/gemm/" ~ left ~ ".wgsl"
   # include "linalg/gemm/packed_codes.wgsl"
 # else
+  # include "linalg/gemm/" ~ left ~ ".wgsl"
   # include "linalg/gemm/columns.wgsl"
   # if tile.arithmetic
 fn accumulate(sum: vec4f, a: vec4h, b: mat4x4h) -> vec4f { return sum + vec4f(b * a); }
@@ -27,11 +31,16 @@ fn accumulate(sum: vec4f, a: vec4h, b: mat4x4h) -> vec4f { return sum + vec4f(b 
     # include "common/accumulate.wgsl"
   # endif
 fn padding() -> vec4f { return vec4f(); }
+  # if prologue is defined
+{{ formulas.define("before", prologue) }}
+fn as_left(v: vec4f) -> vec4f { return vec4f(before(v.x), before(v.y), before(v.z), before(v.w)); }
+  # else
 fn as_left(values: vec4f) -> vec4f { return values; }
+  # endif
 # endif
 
 {# An operand as an `item` or a `mat`. #}
-{% macro as_type(type, value) %}{{ type if tile.arithmetic }}({{ value }}){% endmacro %}
+{% macro as_type(type, value) %}{{ type if tile.arithmetic == "float16" }}({{ value }}){% endmacro %}
 
 struct Bases {
 # for name in results
@@ -101,7 +110,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let x = thread % {{ tile.across }}u;
     let y = {{ "thread / %du %% %du" % (tile.across, tile.down) if tile.down > 1 else "0u" }};
     let slice = {{ "thread / %du" % (tile.across * tile.down) if tile.slices > 1 else "0u" }};
-    let all_quads = (p.k + 3u) / 4u;
+    let all_quads = {{ "p.k / 16u" if tile.arithmetic == "int8" else "(p.k + 3u) / 4u" }};
 {{ for_each_sum("var sum@ = %s();" % vec) }}
 
 {# The main loop adds the quads from `begin` up to `quads` to the sums. #}

@@ -14,6 +14,6 @@ fn left(row: Row, quad: Depth) -> {{ vec }} {
 # else
     let k = 4u * quad + vec4u(0u, 1u, 2u, 3u);
     let at = row + min(k, vec4u(p.k - 1u)) * p.a_step;
-    return select(vec4f(), vec4f(load_a(at.x), load_a(at.y), load_a(at.z), load_a(at.w)), k < vec4u(p.k));
+    return as_left(select(vec4f(), vec4f(load_a(at.x), load_a(at.y), load_a(at.z), load_a(at.w)), k < vec4u(p.k)));
 # endif
 }

@@ -1,19 +1,24 @@
 """Fuses formulas into the layers that read them, so that their results are never stored."""
 
+import dataclasses
+from types import MappingProxyType
+
 import numpy as np
 
 from wgpu_runtime.compiler.fragments import literal
 from wgpu_runtime.compiler.fusion.elementwise import as_formula
-from wgpu_runtime.compiler.graph import Graph, UseDef, fused_layer
-from wgpu_runtime.dtypes import INT64
+from wgpu_runtime.compiler.graph import Graph, UseDef, fused_layer, sources_of
+from wgpu_runtime.dtypes import FLOAT32, INT64
 from wgpu_runtime.graph import Layer, operator_name, reads_of
-from wgpu_runtime.ops import FUSED, FUSIBLE
+from wgpu_runtime.ops import FUSED, FUSIBLE, Formula
 
 #: Those that read their input once.
 _REDUCTIONS = (
     *("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceMax", "ReduceMean", "ReduceMin"),
     *("ReduceProd", "ReduceSum", "ReduceSumSquare"),
 )
+#: A product computes these again for each tap and tile, and on its padding of zeros.
+_RECTIFIERS = "LeakyRelu", "Relu"
 
 
 def fuse_prologues(graph: Graph) -> None:
@@ -24,6 +29,8 @@ def fuse_prologues(graph: Graph) -> None:
         source = reader and reader.inputs[0] == layer.outputs[0] and _formula(graph, use_def, layer)
         if reader and source:
             replacements[reader] = [_reduction(graph, source, reader)]
+        elif use_def.is_gpu(layer, *_RECTIFIERS):
+            replacements |= _into_convolutions(graph, use_def, layer)
     graph.replace(replacements)
 
 
@@ -41,3 +48,32 @@ def _reduction(graph: Graph, source: Layer, reader: Layer) -> Layer:
         axes = graph.add_constant(f"{reader.name}/axes", given)
     attributes |= {"kind": reader.op_type, "formula": source.attributes["formula"]}
     return fused_layer("Reduce", [source, reader], (axes, *source.inputs), **attributes)
+
+
+def _into_convolutions(graph: Graph, use_def: UseDef, layer: Layer) -> dict[Layer, list[Layer]]:
+    """For an activation whose input is needed again, as in a vocoder's residual blocks."""
+    (source,), (result,) = layer.inputs, layer.outputs
+    readers = use_def.readers[result]
+    is_finite = np.isfinite(layer.attributes.get("alpha", 0))
+    if use_def.is_output(result) or graph.dtype(result) != FLOAT32 or not is_finite:
+        return {}
+    if not all(use_def.is_gpu(x, "Conv") and _is_plain_product(graph, x, result) for x in readers):
+        return {}
+    prologue = Formula.over(layer.op_type, 1, **layer.attributes)
+    return {
+        conv: [
+            dataclasses.replace(
+                conv,
+                inputs=(source, *conv.inputs[1:]),
+                attributes=MappingProxyType({**conv.attributes, "prologue": prologue}),
+                sources=sources_of([layer, conv]),
+            )
+        ]
+        for conv in readers
+    }
+
+
+def _is_plain_product(graph: Graph, conv: Layer, name: str) -> bool:
+    """Whether it reads `name` only as its images, and has no faster kernel than a product."""
+    is_1d = graph.rank(conv.inputs[1]) == 3
+    return is_1d and conv.attributes.get("group", 1) == 1 and name not in conv.inputs[1:]

@@ -77,7 +77,9 @@ def conv(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
     epilogue: Formula = IDENTITY,
+    prologue: Formula = IDENTITY,
 ) -> View:
+    """The compiler gives a `prologue` only to float32 layers that run as a plain product."""
     filters = source_shape(w)
     window = make_window(x, filters[2:], strides, dilations, pads, auto_pad)
     if group < 1 or x.shape[1] != filters[1] * group or filters[0] % group:
@@ -116,7 +118,7 @@ def conv(
         elif group == 1 and not is_wide and winograd.is_faster(ctx, part, source, w, targets[0]):
             winograd.convolve(ctx, part, source, w, compiled, targets)
         else:
-            _as_product(ctx, part, source, w, group, compiled, targets)
+            _as_product(ctx, part, source, w, group, prologue, compiled, targets)
     return rest.finish(ctx, out)
 
 
@@ -148,10 +150,11 @@ def _as_product(
     x: View,
     w: View,
     groups: int,
+    prologue: Formula,
     epilogue: CompiledFormula,
     results: Sequence[View],
 ) -> None:
-    b_format, channels = MatrixFormat.of(w), x.shape[1] // groups
+    b_format, channels = MatrixFormat.of(w)._replace(prologue=prologue), x.shape[1] // groups
     out, *extras = (rows for view in results if (rows := _pixel_rows(view, groups)))
     assert len(extras) == len(results) - 1
     is_matrix = window.is_pointwise and x.shape[2:] == window.output and channels

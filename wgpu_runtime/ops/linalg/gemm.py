@@ -4,11 +4,12 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from wgpu_runtime.dtypes import FLOAT16, FLOAT32, FLOAT64, Shape
-from wgpu_runtime.gpu import Param
+from wgpu_runtime.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, Shape
+from wgpu_runtime.gpu import MAX_STORAGE_BUFFERS, Param
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.formula import IDENTITY, CompiledFormula, Formula, compile_formula
 from wgpu_runtime.ops.elementwise.kernel import (
+    THREADS,
     dispatch_formula,
     evaluate_into,
     lane_modes,
@@ -16,7 +17,7 @@ from wgpu_runtime.ops.elementwise.kernel import (
 )
 from wgpu_runtime.ops.linalg.exact_products import BEYOND_FLOAT32, multiply_exactly
 from wgpu_runtime.ops.linalg.panels import panel_shape
-from wgpu_runtime.ops.linalg.tiles import Tile, choose_tile
+from wgpu_runtime.ops.linalg.tiles import Arithmetic, Tile, choose_tile
 from wgpu_runtime.ops.quantization.encoding import Encoding, LeftCodes, QuantizedPanels
 from wgpu_runtime.ops.reduce.kernel import widened
 from wgpu_runtime.ops.view import Packed, View, halves, widest_axis
@@ -26,6 +27,8 @@ from wgpu_runtime.sizes import ceil_div, round_up
 _BLOCK = 64
 #: The most quads of one pass. Models' layers with weights, where speed counts most, stay in one.
 _ONE_PASS, _ONE_PASS_OF_WEIGHTS = 128, 2048
+#: In int8 arithmetic, so many activations share a scale.
+_RUN = 16
 
 
 class LeftOperand(NamedTuple):
@@ -44,6 +47,8 @@ class MatrixFormat(NamedTuple):
     packed: bool
     encoding: Encoding | None = None
     left_codes: LeftCodes | None = None
+    #: Applied to each element of the left operand as it is read. It must map 0 to 0.
+    prologue: Formula = IDENTITY
 
     @classmethod
     def of(cls, b: View) -> "MatrixFormat":
@@ -174,9 +179,11 @@ def multiply(
     elif left.view.dtype in BEYOND_FLOAT32 or b.dtype == FLOAT64:
         multiply_exactly(ctx, reads, out, k, epilogue, params, constants)
         return
-    is_half = ctx.is_mixed and left.view.dtype == b.dtype == FLOAT16
-    tile = choose_tile(ctx.target, math.prod(batch), m, n, k, is_half)
+    narrow = _narrow_arithmetic(ctx, left, b, b_format, extras) if ctx.is_mixed else ""
+    tile = choose_tile(ctx.target, math.prod(batch), m, n, k, narrow)
     constants |= {"native_halves": True} if ctx.is_mixed else {}
+    if tile.arithmetic == "int8":
+        reads["a"], reads["a_scales"] = _quantize_rows(ctx, left.view, b_format, tile)
     template = "linalg/gemm/gemm"
     run = math.gcd(b_format.encoding.block, k, 32) if b_format.encoding and not codes else 0
     if run >= 8 and m <= 4 and not rank and left.template == "rows_of_matrix" and left.has_vectors:
@@ -185,7 +192,11 @@ def multiply(
         if slices == 1 and ctx.target.subgroup_size == tile.across:
             tile = tile._replace(sharing="subgroup")
         template, constants["run"] = "quantization/few_rows", run
-    quads = ceil_div(k, 4 * tile.slices)
+    if b_format.prologue.instructions:
+        prologue = compile_formula(b_format.prologue, (FLOAT32,), "before")
+        constants["prologue"] = prologue.code
+        params |= prologue.params
+    quads = ceil_div(k, (_RUN if tile.arithmetic == "int8" else 4) * tile.slices)
     is_long = quads > (_ONE_PASS_OF_WEIGHTS if packed else _ONE_PASS)
     block = _BLOCK if is_long and not codes else 0
     loop_ends = 3 * ceil_div(quads, block) if block else 0
@@ -208,6 +219,40 @@ def multiply(
         left_codes=codes and codes.dtype.name,
         **constants,
     )
+
+
+def _narrow_arithmetic(
+    ctx: Context, left: LeftOperand, b: View, b_format: MatrixFormat, extras: Sequence[View]
+) -> Arithmetic:
+    """What `precision="mixed"` allows for these operands."""
+    a, encoding = left.view, b_format.encoding
+    if ctx.target.float16 and a.dtype == b.dtype == FLOAT16:
+        return "float16"
+    # With a zero point of its own, an 8-bit code would need nine bits.
+    if not encoding or b_format.left_codes or (encoding.bits == 8 and encoding.has_zeros):
+        return ""
+    is_matrix = left.template == "rows_of_matrix" and left.has_vectors and a.ndim == 2
+    is_in_runs = math.gcd(a.shape[-1], encoding.block) % _RUN == 0
+    has_room = len(extras) <= MAX_STORAGE_BUFFERS - 4 and a.size <= ctx.target.max_span
+    return "int8" if is_matrix and is_in_runs and has_room and a.shape[0] > 4 else ""
+
+
+def _quantize_rows(ctx: Context, a: View, b_format: MatrixFormat, tile: Tile) -> tuple[View, View]:
+    """Words of int8 codes, and a scale for each run. The tuner times it with its `tile`."""
+    m, runs = a.shape[0], a.shape[1] // _RUN
+    codes, scales = ctx.empty((m, runs, _RUN // 4), INT32), ctx.empty((m, runs), FLOAT32)
+    ctx.dispatch(
+        "quantization/runs",
+        ceil_div(scales.size, THREADS),
+        {"x": a},
+        {"y": codes, "scales": scales},
+        {"count": scales.size, "runs": runs, "x_row": a.strides[0] // 4},
+        vectors=("x", "y"),
+        flops=0,
+        encoding=b_format.encoding,
+        tile=tile,
+    )
+    return codes, scales
 
 
 def _layout_of(b: View) -> str:

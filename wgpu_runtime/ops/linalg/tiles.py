@@ -1,9 +1,11 @@
 """The tile parameters of the product and attention kernels: candidates, and which to take."""
 
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from wgpu_runtime.gpu import Target
 from wgpu_runtime.sizes import ceil_div, next_power_of_two
+
+Arithmetic: TypeAlias = Literal["", "float16", "int8"]
 
 
 class Tile(NamedTuple):
@@ -20,8 +22,8 @@ class Tile(NamedTuple):
     sharing: Literal["none", "subgroup", "workgroup"] = "none"
     #: The vec4s along K in one iteration. With "workgroup", also the depth of the shared tile.
     depth: int = 1
-    #: With "float16", each quad's dot product is taken in that type, and added to a float32 sum.
-    arithmetic: Literal["", "float16"] = ""
+    #: The type in which the operands are multiplied, if not float32. The sums stay float32.
+    arithmetic: Arithmetic = ""
 
     @property
     def height(self) -> int:
@@ -64,16 +66,23 @@ HARDWARE_TILES = (
 )
 
 
-def choose_tile(target: Target, batch: int, m: int, n: int, k: int, mixed: bool = False) -> Tile:
-    """If `mixed`, float16 arithmetic is a candidate. Only a measurement shows whether it pays."""
+#: Their operands take twice the workgroup memory, and cannot be broadcast.
+_FOR_INT8 = Tile(8, 1, 8, 1), Tile(4, 1, 8, 8), Tile(8, 1, 16, 8, sharing="workgroup", depth=2)
+
+
+def choose_tile(
+    target: Target, batch: int, m: int, n: int, k: int, narrow: Arithmetic = ""
+) -> Tile:
+    """`narrow` arithmetic is a candidate too. Only a measurement shows whether it pays."""
     if k > 65536:
         return _DEEP
     default = _software_tile(target, m) if target.software else _hardware_tile(batch, m, n, k)
     candidates: tuple[Tile, ...] = SOFTWARE_TILES if target.software else HARDWARE_TILES
     problem = f"product {next_power_of_two(batch)}x{next_power_of_two(m)}x{n}x{k}"
-    if mixed and target.float16:
-        halves = (x._replace(arithmetic="float16") for x in candidates if x.slices == 1)
-        problem, candidates = f"mixed {problem}", (*candidates, *halves)
+    if narrow:
+        layouts = _FOR_INT8 if narrow == "int8" else [x for x in candidates if x.slices == 1]
+        candidates += tuple(x._replace(arithmetic=narrow) for x in layouts)
+        problem += f" or {narrow}"
     return target.tuning.choose(problem, default, [x for x in candidates if x.suits(target)])
 
 
