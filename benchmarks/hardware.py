@@ -55,7 +55,7 @@ def rows_of(name: str, batches: list[int]) -> Iterator[Row]:
             repeated = {key: np.repeat(x, batch, 0) for key, x in inputs.items()}
             row = Row(f"{title}, batch {batch}", repeated, FOLDER / f"{name}_{batch}.onnx")
             yield row
-        yield row._replace(title=f"{row.title}, float16", precision="float16")
+        yield row._replace(title=f"{row.title}, mixed", precision="mixed")
 
 
 def export_rows(name: str, batches: list[int]) -> None:

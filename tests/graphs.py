@@ -74,6 +74,17 @@ def check(proto, inputs, device=None, tolerance=1e-5, **options):
     return results
 
 
+def checked(nodes, inputs, device, constants=None, outputs="y", tolerance=1e-5, declared=None):
+    """The statistics and the compiled operators of a graph that agrees with ONNX Runtime."""
+    proto = build(nodes, declared or inputs, outputs, constants)
+    with wr.Worker(wr.load(proto), device=device, host_fallback=False) as worker:
+        for actual, expected in zip(
+            worker.run(inputs).values(), oracle(proto, inputs), strict=True
+        ):
+            assert_same(actual, expected, tolerance)
+        return worker.stats, [layer.op_type for layer in worker.storage.layers]
+
+
 def single(op_type, *arrays, constant=(), outputs=1, opset=21, **attributes):
     """A model of one node and its inputs. Arrays at the positions in `constant` become weights."""
     names = ["_" if array is None else f"x{index}" for index, array in enumerate(arrays)]

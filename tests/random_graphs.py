@@ -178,6 +178,29 @@ class RandomGraph:
             lambda: self.emit("CumSum", x, np.int64(self.pick(1, 2, 3))),
         )()
 
+    def add_turned_norm(self, x, n, c, h, w):
+        rows = self.between("Transpose", x, perm=[0, 2, 3, 1])
+        squares = self.between("ReduceMean", self.between("Mul", rows, rows), ints(-1))
+        root = self.between("Sqrt", self.between("Add", squares, np.float32(0.1)))
+        back = self.between("Transpose", self.between("Div", rows, root), perm=[0, 3, 1, 2])
+        other = self.pick(x, self.weight(1, c, 1, 1), self.weight(n, 1, h, 1))
+        return self.emit("Add", other, self.between("Tanh", back), shape=(n, c, h, w))
+
+    def add_reduced_formula(self, x, *shape):
+        terms = self.between("Mul", self.between("Sin", x), self.weight(*shape[self.pick(1, 3) :]))
+        op_type = self.pick("ReduceMean", "ReduceMax", "ReduceL2")
+        return self.emit("Sub", x, self.between(op_type, terms, ints(self.pick(1, 2, -1))))
+
+    def add_rotations(self, x, n, c, h, w):
+        cos, sin, last, turned = self.weight(h, w), self.weight(h, w), self.constant(ints(-1)), []
+        for part in (x, self.between("Slice", x, ints(0), ints(1), ints(1))):
+            low = self.between("Slice", part, ints(0), ints(w // 2), last)
+            high = self.between("Slice", part, ints(w // 2), ints(w), last)
+            swapped = self.between("Concat", self.between("Neg", high), low, axis=-1)
+            terms = self.between("Mul", part, cos), self.between("Mul", swapped, sin)
+            turned.append(self.between("Add", *terms))
+        return self.emit("Concat", *turned, axis=1, shape=(n, c + 1, h, w))
+
     def add_gate(self, x, n, c, h, w):
         """A global pool or a reduction, whose result scales the picture."""
         axes = self.pick(None, ints(1), ints(0, 3), ints(-2))

@@ -3,23 +3,12 @@
 import numpy as np
 import onnx
 import pytest
-from graphs import assert_same, build, check, ints, node, noise, oracle, run
+from graphs import assert_same, build, check, checked, ints, node, noise, oracle, run
 
 import wgpu_runtime as wr
 
 MICROSOFT = "com.microsoft"
 X = noise(2, 4, 9)
-
-
-def checked(nodes, inputs, device, constants=None, outputs="y", tolerance=1e-5, declared=None):
-    """The statistics and the compiled operators of a graph that agrees with ONNX Runtime."""
-    proto = build(nodes, declared or inputs, outputs, constants)
-    with wr.Worker(wr.load(proto), device=device, host_fallback=False) as worker:
-        for actual, expected in zip(
-            worker.run(inputs).values(), oracle(proto, inputs), strict=True
-        ):
-            assert_same(actual, expected, tolerance)
-        return worker.stats, [layer.op_type for layer in worker.storage.layers]
 
 
 @pytest.mark.parametrize("inputs", ["t zeros", "zeros t"])
@@ -56,6 +45,17 @@ def test_only_zeros_around_the_picture_join_a_convolution(device, pads, value, m
 def test_a_gather_at_a_constant_position_is_a_view(device, position):
     nodes = [node("Gather", "x at", "g", axis=1), node("Exp", "g", "y")]
     assert checked(nodes, {"x": X}, device, {"at": np.int64(position)})[0].dispatches == 1
+
+
+@pytest.mark.parametrize("back", [1, 5])
+def test_so_is_one_at_a_position_that_follows_from_the_shape(device, back):
+    nodes = [node("Shape", "x", "dims"), node("Gather", "dims one", "length")]
+    nodes += [node("Sub", "length back", "at"), node("Gather", "x at", "g", axis=1)]
+    constants, declared = {"one": np.int64(1), "back": np.int64(back)}, {"x": ("f4", [2, "n", 9])}
+    stats, _ = checked(
+        [*nodes, node("Exp", "g", "y")], {"x": X}, device, constants, declared=declared
+    )
+    assert stats.dispatches == 1
 
 
 def test_a_constant_position_out_of_range_is_refused(device):

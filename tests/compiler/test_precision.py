@@ -1,9 +1,13 @@
+import dataclasses
+
 import numpy as np
 import pytest
 from graphs import assert_same, build, check, ints, node, noise, run
 from samples import MINILM, sentences
 
 import wgpu_runtime as wr
+from wgpu_runtime.gpu import Tuning
+from wgpu_runtime.profiling import tuner
 
 #: A few roundings to float16, whose spacing is about 1e-3.
 TOLERANCE = 5e-3
@@ -65,3 +69,83 @@ def test_masked_scores_squares_and_tiny_weights_keep_their_range():
     constants |= {"zero": np.float32(0), "low": np.finfo(np.float32).min}
     proto = build(nodes, inputs, "y total small", constants)
     check(proto, inputs, tolerance=TOLERANCE, precision="float16")
+
+
+class Narrow(Tuning):
+    """Takes the n-th of the tiles with narrow arithmetic, as if the tuner had found it fastest."""
+
+    def __init__(self, number):
+        super().__init__()
+        self.number, self.taken = number, set()
+
+    def choose(self, problem, default, candidates):
+        narrow = [x for x in candidates if getattr(x, "arithmetic", "")]
+        self.taken.update(x.arithmetic for x in narrow)
+        return narrow[self.number] if narrow else default
+
+
+@pytest.fixture(params=[0, -1])
+def narrow(request, device, monkeypatch):
+    tuning = Narrow(request.param)
+    monkeypatch.setattr(
+        device._gpu, "target", dataclasses.replace(device._gpu.target, tuning=tuning)
+    )
+    return tuning
+
+
+def test_mixed_precision_multiplies_in_float16_where_it_can_and_sums_in_float32(device, narrow):
+    x, w = np.ones((9, 128), np.float32), np.ones((128, 4096), np.float32) / 32
+    nodes = [node("MatMul", "x w", "t"), node("MatMul", "t v", "y")]
+    proto = build(nodes, {"x": x}, constants={"w": w, "v": np.full((4096, 5), 9, np.float32)})
+    check(proto, {"x": x}, device, 0, precision="float16")
+    assert not narrow.taken
+    (y,) = check(proto, {"x": x}, device, 0, precision="mixed")
+    assert y.min() > np.finfo(np.float16).max
+    assert narrow.taken == ({"float16"} if device._gpu.target.float16 else set())
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_mixed_precision_multiplies_quantised_weights_in_int8(device, narrow, bits):
+    x = noise(2, 11, 64) * np.float32(10) ** np.arange(-30, 36, 3, "f4").reshape(2, 11, 1)
+    x[0, 1], x[0, 2, 5], x[0, 3, 40] = 0, np.nan, np.inf
+    constants = {"w": noise(37, 2, 4 * bits, dtype=np.uint8), "scales": noise(37, 2) / 2**bits}
+    constants |= {"zeros": noise(37, 1, dtype=np.uint8)} if bits == 4 else {}
+    options = {"K": 64, "N": 37, "bits": bits, "block_size": 32, "domain": "com.microsoft"}
+    nodes = [node("MatMulNBits", " ".join(["x", *constants]), "y", **options)]
+    proto = build(nodes, {"x": x}, constants=constants)
+    (exact,), (rough,) = (run(proto, {"x": x}, device, precision=p) for p in ("float16", "mixed"))
+    assert narrow.taken == {"int8"}
+    for actual, expected in zip(rough.reshape(22, 37), exact.reshape(22, 37), strict=True):
+        if np.isfinite(expected).all():
+            assert_same(actual, expected, 0.02)  # Each activation is rounded to 1 part in 254.
+        else:
+            assert not np.isfinite(actual).any()
+
+
+def test_tuning_for_mixed_precision_leaves_the_other_precisions_alone(fresh_device, monkeypatch):
+    x = {"x": noise(8, 64)}
+    model = wr.load(build([node("MatMul", "x w", "y")], x, constants={"w": noise(64, 32)}))
+    model, real = wr.quantize(model, "int8"), tuner.seconds_of
+
+    def results():
+        workers = (wr.Worker(model, device=fresh_device, precision=p) for p in ("float32", "mixed"))
+        return [worker.run(x)["y"] for worker in workers]
+
+    def handicapped(gpu, launches):
+        return real(gpu, launches) + 10 * (not dict(launches[0][0].constants)["tile"].arithmetic)
+
+    before = results()
+    monkeypatch.setattr(tuner, "seconds_of", handicapped)
+    (finding,) = tuner.tune(model, x, fresh_device, "mixed")
+    assert finding.best.endswith("int8")
+    exact, rough = results()
+    assert_same(exact, before[0], 0)
+    assert_same(rough, exact, 0.02)
+    assert (rough != before[1]).any()
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_every_float16_value_is_read_exactly(device):
+    x = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    (y,) = run(build([node("Cast", "x", "y", to=1)], {"x": x}), {"x": x}, device)
+    assert_same(y, x.astype(np.float32), 0)

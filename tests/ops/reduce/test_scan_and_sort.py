@@ -70,7 +70,7 @@ def test_log_cum_sum_exp(hardware_device):
 def test_top_k(hardware_device, row, layout, dtype, largest, data):
     shape, axis = row
     x = noise(*shape, dtype=dtype)
-    if data.draw(st.booleans(), "has ties"):
+    if data.draw(st.booleans(), label="has ties"):
         x = np.random.default_rng(0).choice(x.ravel()[:5], shape)
     k = ints(data.draw(st.integers(0, shape[axis]) | st.just(shape[axis])))
     options = {"axis": axis, "largest": int(largest), "outputs": 2, "tolerance": 0}
