@@ -7,6 +7,8 @@ fn score(product: f32, base: u32, query: u32, key: u32) -> f32 {
     let mask = load_mask(base + query * p.mask_row + key * p.mask_step);
   # if operands.mask.type == "bool"
     result = select({{ "result " if adds_mask }}-infinity(), result, mask);
+  # elif operands.mask.type == "i32"
+    result = select(-infinity(), result, i32(key) <= mask);
   # else
     result += mask;
   # endif

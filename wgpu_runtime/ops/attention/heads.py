@@ -129,9 +129,13 @@ def attend_heads(
     if is_fused and band.right is not None and band.shifts is None:
         causal_offset = min(band.offset + band.right, keys)
         band = band._replace(right=None)
-    if band.left is not None or band.right is not None:
-        masks = [*masks, _band_mask(ctx, band, batch, queries, keys)]
-    mask = _combine(ctx, masks, biases, real_type(q.dtype), as_bias=not is_fused)
+    is_next_token = queries == 1 and band[:3] == (0, None, 0) and not (masks or biases)
+    if is_fused and is_next_token and band.shifts and band.shifts.dtype == INT32:
+        mask: View | None = compute(ctx, per_batch(ctx, band.shifts, batch))
+    else:
+        if band.left is not None or band.right is not None:
+            masks = [*masks, _band_mask(ctx, band, batch, queries, keys)]
+        mask = _combine(ctx, masks, biases, real_type(q.dtype), as_bias=not is_fused)
 
     def grouped(x: View) -> View:
         return reshape(ctx, x, (batch, key_heads, heads // key_heads, *x.shape[2:]))

@@ -51,11 +51,11 @@ def attend(
     """softmax(scale q kᵀ + mask) v, for q [..., Lq, D], k [..., Lk, D] and v [..., Lk, Dv].
 
     The leading axes broadcast, and head sizes are at most MAX_HEAD_SIZE. `mask` broadcasts to
-    [..., Lq, Lk]: a float one is added, and a bool one keeps the keys where it is true. With
-    `causal_offset`, query i sees the keys up to i + causal_offset. A query that sees no key gives
-    NaN, or zeros if `zero_if_masked`; `zero_if_nan` does the same for a NaN among its scores. With
-    `adds_mask`, a bool mask adds 0 or -inf, and so hides no NaN. In memory the result has the order
-    of q.
+    [..., Lq, Lk]: a float one is added, a bool one keeps the keys where it is true, and an int32
+    one names the last key to keep. With `causal_offset`, query i sees the keys up to i +
+    causal_offset. A query that sees no key gives NaN, or zeros if `zero_if_masked`; `zero_if_nan`
+    does the same for a NaN among its scores. With `adds_mask`, a bool mask adds 0 or -inf, and so
+    hides no NaN. In memory the result has the order of q.
     """
     if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
         raise InputError("the sizes of its queries, keys and values do not match")

@@ -178,14 +178,22 @@ def normalize(
         for name, v in factors.items()
     }
     columns = {name: ctx.empty((*x.shape[:axis], *[1] * len(row)), FLOAT32) for name in statistics}
-    params, matrix = {"epsilon": float(epsilon)}, (math.prod(x.shape[:axis]), math.prod(row))
-    inline, rest = NO_EPILOGUE.split(epilogue, x.shape, x.dtype)
-    extras = tuple(m for v in inline.operands if (m := v.broadcast(x.shape).try_reshape(matrix)))
-    if len(extras) < len(inline.operands):
-        inline, rest, extras = NO_EPILOGUE, epilogue, ()
-    arguments = shared, columns, params, inline._replace(operands=extras)
-    out = over_rows(ctx, "norm/layer_norm", x, axis, *arguments, centered=centered)
+    params, (inline, rest) = {"epsilon": float(epsilon)}, _by_rows(epilogue, x, axis)
+    out = over_rows(
+        ctx, "norm/layer_norm", x, axis, shared, columns, params, inline, centered=centered
+    )
     return [rest.finish(ctx, out), *columns.values()]
+
+
+def _by_rows(epilogue: Epilogue, x: View, axis: int) -> tuple[Epilogue, Epilogue]:
+    """As `Epilogue.split`, for `over_rows`."""
+    if not epilogue.formula.instructions:
+        return epilogue, epilogue
+    matrix = math.prod(x.shape[:axis]), math.prod(x.shape[axis:])
+    inline, rest = NO_EPILOGUE.split(epilogue, x.shape, x.dtype)
+    rows = tuple(m for v in inline.operands if (m := v.broadcast(x.shape).try_reshape(matrix)))
+    fits = len(rows) == len(inline.operands)
+    return (Epilogue(inline.formula, rows), rest) if fits else (NO_EPILOGUE, epilogue)
 
 
 def _as_type(ctx: Context, x: View, dtype: DType) -> View:
