@@ -18,7 +18,13 @@ from wgpu_runtime.memory import default_device, gpu_of
 from wgpu_runtime.profiling import measure_rates, tuner
 
 #: These run with each variant that `tune` could choose. To do so for all would be slow.
-_WITH_VARIANTS = ("linalg/MatMul of weights", "attention/Attention")
+_WITH_VARIANTS = (
+    "attention/Attention",
+    "linalg/MatMul in float16",
+    "linalg/MatMul of weights",
+    "quantization/MatMul by int4 in int8",
+    "quantization/MatMul by int8 in int8",
+)
 
 
 def _adapter() -> dict[str, Any]:
