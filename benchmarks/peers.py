@@ -13,7 +13,7 @@ import venv
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from catalogue import MODELS_FOLDER, Inputs
@@ -24,7 +24,7 @@ Start = Callable[[Path, Inputs], Run]
 os.environ["ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"] = "1"
 
 
-def ours(path: Path, sample: Inputs, precision: Literal["float32", "float16"] = "float32") -> Run:
+def ours(path: Path, sample: Inputs, precision: str = "float32") -> Run:
     import wgpu_runtime as wr
 
     model = wr.load(path)

@@ -58,6 +58,19 @@ def test_so_is_one_at_a_position_that_follows_from_the_shape(device, back):
     assert stats.dispatches == 1
 
 
+@pytest.mark.parametrize("budget", [None, 30_000])
+@pytest.mark.parametrize("dtype", [None, "int8"])
+def test_a_row_of_a_table_at_the_length_of_the_input(device, dtype, budget):
+    nodes = [node("Shape", "x", "dims"), node("Gather", "dims zero", "length")]
+    nodes += [node("Gather", "table length", "row"), node("Add", "x row", "y")]
+    x, table = noise(3, 64), noise(999, 64)
+    proto = build(nodes, {"x": ("f4", ["n", 64])}, constants={"zero": np.int64(0), "table": table})
+    model = wr.quantize(wr.load(proto), dtype) if dtype else wr.load(proto)
+    expected = wr.Worker(model, backend="cpu").run(x)["y"]
+    with wr.Worker(model, device=device, budget_bytes=budget) as worker:
+        assert_same(worker.run(x)["y"], expected)
+
+
 def test_a_constant_position_out_of_range_is_refused(device):
     nodes, declared = [node("Gather", "x at", "y", axis=1)], {"x": (np.float32, None)}
     with pytest.raises(wr.Error, match="out of range"):

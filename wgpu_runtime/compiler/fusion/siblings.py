@@ -1,7 +1,7 @@
 """Horizontal fusion: joins neighbouring layers of one kind, such as the appends to two caches."""
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 
 from wgpu_runtime.compiler.graph import Graph, Placement, fused_layer
 from wgpu_runtime.graph import Layer, reads_of
@@ -19,6 +19,7 @@ def fuse_siblings(graph: Graph) -> None:
     #: By kind: the layers that wait, and the views of their results.
     groups: dict[Hashable, tuple[list[Layer], list[Layer]]] = {}
     kind_of: dict[str, Hashable] = {}
+    inputs = frozenset(graph.inputs)
 
     def close(kind: Hashable) -> None:
         members, views = groups.pop(kind)
@@ -29,7 +30,7 @@ def fuse_siblings(graph: Graph) -> None:
     for layer in graph.layers:
         needed = list(dict.fromkeys(kind_of[x] for x in reads_of(layer) if x in kind_of))
         is_view = layer.op_type in _VIEWS or graph.placement(layer) is Placement.STATIC
-        kind = needed.pop() if is_view and needed else _kind(graph, layer)
+        kind = needed.pop() if is_view and needed else _kind(graph, inputs, layer)
         for each in needed:
             close(each)
         if kind is None:
@@ -45,7 +46,7 @@ def fuse_siblings(graph: Graph) -> None:
     graph.layers = layers
 
 
-def _kind(graph: Graph, layer: Layer) -> Hashable:
+def _kind(graph: Graph, inputs: Collection[str], layer: Layer) -> Hashable:
     """What siblings have in common, or None if the layer has none.
 
     Their tensors are all alive at once. So of Concats only those of an input count, and of gathers
@@ -54,7 +55,7 @@ def _kind(graph: Graph, layer: Layer) -> Hashable:
     operator = layer.domain, layer.op_type
     if operator not in SIBLINGS or layer in graph.placements:
         return None
-    if layer.op_type == "Concat" and layer.inputs[0] not in graph.inputs:
+    if layer.op_type == "Concat" and layer.inputs[0] not in inputs:
         return None
     indices = layer.inputs[1] if layer.op_type == "GatherElements" else ""
     return operator, len(layer.inputs), key_of(dict(layer.attributes)), indices
