@@ -1,4 +1,4 @@
-// In this order, each term is one fused multiply-add.
+// llvmpipe fuses a multiplication and an addition only where it is told to.
 fn accumulate(sum: vec4f, a: vec4f, b: mat4x4f) -> vec4f {
-    return sum + a.x * b[0] + a.y * b[1] + a.z * b[2] + a.w * b[3];
+    return fma(a.wwww, b[3], fma(a.zzzz, b[2], fma(a.yyyy, b[1], fma(a.xxxx, b[0], sum))));
 }

@@ -26,19 +26,18 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
 # for word in range(words)
         let words{{ word }} = load_b(column.at + (run * {{ words }}u + {{ word }}u) * p.b_width);
 # endfor
+# for m in range(tile.rows)
+        let at{{ m }} = bitcast<u32>(bitcast<i32>(min({{ m }}u, p.m - 1u) * p.a_row) >> 2u) + run * {{ run // 4 }}u;
+        {% for quad in range(run // 4) %}let a{{ m }}_{{ quad }} = load_a(at{{ m }} + {{ quad }}u); {% endfor +%}
+# endfor
 # for quad in range(run // 4)
   # set bit = 4 * quad * encoding.bits
         let b{{ quad }} = centered(words{{ bit // 32 }} >> vec4u({{ bit % 32 }}u), block.zero);
 # endfor
 # for m in range(tile.rows)
-        let at{{ m }} = bitcast<u32>(bitcast<i32>(min({{ m }}u, p.m - 1u) * p.a_row) >> 2u) + run * {{ run // 4 }}u;
-  # if tile.sharing == "subgroup"
-        let own{{ m }} = load_a(at{{ m }} + thread % {{ run // 4 }}u);
-  # endif
-  # set a = "subgroupBroadcast(own%d, @u)" % m if tile.sharing == "subgroup" else "load_a(at%d + @u)" % m
         var part{{ m }} = vec4f();
   # for quad in range(run // 4)
-        part{{ m }} = accumulate(part{{ m }}, {{ a | replace("@", quad) }}, b{{ quad }});
+        part{{ m }} = accumulate(part{{ m }}, a{{ m }}_{{ quad }}, b{{ quad }});
   # endfor
         sums[{{ m }}] += block.scale * part{{ m }};
 # endfor

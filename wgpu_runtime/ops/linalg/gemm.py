@@ -189,8 +189,6 @@ def multiply(
     if run >= 8 and m <= 4 and not rank and left.template == "rows_of_matrix" and left.has_vectors:
         slices = 1 if ctx.target.software and k <= 65536 else 16 if k <= 1024 else 32
         tile = Tile(1 if m == 1 else 4, 1, 8, 1, slices if m == 1 else min(slices, 16))
-        if slices == 1 and ctx.target.subgroup_size == tile.across:
-            tile = tile._replace(sharing="subgroup")
         template, constants["run"] = "quantization/few_rows", run
     if b_format.prologue.instructions:
         prologue = compile_formula(b_format.prologue, (FLOAT32,), "before")
