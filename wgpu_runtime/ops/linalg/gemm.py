@@ -180,7 +180,7 @@ def multiply(
         multiply_exactly(ctx, reads, out, k, epilogue, params, constants)
         return
     narrow = _narrow_arithmetic(ctx, left, b, b_format, extras) if ctx.is_mixed else ""
-    tile = choose_tile(ctx.target, math.prod(batch), m, n, k, narrow)
+    tile = choose_tile(ctx.target, math.prod(batch), m, n, k, bool(codes), narrow)
     constants |= {"native_halves": True} if ctx.is_mixed else {}
     if tile.arithmetic == "int8":
         reads["a"], reads["a_scales"] = _quantize_rows(ctx, left.view, b_format, tile)

@@ -45,10 +45,12 @@ _VECTOR = Tile(1, 1, 8, 1)
 _FEW_ROWS = Tile(4, 1, 8, 1)
 _TALL = Tile(16, 1, 8, 1)
 _TALL_BY_SUBGROUP = Tile(16, 1, 8, 1, sharing="subgroup")
+#: A fifth faster, and twice as long to compile.
+_BIG = Tile(32, 2, 8, 1, sharing="subgroup")
 #: For a K so long that one thread's loop could be cut short.
 _DEEP = Tile(4, 1, 1, 1, slices=256)
 SOFTWARE_TILES = (
-    *(_VECTOR, _FEW_ROWS, Tile(8, 1, 8, 1), _TALL, _TALL_BY_SUBGROUP),
+    *(_VECTOR, _FEW_ROWS, Tile(8, 1, 8, 1), _TALL, _TALL_BY_SUBGROUP, _BIG),
     *(Tile(32, 1, 8, 1, sharing="subgroup"), Tile(16, 2, 8, 1, sharing="subgroup")),
 )
 
@@ -71,12 +73,17 @@ _FOR_INT8 = Tile(8, 1, 8, 1), Tile(4, 1, 8, 8), Tile(8, 1, 16, 8, sharing="workg
 
 
 def choose_tile(
-    target: Target, batch: int, m: int, n: int, k: int, narrow: Arithmetic = ""
+    target: Target, batch: int, m: int, n: int, k: int, is_packed: bool, narrow: Arithmetic
 ) -> Tile:
-    """`narrow` arithmetic is a candidate too. Only a measurement shows whether it pays."""
+    """`is_packed` if both operands are words of codes.
+
+    `narrow` arithmetic is a candidate too. Only a measurement shows whether it pays.
+    """
     if k > 65536:
         return _DEEP
-    default = _software_tile(target, m) if target.software else _hardware_tile(batch, m, n, k)
+    sizes = batch, m, n, k
+    default = _software_tile(target, *sizes) if target.software else _hardware_tile(*sizes)
+    default = _TALL_BY_SUBGROUP if default is _BIG and is_packed else default
     candidates: tuple[Tile, ...] = SOFTWARE_TILES if target.software else HARDWARE_TILES
     problem = f"product {next_power_of_two(batch)}x{next_power_of_two(m)}x{n}x{k}"
     if narrow:
@@ -86,10 +93,14 @@ def choose_tile(
     return target.tuning.choose(problem, default, [x for x in candidates if x.suits(target)])
 
 
-def _software_tile(target: Target, m: int) -> Tile:
+def _software_tile(target: Target, batch: int, m: int, n: int, k: int) -> Tile:
     if m <= 4:
         return _VECTOR if m == 1 else _FEW_ROWS
-    return _TALL_BY_SUBGROUP if _TALL_BY_SUBGROUP.suits(target) else _TALL
+    if not _TALL_BY_SUBGROUP.suits(target):
+        return _TALL
+    small, big = (x.groups(m, n) * x.height * x.width for x in (_TALL_BY_SUBGROUP, _BIG))
+    is_worth_compiling = k >= 64 and batch * m * n * k >= 1 << 24
+    return _BIG if is_worth_compiling and big < 1.1 * small else _TALL_BY_SUBGROUP
 
 
 def _hardware_tile(batch: int, m: int, n: int, k: int) -> Tile:
