@@ -3,6 +3,18 @@
 # from "common/macros.wgsl" import unravel, offset with context
 # include "attention/common.wgsl"
 
+{# If the workgroup is one subgroup, each thread loads a share of the row and passes it on. #}
+# macro load_row(name, vectors)
+  # set shared = vectors // tile.teams * tile.teams if is_one_subgroup else 0
+  # for d in range(0, shared, tile.teams)
+        let {{ name }}_own{{ d }} = load_{{ name }}({{ name }}_at + {{ d }}u + thread);
+  # endfor
+  # for d in range(vectors)
+    # set lane = d % tile.teams
+        let {{ name }}{{ d }} = {{ "subgroupBroadcast(%s_own%d, %du)" % (name, d - lane, lane) if d < shared else "load_%s(%s_at + %du)" % (name, name, d) }};
+  # endfor
+# endmacro
+
 @compute @workgroup_size({{ tile.teams }})
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     if group_index(group) >= p.groups { return; }
@@ -30,10 +42,10 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         let k_at = k_base + key * p.k_row;
         let v_at = v_base + key * p.v_row;
         // Each load is a branch on llvmpipe. With arithmetic between them, this takes twice as long.
-        {% for d in range(key_vectors) %}let k{{ d }} = load_k(k_at + {{ d }}u); {% endfor +%}
+{{ load_row("k", key_vectors) }}
 # for d in range(key_vectors)
   # for r in range(tile.rows)
-        let dot{{ r }}_{{ d }} = q{{ r }}_{{ d }} * k{{ d }}{{ " + dot%d_%d" % (r, d - 1) if d }};
+        let dot{{ r }}_{{ d }} = fma(q{{ r }}_{{ d }}, k{{ d }}, {{ "dot%d_%d" % (r, d - 1) if d else "vec4f()" }});
   # endfor
 # endfor
 # for r in range(tile.rows)
@@ -44,10 +56,10 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         peak{{ r }} = higher{{ r }};
         total{{ r }} = total{{ r }} * fade{{ r }} + weight{{ r }};
 # endfor
-        {% for d in range(value_vectors) %}let v{{ d }} = load_v(v_at + {{ d }}u); {% endfor +%}
+{{ load_row("v", value_vectors) }}
 # for d in range(value_vectors)
   # for r in range(tile.rows)
-        sum{{ r }}_{{ d }} = sum{{ r }}_{{ d }} * fade{{ r }} + v{{ d }} * weight{{ r }};
+        sum{{ r }}_{{ d }} = fma(v{{ d }}, vec4f(weight{{ r }}), sum{{ r }}_{{ d }} * fade{{ r }});
   # endfor
 # endfor
       }

@@ -127,6 +127,7 @@ def _dispatch(
         vectors=("q", "k", "v", "y"),
         flops=2 * math.prod(batch) * queries * keys * (size + value_size),
         tile=tile,
+        is_one_subgroup=tile.teams == ctx.target.subgroup_size,
         key_vectors=size // 4,
         value_vectors=value_size // 4,
         causal=causal_offset is not None,

@@ -151,7 +151,8 @@ def choose_attention_tile(
     target: Target, batch: int, queries: int, keys: int, size: int
 ) -> AttentionTile:
     if target.software:
-        default = AttentionTile(2 if queries > 8 and size <= 64 else 1, 1, 8)
+        rows = 1 if queries <= 8 or size > 64 else 2 if queries < 128 else 4
+        default = AttentionTile(rows, 1, 8)
     elif batch * queries >= 8192 and queries >= 64 and size <= 128:
         default = next(tile for tile in _MANY_QUERIES if tile.suits(target))
     else:
