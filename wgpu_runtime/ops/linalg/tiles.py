@@ -45,13 +45,13 @@ _VECTOR = Tile(1, 1, 8, 1)
 _FEW_ROWS = Tile(4, 1, 8, 1)
 _TALL = Tile(16, 1, 8, 1)
 _TALL_BY_SUBGROUP = Tile(16, 1, 8, 1, sharing="subgroup")
-#: A fifth faster, and twice as long to compile.
-_BIG = Tile(32, 2, 8, 1, sharing="subgroup")
+#: These are a tenth and a fifth faster, but only large products repay their compilation.
+_TALLER, _TALL_AND_WIDE = (Tile(32, vectors, 8, 1, sharing="subgroup") for vectors in (1, 2))
 #: For a K so long that one thread's loop could be cut short.
 _DEEP = Tile(4, 1, 1, 1, slices=256)
 SOFTWARE_TILES = (
-    *(_VECTOR, _FEW_ROWS, Tile(8, 1, 8, 1), _TALL, _TALL_BY_SUBGROUP, _BIG),
-    *(Tile(32, 1, 8, 1, sharing="subgroup"), Tile(16, 2, 8, 1, sharing="subgroup")),
+    *(_VECTOR, _FEW_ROWS, Tile(8, 1, 8, 1), _TALL, _TALL_BY_SUBGROUP),
+    *(_TALLER, _TALL_AND_WIDE, Tile(16, 2, 8, 1, sharing="subgroup")),
 )
 
 # On hardware, the fewer results a product has, the more of its threads must spread along K to fill
@@ -83,7 +83,7 @@ def choose_tile(
         return _DEEP
     sizes = batch, m, n, k
     default = _software_tile(target, *sizes) if target.software else _hardware_tile(*sizes)
-    default = _TALL_BY_SUBGROUP if default is _BIG and is_packed else default
+    default = _TALL_BY_SUBGROUP if is_packed and default in (_TALLER, _TALL_AND_WIDE) else default
     candidates: tuple[Tile, ...] = SOFTWARE_TILES if target.software else HARDWARE_TILES
     problem = f"product {next_power_of_two(batch)}x{next_power_of_two(m)}x{n}x{k}"
     if narrow:
@@ -98,9 +98,12 @@ def _software_tile(target: Target, batch: int, m: int, n: int, k: int) -> Tile:
         return _VECTOR if m == 1 else _FEW_ROWS
     if not _TALL_BY_SUBGROUP.suits(target):
         return _TALL
-    small, big = (x.groups(m, n) * x.height * x.width for x in (_TALL_BY_SUBGROUP, _BIG))
-    is_worth_compiling = k >= 64 and batch * m * n * k >= 1 << 24
-    return _BIG if is_worth_compiling and big < 1.1 * small else _TALL_BY_SUBGROUP
+    padded = _TALL_BY_SUBGROUP.groups(m, n) * _TALL_BY_SUBGROUP.height * _TALL_BY_SUBGROUP.width
+    for tile, least_work in ((_TALL_AND_WIDE, 1 << 27), (_TALLER, 1 << 24)):
+        is_large = k >= 64 and batch * m * n * k >= least_work
+        if is_large and tile.groups(m, n) * tile.height * tile.width < 1.1 * padded:
+            return tile
+    return _TALL_BY_SUBGROUP
 
 
 def _hardware_tile(batch: int, m: int, n: int, k: int) -> Tile:
