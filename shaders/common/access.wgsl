@@ -24,7 +24,7 @@
 {% macro element(x, wide_words) -%}
   {% set size = x.dtype.itemsize %}
   {% if wide_words and size * x.lanes == 16 %}vec2<u64>
-  {%- elif wide_words and size * x.lanes == 8 and x.lanes == 4 %}u64
+  {%- elif wide_words and size == 2 and x.lanes == 4 %}u64
   {%- elif size >= 4 %}{{ x.type if x.lanes == 1 else "vec4<" ~ x.type ~ ">" }}
   {%- elif x.lanes == 4 %}{{ "u32" if size == 1 else "vec2u" }}
   {#- Neighbouring elements share a word, and other threads write those. #}

@@ -195,6 +195,8 @@ def describe_target(adapter: Adapter, device: Any, tuned: bool = True) -> Target
     max_buffer = min(device.limits["max-buffer-size"], 2 * LARGEST_BINDING)
     max_binding = min(device.limits["max-storage-buffer-binding-size"], LARGEST_BINDING)
     has_immediates = adapter.backend == "Vulkan" and "immediates" in device.features
+    for_llvmpipe = bool(llvmpipe) and software
+    # Stored tunings name their setup without immediates, which change no choice of tile.
     options = ["software" if software else "hardware", *sorted({*device.features} - {"immediates"})]
     setup = f"{adapter.summary}; {adapter.driver}; {' '.join(options)}"
     return Target(
@@ -206,11 +208,11 @@ def describe_target(adapter: Adapter, device: Any, tuned: bool = True) -> Target
         software=software,
         subgroups="subgroup" in device.features,
         subgroup_size=lanes,
-        exact_division=bool(llvmpipe) and software,
-        native_halves=bool(llvmpipe) and software,
+        exact_division=for_llvmpipe,
+        native_halves=for_llvmpipe,
         float16="shader-f16" in device.features,
-        fast_math=not (llvmpipe and software),
-        wide_words=bool(llvmpipe) and software and "shader-int64" in device.features,
+        fast_math=not for_llvmpipe,
+        wide_words=for_llvmpipe and "shader-int64" in device.features,
         float64={"shader-f64", "shader-int64"} <= set(device.features),
         max_loop_rounds=_LLVMPIPE_LOOP_ROUNDS if llvmpipe else None,
         max_work=_MAX_WORK.get(adapter.kind, MAX_WORK),

@@ -38,7 +38,7 @@ class BindGroupLayout(NamedTuple):
     immediate_bytes: int = 0
 
     @property
-    def first(self) -> int:
+    def first_binding(self) -> int:
         return int(self.immediate_bytes > 0)
 
 
@@ -149,7 +149,7 @@ class Pipelines:
             group = self._device.create_bind_group_layout(
                 entries=[
                     {"binding": index, "visibility": _COMPUTE_STAGE, "buffer": buffer}
-                    for index, buffer in enumerate(buffers, layout.first)
+                    for index, buffer in enumerate(buffers, layout.first_binding)
                 ]
             )
             whole = self._device.create_pipeline_layout(
@@ -178,7 +178,8 @@ class Pipelines:
         handle = self._device.create_bind_group(
             layout=self._layout(layout)[0],
             entries=[
-                {"binding": index, "resource": x} for index, x in enumerate(resources, layout.first)
+                {"binding": index, "resource": x}
+                for index, x in enumerate(resources, layout.first_binding)
             ],
         )
         self.bind_groups_created += 1

@@ -9,6 +9,7 @@ from wgpu_runtime.ops.view import View
 
 #: The uniforms that every dispatch has, beside one for each operand.
 _HEADER_WORDS = 4
+#: A job may join one of so many dispatches before it, which keeps a long Concat linear.
 _LOOK_BACK = 4
 
 

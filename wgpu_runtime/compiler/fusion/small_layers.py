@@ -62,9 +62,9 @@ def _single_index(graph: Graph, use_def: UseDef, layer: Layer) -> Sequence[Layer
     """A Gather at one position that the host knows is a view. In a loop, that would replan."""
     if not use_def.is_gpu(layer, "Gather") or graph.rank(index := layer.inputs[1]) != 0:
         return []
-    is_known = index in graph.constants or (graph.is_static(index) and not graph.declared_outputs)
-    is_on_host = index in graph.constants or use_def.producers.get(index) in graph.placements
-    if not is_known or not is_on_host or graph.dtype(index) not in (INT32, INT64):
+    is_from_shapes = graph.is_static(index) and use_def.producers.get(index) in graph.placements
+    is_known = index in graph.constants or (is_from_shapes and not graph.declared_outputs)
+    if not is_known or graph.dtype(index) not in (INT32, INT64):
         return []
     return [dataclasses.replace(layer, inputs=(*layer.inputs, index))]
 

@@ -184,7 +184,7 @@ def _overlap_add(
     out, *extras = results
     named = {f"x{index}": extra for index, extra in enumerate(extras, 1)}
     lanes = 4 if out.shape[2] % 4 == 0 and x.has_vectors(2) and out.has_vectors(2) else 1
-    modes = lane_modes(named, 2) if lanes == 4 else tuple((name, "same") for name in named)
+    modes = lane_modes(named, 2, lanes)
     is_last = out.strides[2] == 1
     order = (0, *range(3, out.ndim), 1, 2) if is_last else tuple(range(out.ndim))
     is_dilated = max(window.dilations) > 1

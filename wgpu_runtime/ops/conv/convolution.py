@@ -194,7 +194,7 @@ def _depthwise(
     out, *extras = results
     named = {f"x{index}": extra for index, extra in enumerate(extras, 1)}
     lanes = 4 if x.shape[1] % 4 == 0 and x.has_vectors(1) and out.has_vectors(1) else 1
-    modes = lane_modes(named, 1) if lanes == 4 else tuple((name, "same") for name in named)
+    modes = lane_modes(named, 1, lanes)
     # A thread computes a block of pixels, whose windows share most of their loads.
     block = (1, 2)
     if ctx.target.software:

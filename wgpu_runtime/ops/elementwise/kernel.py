@@ -128,8 +128,12 @@ def _as_words(views: Sequence[View]) -> list[View] | None:
     return words
 
 
-def lane_modes(views: dict[str, View], axis: int = -1) -> tuple[tuple[str, str], ...]:
-    """How each operand yields four neighbours along `axis`: see `load_lanes` in formula.wgsl."""
+def lane_modes(
+    views: dict[str, View], axis: int = -1, lanes: int = 4
+) -> tuple[tuple[str, str], ...]:
+    """How each operand yields `lanes` neighbours along `axis`: see `load_lanes` in formula.wgsl."""
+    if lanes == 1:
+        return tuple((name, "same") for name in views)
     return tuple(
         (name, "vector" if x.has_vectors(axis) else "strided" if x.strides[axis] else "same")
         for name, x in views.items()
@@ -158,7 +162,7 @@ def dispatch_formula(
         end = (target.offset + length) * target.dtype.itemsize
         spills = not outer and end == target.data.capacity * target.data.dtype.itemsize
         lanes = 4 if target.has_vectors() and (length % 4 == 0 or spills) else 1
-        modes = lane_modes(reads) if lanes == 4 else tuple((name, "same") for name in reads)
+        modes = lane_modes(reads, lanes=lanes)
         shape = (*outer, ceil_div(length, lanes))
         params: dict[str, Param] = {"count": math.prod(shape), "shape": shape, **compiled.params}
         for name, view in {**reads, "y": target}.items():

@@ -11,7 +11,7 @@ import numpy as np
 
 from wgpu_runtime.dtypes import BOOL, COMPUTABLE, FLOAT64, STORABLE, UINT32, DType
 from wgpu_runtime.errors import InputError
-from wgpu_runtime.gpu import LARGEST_BINDING, Param
+from wgpu_runtime.gpu import Param
 from wgpu_runtime.graph import Layer
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.kernel import THREADS, as_bits, copy, reshape
@@ -130,8 +130,7 @@ def _replace_few(
 ) -> None:
     count, width = addresses.own.size, out.shape[1]
     updates = reshape(ctx, updates, (count, width))
-    items = addresses.own.restrided(addresses.own.shape, [0] * addresses.own.ndim)
-    ((indices, _, origin, params),) = addresses.parts(items, LARGEST_BINDING)
+    ((indices, _, origin, params),) = addresses.parts(addresses.own, ctx.target.max_span)
     params |= {"origin": origin, "count": updates.size, "updates": updates.shape}
     ctx.dispatch(
         "index/scatter/replace_few",

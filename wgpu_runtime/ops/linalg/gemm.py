@@ -5,8 +5,9 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from wgpu_runtime.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, Shape
-from wgpu_runtime.gpu import MAX_STORAGE_BUFFERS, Param
+from wgpu_runtime.gpu import Param
 from wgpu_runtime.ops.context import Context
+from wgpu_runtime.ops.elementwise.epilogue import MAX_EPILOGUE_OPERANDS
 from wgpu_runtime.ops.elementwise.formula import IDENTITY, CompiledFormula, Formula, compile_formula
 from wgpu_runtime.ops.elementwise.kernel import (
     THREADS,
@@ -231,7 +232,7 @@ def _narrow_arithmetic(
         return ""
     is_matrix = left.template == "rows_of_matrix" and left.has_vectors and a.ndim == 2
     is_in_runs = math.gcd(a.shape[-1], encoding.block) % _RUN == 0
-    has_room = len(extras) <= MAX_STORAGE_BUFFERS - 4 and a.size <= ctx.target.max_span
+    has_room = len(extras) <= MAX_EPILOGUE_OPERANDS and a.size <= ctx.target.max_span
     return "int8" if is_matrix and is_in_runs and has_room and a.shape[0] > 4 else ""
 
 

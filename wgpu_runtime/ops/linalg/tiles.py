@@ -36,6 +36,9 @@ class Tile(NamedTuple):
     def groups(self, m: int, n: int) -> int:
         return ceil_div(m, self.height) * ceil_div(n, self.width)
 
+    def padded_size(self, m: int, n: int) -> int:
+        return self.groups(m, n) * self.height * self.width
+
     def suits(self, target: Target) -> bool:
         return self.sharing != "subgroup" or target.subgroup_size == self.across
 
@@ -98,10 +101,9 @@ def _software_tile(target: Target, batch: int, m: int, n: int, k: int) -> Tile:
         return _VECTOR if m == 1 else _FEW_ROWS
     if not _TALL_BY_SUBGROUP.suits(target):
         return _TALL
-    padded = _TALL_BY_SUBGROUP.groups(m, n) * _TALL_BY_SUBGROUP.height * _TALL_BY_SUBGROUP.width
     for tile, least_work in ((_TALL_AND_WIDE, 1 << 27), (_TALLER, 1 << 24)):
         is_large = k >= 64 and batch * m * n * k >= least_work
-        if is_large and tile.groups(m, n) * tile.height * tile.width < 1.1 * padded:
+        if is_large and tile.padded_size(m, n) < 1.1 * _TALL_BY_SUBGROUP.padded_size(m, n):
             return tile
     return _TALL_BY_SUBGROUP
 

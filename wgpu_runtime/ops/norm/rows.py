@@ -70,7 +70,7 @@ def over_rows(
     matrices += epilogue.operands
     for source, target, *others in pieces(matrices, ctx.target.max_span, axes=1):
         extras = {f"x{index}": x for index, x in enumerate(others[len(statistics) :], 1)}
-        modes = lane_modes(extras) if lanes == 4 else tuple((name, "same") for name in extras)
+        modes = lane_modes(extras, lanes=lanes)
         uniforms: dict[str, Param] = {"rows": source.shape[0], "items": items, **finish.params}
         for name, view in extras.items():
             uniforms[f"{name}_row"], uniforms[f"{name}_step"] = view.strides

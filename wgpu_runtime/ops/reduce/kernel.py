@@ -196,7 +196,7 @@ def _dispatch(
         "first": first,
     }
     reads = {f"x{index}": x for index, x in enumerate(xs)}
-    modes = lane_modes(reads) if lanes == 4 else tuple((name, "same") for name in reads)
+    modes = lane_modes(reads, lanes=lanes)
     for name, x in reads.items():
         params[f"{name}_outer"] = (*x.strides[:chunk_axis], 0, *x.strides[chunk_axis:kept])
         params[f"{name}_inner"] = (*x.strides[kept:-1], x.strides[-1] * lanes)
