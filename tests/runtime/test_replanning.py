@@ -218,15 +218,12 @@ def test_moved_dispatches_are_those_that_binding_gives(device):
         for past in (20, 21, 22, 23):
             worker.run(decoder_inputs(past, 4))
             *_, bound = latest_run(worker.storage).prepared.plans.plans.values()
-            rows = zip(
-                bound.segment.steps, bound.plan.layers, bound.commands[0].layers, strict=True
-            )
-            for step, layer, commands in rows:
-                ranges = [
-                    None if at is None else bound.commands[0].ranges[at] for at in layer.slots
-                ]
-                ranges += bound.commands[0].ranges[-2:]
-                assert commands == bind(gpu, layer.recording, ranges, step.title)
+            commands = bound.commands[0]
+            for position, (recording, slots) in enumerate(bound.plan.layers):
+                ranges = [None if at is None else commands.ranges[at] for at in slots]
+                title = bound.segment.steps[position].title
+                expected = bind(gpu, recording, ranges + commands.ranges[-2:], title)
+                assert commands.layers.get(position, []) == expected
 
 
 @pytest.mark.parametrize("op_type", ["Softmax", "Neg", "Transpose", "CumSum"])
@@ -254,7 +251,7 @@ def test_a_token_records_no_more_steps_for_more_blocks(spelled_out):
         before, after = (replanner.plan(decoder_inputs(past, blocks)) for past in (10, 11))
         counts.append(replanner.planner.recorded)
         # Six steps of shape arithmetic; in each block the rotation and what touches the cache.
-        revised = sum(a is not b for a, b in zip(before.layers, after.layers, strict=True))
+        revised = sum(a is not b for a, b in zip(before.recordings, after.recordings, strict=True))
         assert revised <= 6 + blocks * (6 if spelled_out else 2)
     assert counts[0] == counts[1] <= 14
 

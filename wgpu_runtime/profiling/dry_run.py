@@ -148,7 +148,7 @@ class DryRun:
                 planner = Planner(program, segment, bindings, self.target, self._weights)
                 self._planners[segment, bindings] = planner
             plan = self._planners[segment, bindings].plan(imports)
-            weights = sum(BoundPlan(program, segment, plan, 0).weights.values())
+            weights = sum(BoundPlan(program, segment, plan).weights.values())
             plain = weights + sum(plan.buffer_sizes) + beside_arena(plan, ends)
             if taken + plain <= self._budget:
                 self._peak = max(self._peak, (taken + sum(plan.buffer_sizes), weights), key=sum)
@@ -209,9 +209,10 @@ class DryRun:
 
     def _follow(self, step: Step, plan: Plan, lives: Mapping[int, Life], segment: Segment) -> int:
         """Add a planned step's stages, and describe its tensors. Returns the last stage."""
-        signature, recording, slots = plan.layers[step.index - segment.steps[0].index]
+        recording, slots = plan.layers[step.index - segment.steps[0].index]
         self.timeline.begin(step)
-        for argument, spec, slot in zip(step.arguments, signature.inputs, slots, strict=False):
+        specs = recording.signature.inputs
+        for argument, spec, slot in zip(step.arguments, specs, slots, strict=False):
             if argument and isinstance(spec, TensorSpec) and slot in plan.uploads:
                 lives[slot].name(argument.name, spec.dtype, spec.shape, self.now)
         made = list(zip(slots[recording.inputs :], recording.allocations, strict=True))

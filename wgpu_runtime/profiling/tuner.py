@@ -69,10 +69,8 @@ def planned_launches(worker: Worker) -> Iterator[tuple[Layer, list[Launch]]]:
     """Each layer's launches, in bodies too, for a worker that has run at one set of shapes."""
     plans = latest_run(worker.storage).prepared.plans
     for bound in plans.plans.values() if plans else ():
-        layers = bound.commands[0].layers if bound.commands else ()
-        for step, (_, recording, _), commands in zip(
-            bound.segment.steps, bound.plan.layers, layers, strict=False
-        ):
+        for at, commands in bound.commands[0].layers.items() if bound.commands else ():
+            step, recording = bound.segment.steps[at], bound.plan.recordings[at]
             launches = list(zip(recording.dispatches, commands, strict=True))
             for part, own, _ in recording.stretches():
                 if launches[own]:

@@ -80,7 +80,7 @@ class Cursor:
                     not value.spec
                     and layer
                     and slot in self._uploads
-                    and inputs[at] == layer.signature.inputs[at]
+                    and inputs[at] == layer.recording.signature.inputs[at]
                 ):
                     self._uploads.remove(slot)
                     value = scope.on_device(name, self._place(slot, step))
@@ -93,7 +93,7 @@ class Cursor:
         """Whether the layer has its planned inputs, and those that it writes to are the run's."""
         assert self._planned is not None
         plan, arena = self._planned
-        for at in (*layer.recording.overwritten, *layer.signature.growable):
+        for at in (*layer.recording.overwritten, *layer.recording.signature.growable):
             memory, slot = memories[at], plan.slots[layer.slots[at]]
             if memory.owner is Owner.ARENA:
                 is_ours = slot.buffer is not None and memory.range == arena.range_of(slot)
@@ -101,7 +101,7 @@ class Cursor:
                 is_ours = memory.owner is Owner.RUN or memory is self._targets.get(layer.slots[at])
             if not is_ours:
                 return False
-        return signature[:2] == layer.signature[:2]
+        return signature[:2] == layer.recording.signature[:2]
 
     def _replay(self, step: Step, layer: PlannedLayer, memories: list[Any]) -> list[Value]:
         scope, recording, gone = self._scope, layer.recording, []

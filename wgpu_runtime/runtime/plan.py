@@ -1,5 +1,6 @@
 """`Plan`: all that one segment does at fixed shapes, as frozen data without any device object."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 from wgpu_runtime.compiler import StepInput
 from wgpu_runtime.dtypes import Array
 from wgpu_runtime.ops import Value
-from wgpu_runtime.runtime.record import Recording, Signature
+from wgpu_runtime.runtime.record import Recording
 
 
 class Slot(NamedTuple):
@@ -25,7 +26,6 @@ class Slot(NamedTuple):
 
 
 class PlannedLayer(NamedTuple):
-    signature: Signature
     recording: Recording
     #: The slot of each of the recording's memories, or None for an input that has none.
     slots: tuple[Any, ...]
@@ -35,8 +35,9 @@ class PlannedLayer(NamedTuple):
 class Plan:
     """A plan that is revised for new shapes shares all that stays the same with the old one."""
 
-    #: One for each step of the segment.
-    layers: tuple[PlannedLayer, ...]
+    #: The two halves of `layers`. A revision has new recordings for the same slots.
+    recordings: tuple[Recording, ...]
+    layer_slots: tuple[tuple[Any, ...], ...]
     slots: tuple[Slot, ...]
     #: The bytes of each slot, and of each buffer of the arena.
     sizes: tuple[int, ...]
@@ -54,3 +55,8 @@ class Plan:
     users: Mapping[int, tuple[int, ...]]
     #: Whether a layer writes over the worker's state.
     overwrites_state: bool
+
+    @functools.cached_property
+    def layers(self) -> tuple[PlannedLayer, ...]:
+        """One for each step of the segment."""
+        return tuple(map(PlannedLayer, self.recordings, self.layer_slots))

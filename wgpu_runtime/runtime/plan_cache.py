@@ -3,7 +3,7 @@
 import functools
 import itertools
 import operator
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -28,6 +28,7 @@ _MAX_PLANS = 64
 _MAX_BINDINGS = 4
 #: All of a dispatch that its pipeline, bind group and fault code depend on.
 _binding = operator.attrgetter("kernel", "spans", "fault", "title")
+_capacity = operator.attrgetter("capacity")
 #: The arena shrinks after this many changes of shape in a row that needed under a quarter of it.
 _SHRINK_AFTER = 32
 
@@ -40,7 +41,8 @@ class Commands(NamedTuple):
     memory: tuple[list[Buffer], int]
     #: Of each slot, then of the run counter and the fault word.
     ranges: list[Any]
-    layers: list[list[BoundDispatch]]
+    #: By the position of each layer that has dispatches.
+    layers: dict[int, list[BoundDispatch]]
     in_order: list[BoundDispatch]
 
 
@@ -51,10 +53,15 @@ class BoundPlan:
     program: Program
     segment: Segment
     plan: Plan
-    #: About how much of the arena it would take in a layout of its own.
-    needs: float
     #: The latest first, since outputs swap their buffers. A revision starts with its forebear's.
     commands: list[Commands] = field(default_factory=list)
+
+    @functools.cached_property
+    def needs(self) -> float:
+        """About how much of the arena it would take in a layout of its own."""
+        rooms = list(map(_capacity, self.plan.slots))
+        used = sum(itertools.compress(self.plan.sizes, rooms))
+        return sum(self.plan.buffer_sizes) * used / (1 + sum(rooms))
 
     @functools.cached_property
     def weights(self) -> dict[Hashable, int]:
@@ -110,13 +117,7 @@ class PlanCache:
                 program, segment, bindings, self._gpu.target, self._weights
             )
             plan = planner.plan({name: abstract(segment, name, x) for name, x in imports.items()})
-            inner = [at for at, slot in enumerate(plan.slots) if slot.buffer is not None]
-            share = sum([plan.sizes[at] for at in inner]) / sum(
-                [1, *[x.capacity for x in plan.slots]]
-            )
-            found = self.plans[key] = BoundPlan(
-                program, segment, plan, share * sum(plan.buffer_sizes)
-            )
+            found = self.plans[key] = BoundPlan(program, segment, plan)
             found.commands = last.commands[:1] if last else []
             self._planners[key[:2]] = planner, found
         return found
@@ -188,32 +189,43 @@ class PlanCache:
                 others = [x for x in bound.commands if x is not known]
                 bound.commands = [known._replace(memory=memory), *others]
                 return known
-        layers: list[list[BoundDispatch]] = [[]] * len(steps)
-        stale = set(range(len(steps)))
         if bound.commands and (last := bound.commands[0]).plan.users is plan.users:
-            layers, stale, before = last.layers.copy(), set(), last.plan
-            for at in _where(map(operator.ne, ranges, last.ranges)):
-                stale.update(plan.users.get(at if at < len(plan.slots) else at - len(ranges), ()))
-            for at in set(_where(map(operator.is_not, plan.layers, before.layers))) - stale:
-                new, old = plan.layers[at].recording, before.layers[at].recording
-                if list(map(_binding, new.dispatches)) == list(map(_binding, old.dispatches)):
-                    layers[at] = list(map(self._gpu.resize, layers[at], new.dispatches))
-                else:
-                    stale.add(at)
+            layers, stale = self._revised(last, plan, ranges)
+        else:
+            stale = {at for at, recording in enumerate(plan.recordings) if recording.dispatches}
+            layers = {at: [] for at in sorted(stale)}
         if not bound.commands:
             self._compile(plan)
-        for position in with_progress(sorted(stale), "Compiling shaders"):
-            (_, recording, slots), layers[position] = plan.layers[position], []
-            if recording.dispatches:
-                memories = [None if slot is None else ranges[slot] for slot in slots] + ranges[-2:]
-                with LOCK:
-                    layers[position] = bind(self._gpu, recording, memories, steps[position].title)
-        made = Commands(plan, memory, ranges, layers, list(itertools.chain.from_iterable(layers)))
+        for at in with_progress(sorted(stale), "Compiling shaders"):
+            memories = [None if x is None else ranges[x] for x in plan.layer_slots[at]] + ranges[
+                -2:
+            ]
+            with LOCK:
+                layers[at] = bind(self._gpu, plan.recordings[at], memories, steps[at].title)
+        made = Commands(plan, memory, ranges, layers, [*itertools.chain(*layers.values())])
         bound.commands = [made, *bound.commands[: _MAX_BINDINGS - 1]]
         return made
 
+    def _revised(
+        self, last: Commands, plan: Plan, ranges: list[Any]
+    ) -> tuple[dict[int, list[BoundDispatch]], set[int]]:
+        """The commands with the new plan's uniforms and grids, and the layers that need more."""
+        layers, moved, fits = last.layers.copy(), set[int](), {}
+        for at in itertools.compress(itertools.count(), map(operator.ne, ranges, last.ranges)):
+            moved.update(plan.users.get(at if at < len(plan.slots) else at - len(ranges), ()))
+        stale, recordings, before = layers.keys() & moved, plan.recordings, last.plan.recordings
+        for at in [at for at in layers if recordings[at] is not before[at] and at not in stale]:
+            new, old = recordings[at].dispatches, before[at].dispatches
+            if (key := (id(new), id(old))) not in fits:
+                fits[key] = list(map(_binding, new)) == list(map(_binding, old))
+            if fits[key]:
+                layers[at] = list(map(self._gpu.resize, layers[at], new))
+            else:
+                stale.add(at)
+        return layers, stale
+
     def _compile(self, plan: Plan) -> None:
-        dispatches = (x for layer in plan.layers for x in layer.recording.dispatches)
+        dispatches = (x for recording in plan.recordings for x in recording.dispatches)
         kernels, threads = self._gpu.pipelines.missing(dispatches), self._gpu.compiler_threads
         count = 4 * threads  # Ctrl-C waits for so many.
         starts = range(0, len(kernels) - 1, count) if threads > 1 else ()
@@ -224,17 +236,13 @@ class PlanCache:
 
     def _push_with_poison(self, bound: Commands, segment: Segment, replayer: Replayer) -> None:
         plan, start = bound.plan, segment.steps[0].index
-        dying: list[list[Range]] = [[] for _ in bound.layers]
+        dying: list[list[Range]] = [[] for _ in plan.recordings]
         for at, slot in enumerate(plan.slots):
             if slot.buffer is not None and slot.last - start < len(dying) - 1:
                 dying[slot.last - start].append(bound.ranges[at])
-        for commands, dead in zip(bound.layers, dying, strict=True):
-            replayer.push(commands)
+        for at, dead in enumerate(dying):
+            replayer.push(bound.layers.get(at, ()))
             self._gpu.push([fill for each in dead for fill in self._gpu.fill(each)])
-
-
-def _where(flags: Iterable[object]) -> Iterator[int]:
-    return itertools.compress(itertools.count(), flags)
 
 
 def plan_key(segment: Segment, imports: Mapping[str, Value], bindings: Bindings) -> tuple[Any, ...]:

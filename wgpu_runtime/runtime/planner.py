@@ -1,22 +1,24 @@
 """Makes the plans of a segment: records each layer, finds the lifetimes, and lays the slots out.
 
 Alike layers share one recording. A plan for new shapes is a revision of an earlier one, in which
-only the layers whose inputs changed are recorded again.
+only the classes of layers whose inputs changed are recorded again.
 """
 
+import contextlib
 import dataclasses
+import itertools
+import operator
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from wgpu_runtime.compiler import Program, Segment, Step, StepInput, Use
-from wgpu_runtime.dtypes import Array
 from wgpu_runtime.gpu import ALIGNMENT, Target
 from wgpu_runtime.memory import Request, check_size, plan_layout
 from wgpu_runtime.ops import Call, Value
-from wgpu_runtime.pytrees import key_of
-from wgpu_runtime.runtime.plan import Plan, PlannedLayer, Slot
+from wgpu_runtime.runtime.congruence import Congruence, value_key
+from wgpu_runtime.runtime.plan import Plan, Slot
 from wgpu_runtime.runtime.record import (
     InputSpec,
     Recording,
@@ -56,11 +58,21 @@ class Bindings(NamedTuple):
 
 
 class _Draft(NamedTuple):
-    """A plan, with all its values and the names of those that it uploads, for a revision."""
+    """The latest plan of one structure, with what its revision needs."""
 
     plan: Plan
-    values: dict[str, Value]
+    #: The slots of the host's values that it uploads.
     uploaded: Mapping[str, int]
+    #: By name, until the first revision finds the `congruence`. From then on by class.
+    values: dict[Any, Value]
+    congruence: Congruence | None = None
+
+    def value_of(self, name: str) -> Value:
+        return self.values[self.congruence.class_of[name] if self.congruence else name]
+
+
+class _DivergedError(Exception):
+    """Values of one class have become different."""
 
 
 class Planner:
@@ -91,10 +103,10 @@ class Planner:
                         self._weights[-1].append((at, argument, nbytes))
                 elif argument:
                     self._variable[-1].append((at, *argument[:2]))
-        self._reads = [[name for _, name, _ in each] for each in self._variable]
-        self._forms = [tuple(at for at, *_ in each) for each in self._variable]
         #: The latest of each structure, the newest first.
         self._drafts: list[_Draft] = []
+        #: Of the latest congruence, which each later one refines.
+        self._class_of: Mapping[str, int] = {}
         self._recordings: _Recordings = {}
         #: How many operators ran for the latest plan.
         self.recorded = 0
@@ -102,22 +114,37 @@ class Planner:
     def plan(self, imports: Mapping[str, Value], shared: _Recordings | None = None) -> Plan:
         """Imports have no memory here, and only those that are taken by value have elements."""
         self._recordings, self.recorded = {} if shared is None else shared, 0
+        draft = None
         for index, base in enumerate(self._drafts):
-            if draft := self._revise(base, imports):
-                del self._drafts[index]
-                break
-        else:
+            base = self._drafts[index] = base if base.congruence else self._classified(base)
+            with contextlib.suppress(_DivergedError):
+                if not (draft := self._revise(base, imports)):
+                    continue
+            del self._drafts[index]
+            break
+        if draft is None:
             for base in self._drafts[:1]:
-                for step, layer in zip(self._segment.steps, base.plan.layers, strict=True):
-                    self._recordings[step.call, layer.signature] = layer.recording
+                for step, recording in zip(self._segment.steps, base.plan.recordings, strict=True):
+                    self._recordings[step.call, recording.signature] = recording
             draft = self._walk(imports)
         self._drafts = [draft, *self._drafts[: _MAX_DRAFTS - 1]]
         return draft.plan
 
-    def _inputs(self, position: int, values: Mapping[str, Value]) -> tuple[InputSpec, ...]:
+    def _classified(self, draft: _Draft) -> _Draft:
+        congruence = Congruence(self._segment, draft.values, draft.plan.recordings, self._class_of)
+        self._class_of = congruence.class_of
+        values = {self._class_of[name]: value for name, value in draft.values.items()}
+        return draft._replace(values=values, congruence=congruence)
+
+    def _inputs(
+        self, position: int, reads: Iterable[tuple[int, Any, Use]], values: Mapping[Any, Value]
+    ) -> tuple[InputSpec, ...]:
         inputs = self._fixed[position].copy()
-        for at, name, use in self._variable[position]:
-            inputs[at] = input_of(values[name], use)
+        try:
+            for at, name, use in reads:
+                inputs[at] = input_of(values[name], use)
+        except Step.ERRORS as error:
+            raise self._segment.steps[position].explain(error, ()) from error.__cause__
         return tuple(inputs)
 
     def _record(self, step: Step, signature: Signature) -> Recording:
@@ -134,7 +161,7 @@ class Planner:
         """Go through all layers, and find the slots and their lifetimes."""
         segment, bindings = self._segment, self._bindings
         start, end = segment.steps[0].index, segment.steps[-1].index
-        values, layers = dict(imports), []
+        values, recordings, layer_slots = dict(imports), [], []
         # The first and last layer and the size of each slot, and how many live names it has.
         lives: list[list[int]] = []
         sizes: list[int] = []
@@ -158,10 +185,7 @@ class Planner:
                 holders[slot_of[name]] += 1
         imported = {slot: name for name, slot in slot_of.items()}
         for position, step in enumerate(segment.steps):
-            try:
-                inputs = self._inputs(position, values)
-            except Step.ERRORS as error:
-                raise step.explain(error, ()) from error.__cause__
+            inputs = self._inputs(position, self._variable[position], values)
             slots: list[int | None] = [None] * len(inputs)
             reads = [(at, name) for at, name, use in self._variable[position] if use is Use.DEVICE]
             for at, name in reads:
@@ -190,7 +214,8 @@ class Planner:
                 slots.append(
                     new_slot(nbytes, start if len(slots) in filled else step.index, step.index)
                 )
-            layers.append(PlannedLayer(signature, recording, tuple(slots)))
+            recordings.append(recording)
+            layer_slots.append(tuple(slots))
             for used in {*slots, *recording.run_memories} - {None}:
                 users[used].append(position)
             for name, result, memory in zip(
@@ -212,11 +237,12 @@ class Planner:
         outputs = tuple(slot for slot in dict.fromkeys(exported) if slot not in imported)
         external = {*imported, *weights.values(), *outputs}
         plan = Plan(
-            layers=(),
+            recordings=tuple(recordings),
+            layer_slots=tuple(layer_slots),
             slots=tuple(
                 Slot(a, b, None if at in external else 0) for at, (a, b) in enumerate(lives)
             ),
-            sizes=(),
+            sizes=tuple(sizes),
             buffer_sizes=(),
             slot_of=MappingProxyType(slot_of),
             imports=MappingProxyType(imported),
@@ -225,80 +251,83 @@ class Planner:
             uploads={},
             exports={},
             users=MappingProxyType({slot: tuple(each) for slot, each in users.items()}),
-            overwrites_state=False,
+            overwrites_state=any(
+                slots[at] in imported
+                for recording, slots in zip(recordings, layer_slots, strict=True)
+                for at in recording.overwritten
+            ),
         )
-        return self._finish(_Draft(plan, values, uploaded), layers, range(len(layers)), sizes)
+        return self._finish(_Draft(plan, uploaded, values), plan.recordings, range(len(recordings)))
 
-    def _revise(self, base: _Draft, imports: Mapping[str, Value]) -> _Draft | None:
+    def _revise(self, draft: _Draft, imports: Mapping[str, Value]) -> _Draft | None:
         """Follow the changes through the layers. None if they would change any lifetime."""
-        values, layers = {**base.values, **imports}, list(base.plan.layers)
-        by_shape = self._segment.by_shape
-        changed = {
-            name for name, x in imports.items() if _differs(x, base.values[name], name in by_shape)
-        }
-        redone, steps, is_untouched = [], self._segment.steps, changed.isdisjoint
-        # Alike layers get the very same values from alike layers, so one answer serves them all.
-        answers: dict[Hashable, tuple[Signature, Recording, list[bool]]] = {}
-        for position, reads in enumerate(self._reads):
-            if is_untouched(reads):
-                continue
-            (former, before, slots), step = layers[position], steps[position]
-            key = id(before), self._forms[position], *[id(values[name]) for name in reads]
-            if (answer := answers.get(key)) is None:
-                signature = Signature(self._inputs(position, values), *former[1:])
-                recording = before if signature == former else self._record(step, signature)
-                if not recording.has_structure_of(before):
-                    return None
-                differ = list(map(_differs, recording.results, before.results))
-                answer = answers[key] = signature, recording, differ
-            signature, recording, differ = answer
-            if recording is not before:
-                layers[position] = PlannedLayer(signature, recording, slots)
-                redone.append(position)
-                for name, result, differs in zip(
-                    step.layer.outputs, recording.results, differ, strict=True
-                ):
-                    if differs and name:
-                        changed.add(name)
-                        values[name] = result
-        return self._finish(base._replace(values=values), layers, redone, list(base.plan.sizes))
+        segment, old = self._segment, draft.plan
+        assert draft.congruence is not None
+        class_of, values, changed = draft.congruence.class_of, dict[int, Value](), set[int]()
+
+        def settle(number: int, value: Value, by_shape: bool = False) -> None:
+            known = values.get(number) or draft.values[number]
+            if value is not known and value_key(value, by_shape) != value_key(known, by_shape):
+                if number in values:
+                    raise _DivergedError
+                changed.add(number)
+            values[number] = value
+
+        for name, value in imports.items():
+            settle(class_of[name], value, name in segment.by_shape)
+        by_class, resized = [], []
+        for positions, reads, read_classes, writes in draft.congruence.layers:
+            recording = before = old.recordings[position := positions[0]]
+            if not changed.isdisjoint(read_classes):
+                inputs = self._inputs(position, reads, values)
+                if (signature := Signature(inputs, *before.signature[1:])) != before.signature:
+                    recording = self._record(segment.steps[position], signature)
+                    if recording.structure != before.structure:
+                        return None
+                    if recording.uploads or recording.sizes != before.sizes:
+                        resized += positions
+            by_class.append(recording)
+            for number, result in zip(writes, recording.results, strict=True):
+                if number is not None:
+                    settle(number, result)
+        recordings = tuple(map(by_class.__getitem__, draft.congruence.of_layers))
+        return self._finish(draft._replace(values=values), recordings, resized)
 
     def _finish(
-        self, draft: _Draft, layers: list[PlannedLayer], new: Sequence[int], sizes: list[int]
+        self, draft: _Draft, recordings: tuple[Recording, ...], resized: Iterable[int]
     ) -> _Draft:
-        """Give the draft's plan these layers, some of them `new`, and room for their tensors."""
-        old, values = draft.plan, draft.values
-        uploads: dict[int, str | Array] = dict(old.uploads)
+        """Give the draft's plan these recordings, and room for the tensors of those `resized`."""
+        old = draft.plan
+        sizes, uploads = list(old.sizes), dict(old.uploads)
         for name, slot in draft.uploaded.items():
-            array = values[name].host
+            array = draft.value_of(name).host
             if array.nbytes > self._target.max_span:
                 label = f"The tensor {name!r} {array.dtype}{list(array.shape)}"
                 check_size(label, array.nbytes, self._target.max_buffer)
-            sizes[slot], uploads[slot] = (
-                array.nbytes,
-                name if name in self._segment.imported else array,
-            )
-        for position in new:
-            _, recording, slots = layers[position]
-            if recording.sizes:
-                first = slots[-len(recording.sizes)]
-                sizes[first : first + len(recording.sizes)] = recording.sizes
+            sizes[slot] = array.nbytes
+            uploads[slot] = name if name in self._segment.imported else array
+        for position in resized:
+            recording, slots = recordings[position], old.layer_slots[position]
+            if count := len(recording.sizes):
+                sizes[slots[-count] : slots[-count] + count] = recording.sizes
                 for memory, array in recording.uploads:
                     uploads[slots[memory]] = array
         places, buffer_sizes = old.slots, old.buffer_sizes
-        if not old.sizes or any(map(_outgrows, sizes, places)):
-            places, buffer_sizes = self._lay_out(places, sizes, old.sizes or sizes)
-        updaters = (layers[at] for slot in old.imports for at in old.users.get(slot, ()))
+        grown = itertools.compress(
+            zip(sizes, places, strict=True), map(operator.gt, sizes, old.sizes)
+        )
+        if draft.congruence is None:
+            places, buffer_sizes = self._lay_out(places, sizes, sizes)
+        elif any(size > slot.capacity and slot.buffer is not None for size, slot in grown):
+            places, buffer_sizes = self._lay_out(places, sizes, old.sizes)
         plan = dataclasses.replace(
             old,
-            layers=tuple(layers),
+            recordings=recordings,
             slots=places,
             sizes=tuple(sizes),
             buffer_sizes=buffer_sizes,
             uploads=MappingProxyType(uploads),
-            exports=MappingProxyType({name: values[name] for name in self._segment.exports}),
-            overwrites_state=bool(self._bindings.overwritable)
-            and any(x.slots[at] in old.imports for x in updaters for at in x.recording.overwritten),
+            exports=MappingProxyType({x: draft.value_of(x) for x in self._segment.exports}),
         )
         return draft._replace(plan=plan)
 
@@ -318,15 +347,3 @@ class Planner:
         for (at, request), placement in zip(requests.items(), layout.placements, strict=True):
             placed[at] = Slot(*slots[at][:2], *placement, request.nbytes)
         return tuple(placed), layout.buffer_sizes
-
-
-def _differs(new: Value, old: Value, by_shape: bool = False) -> bool:
-    if (has_other_spec := new.spec != old.spec) or new.host is old.host:
-        return has_other_spec
-    if by_shape:
-        return (new.shape, new.dtype) != (old.shape, old.dtype)
-    return key_of(new.host) != key_of(old.host)
-
-
-def _outgrows(size: int, slot: Slot) -> bool:
-    return size > slot.capacity and slot.buffer is not None

@@ -81,7 +81,7 @@ class Signature(NamedTuple):
 class Recording(NamedTuple):
     """What a layer does. Its memories are numbered: its inputs, and then its allocations."""
 
-    inputs: int
+    signature: Signature
     dispatches: tuple[Dispatch, ...]
     #: The type, shape and bytes of each allocation, and what the host puts into some, by number.
     allocations: tuple[tuple[DType, Shape], ...]
@@ -96,6 +96,10 @@ class Recording(NamedTuple):
     run_memories: frozenset[int]
     #: Of an If: the layers of the branch that it takes.
     parts: tuple[Part, ...] = ()
+
+    @property
+    def inputs(self) -> int:
+        return len(self.signature.inputs)
 
     def stretches(self) -> Iterator[tuple[Part, slice, slice]]:
         """Each part with its dispatches and allocations. The first, with no marker, is its own."""
@@ -112,14 +116,11 @@ class Recording(NamedTuple):
     def flops(self) -> int:
         return sum(dispatch.flops for dispatch in self.dispatches)
 
-    def has_structure_of(self, other: "Recording") -> bool:
-        """Whether all tensors would have the same lifetimes with the one as with the other."""
-        uploads = [[number for number, _ in each.uploads] for each in (self, other)]
-        is_alike = len(self.sizes) == len(other.sizes) and uploads[0] == uploads[1]
-        return is_alike and (self.memories, self.run_memories) == (
-            other.memories,
-            other.run_memories,
-        )
+    @property
+    def structure(self) -> Hashable:
+        """All that lifetimes and slots depend on. A plan's revisions keep it."""
+        counts = len(self.sizes), bool(self.dispatches), *[number for number, _ in self.uploads]
+        return counts, self.memories, self.overwritten, self.run_memories
 
 
 def input_of(value: Value, use: Use) -> InputSpec:
@@ -163,7 +164,9 @@ def record(
     ctx.overwritable = {memories[at] for at in signature.overwritable}
     ctx.growable = {memories[at] for at in signature.growable}
     if read is not None:
-        ctx.read = lambda x: read(_recording(ctx, [x if x.is_whole else copy(ctx, x)], memories))
+        ctx.read = lambda x: read(
+            _recording(ctx, signature, [x if x.is_whole else copy(ctx, x)], memories)
+        )
     results = call(ctx, inputs)
     if len(results) < len(call.dense):
         raise InputError(f"the model names {len(call.dense)} outputs of its {len(results)}")
@@ -178,15 +181,17 @@ def record(
             if is_strided or (call.copies_views and view.data in taken):
                 results[at] = copy(ctx, view)
             taken.add(view.data)
-    recording = _recording(ctx, results, memories)
+    recording = _recording(ctx, signature, results, memories)
     vars(ctx).pop("read", None)
     return recording
 
 
-def _recording(ctx: Context, results: Sequence[Any], inputs: dict[int, Memory]) -> Recording:
+def _recording(
+    ctx: Context, signature: Signature, results: Sequence[Any], inputs: dict[int, Memory]
+) -> Recording:
     bound = {span.memory for dispatch in ctx.dispatches for span in dispatch.spans}
     return Recording(
-        ctx.inputs,
+        signature,
         tuple(ctx.dispatches),
         tuple([(view.dtype, view.shape) for view in ctx.allocated]),
         tuple([view.data.nbytes for view in ctx.allocated]),

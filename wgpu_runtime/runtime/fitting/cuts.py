@@ -194,7 +194,7 @@ class Cutter:
                     return None
         plans = Counter(tile.piece.bound.plan for tile in tiles)
         columns = itertools.zip_longest(*(plan.buffer_sizes for plan in plans), fillvalue=0)
-        flops = sum(n * layer.recording.flops for plan, n in plans.items() for layer in plan.layers)
+        flops = sum(n * x.flops for plan, n in plans.items() for x in plan.recordings)
         streamed = sum(
             tile.piece.imports[name].host.nbytes
             for tile in tiles

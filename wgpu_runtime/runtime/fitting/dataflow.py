@@ -94,12 +94,12 @@ class Dataflow:
             count += any(result.spec for result in layer.recording.results)
             positions[step.index] = count - 1
             self.end.update(dict.fromkeys(step.dying, count - 1))
-        for step, (signature, recording, slots) in zip(segment.steps, plan.layers, strict=True):
+        for step, (recording, slots) in zip(segment.steps, plan.layers, strict=True):
             results = dict(zip(step.layer.outputs, recording.results, strict=True))
             self.static.update((name, x) for name, x in results.items() if name and not x.spec)
             if not (shapes := [x.shape for x in recording.results if x.spec]):
                 continue
-            position, inputs = len(self.operations), host_inputs(signature)
+            position, inputs = len(self.operations), host_inputs(recording.signature)
             operands = {at: x for at, x in enumerate(step.arguments) if x and x.use is Use.DEVICE}
             for at, (name, *_) in operands.items():
                 shape = inputs[at].source_shape or inputs[at].shape
@@ -115,7 +115,7 @@ class Dataflow:
             allocations = [(plan.sizes[at], positions[plan.slots[at].last]) for at in own]
             work = recording.flops, len(recording.dispatches), allocations
             self.operations.append(
-                Operation(step, signature, inputs, operands, outputs, shapes, *work)
+                Operation(step, recording.signature, inputs, operands, outputs, shapes, *work)
             )
         self.last_reader.update(dict.fromkeys(self.maker.keys() & segment.exports, count))
         self.end.update(dict.fromkeys(segment.exports, count))

@@ -167,9 +167,7 @@ class Foresight:
         plain: int | Error
         try:
             plan = Planner(program, segment, bindings, self._target, Weights()).plan(imports)
-            bare = sum(plan.buffer_sizes) + sum(
-                BoundPlan(program, segment, plan, 0).weights.values()
-            )
+            bare = sum(plan.buffer_sizes) + sum(BoundPlan(program, segment, plan).weights.values())
             plain = int(bare) + beside_arena(plan, ends)
             if plain <= self._room:
                 return plan.exports, None, 0

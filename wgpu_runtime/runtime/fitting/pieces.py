@@ -173,7 +173,7 @@ class PieceBuilder:
         bindings = Bindings(tuple(at if x.spec else None for at, x in enumerate(imports.values())))
         planner = Planner(piece, segment, bindings, self._target, Weights())
         plan = planner.plan(imports, self._recordings)
-        piece.bound = BoundPlan(piece, segment, plan, sum(plan.buffer_sizes))
+        piece.bound = BoundPlan(piece, segment, plan)
         return piece
 
     def _call(
