@@ -8,8 +8,11 @@ from wgpu_runtime.callers import user_line
 class UnreadWrite:
     """Held by a tensor that indexing made, from a write to it until its next use."""
 
+    #: Ctrl-C may end `__init__` before it is set.
+    line: tuple[str, int] | None = None
+
     def __init__(self) -> None:
-        self.line: tuple[str, int] | None = user_line()
+        self.line = user_line()
 
     def __del__(self) -> None:
         if self.line is not None:
