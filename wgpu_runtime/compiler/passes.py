@@ -10,6 +10,7 @@ from wgpu_runtime.compiler.fusion.normalization import fold_batch_norm, fuse_nor
 from wgpu_runtime.compiler.fusion.products import merge_projections, reshape_before_gemm
 from wgpu_runtime.compiler.fusion.prologues import fuse_prologues
 from wgpu_runtime.compiler.fusion.rotary import fuse_rotary_embeddings
+from wgpu_runtime.compiler.fusion.shapes import fuse_shape_arithmetic
 from wgpu_runtime.compiler.fusion.siblings import fuse_siblings
 from wgpu_runtime.compiler.fusion.slice_updates import fuse_slice_updates
 from wgpu_runtime.compiler.fusion.small_layers import simplify_small_layers
@@ -42,7 +43,7 @@ _PATTERNS = (
     fuse_rotary_embeddings,
     fuse_slice_updates,
 )
-_FORMULAS = (fuse_elementwise, fuse_requantization, fuse_siblings)
+_FORMULAS = (fuse_shape_arithmetic, fuse_elementwise, fuse_requantization, fuse_siblings)
 
 
 def run_passes(graph: Graph, *, on_gpu: bool, host_fallback: bool, optimize: bool) -> None:

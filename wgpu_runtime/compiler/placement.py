@@ -6,14 +6,14 @@ from wgpu_runtime.compiler.graph import Graph, Placement
 from wgpu_runtime.dtypes import FLOATS
 from wgpu_runtime.errors import UnsupportedError, unsupported_nodes
 from wgpu_runtime.graph import Layer, captures_of, operator_name, reads_of
-from wgpu_runtime.ops import find_operator, refusal
+from wgpu_runtime.ops import FUSED, find_operator, refusal
 
 #: The control operators that copy tensor data. The others only pass values on.
 _CUTS_OR_JOINS = ("Loop", "Scan", "SplitToSequence", "ConcatFromSequence")
 
 
 def reads_only_shape(layer: Layer) -> bool:
-    return layer.domain == "" and layer.op_type in ("Shape", "Size")
+    return (layer.domain, layer.op_type) in (("", "Shape"), ("", "Size"), (FUSED, "Shapes"))
 
 
 def host_reads(graph: Graph, layer: Layer) -> tuple[str, ...]:

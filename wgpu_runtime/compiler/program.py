@@ -7,6 +7,7 @@ from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from wgpu_runtime.compiler.fusion.shapes import evaluate_shapes
 from wgpu_runtime.compiler.graph import Graph, Placement
 from wgpu_runtime.compiler.inline import branch_arguments, run_branch
 from wgpu_runtime.compiler.passes import run_passes
@@ -24,7 +25,7 @@ from wgpu_runtime.graph import (
     overriding,
     reads_of,
 )
-from wgpu_runtime.ops import Call, HostOperator, find_operator, revision
+from wgpu_runtime.ops import FUSED, Call, HostOperator, find_operator, revision
 from wgpu_runtime.pytrees import key_of
 
 #: An If within a plan is one step, whose tensors cannot share memory. Longer branches get plans.
@@ -221,7 +222,10 @@ def _make_step(
     else:
         use = Use.SHAPE if reads_only_shape(layer) else Use.HOST
         arguments = tuple(StepInput(name, use) for name in reads_of(layer))
-        call = Call(_on_host, {"operator": graph.host_operator(layer)})
+        if layer.domain == FUSED:
+            call = Call(evaluate_shapes, layer.attributes)
+        else:
+            call = Call(_on_host, {"operator": graph.host_operator(layer)})
     details = control, bodies, dying, host_reads(graph, layer), recordable
     return Step(index, layer, placement, call, arguments, *details)
 

@@ -27,6 +27,7 @@ from wgpu_runtime.graph.layer import (
     info_from_onnx,
     node_of,
     onnx_type,
+    operator_name,
     renamed_info,
 )
 from wgpu_runtime.graph.literals import constant_value, is_constant
@@ -178,7 +179,8 @@ class _TypeInference:
                 model.graph.initializer[-1].name = name
         nodes = list(as_standard_nodes(node, layer.opset))
         model.graph.node.extend(nodes)
-        if nodes != [node]:
+        # Only from opset 14 does onnx find a Reshape's rank from the length of its shape.
+        if nodes != [node] or (operator_name(layer) == "Reshape" and 5 <= layer.opset < 14):
             model.opset_import.add(domain="", version=_STANDARD_OPSET)
         elif layer.domain in self._opsets:
             model.opset_import.add(domain=layer.domain, version=self._opsets[layer.domain])
