@@ -256,6 +256,30 @@ def test_a_token_records_no_more_steps_for_more_blocks(spelled_out):
     assert counts[0] == counts[1] <= 14
 
 
+def test_a_revision_looks_at_no_more_layers_for_more_blocks():
+    counts = []
+    for blocks in (3, 9):
+        replanner = Replanner(decoder(blocks, spelled_out=True))
+        for past in (10, 11):
+            replanner.plan(decoder_inputs(past, blocks))
+        (draft,) = replanner.planner._drafts
+        counts.append(len(draft.congruence.layers))
+    assert counts[0] == counts[1]
+
+
+def test_values_that_were_equal_by_chance_are_told_apart_once_and_for_all():
+    nodes = [node("Softmax", name, f"{name}1") for name in "xyz"]
+    nodes += [node("Concat", "x1 y1 z1", "out", axis=0)]
+    replanner = Replanner(build(nodes, {name: (FLOAT, (name, 4)) for name in "xyz"}, "out"))
+    lengths = [(5, 5, 5), (6, 6, 6), (7, 6, 6), (8, 8, 9), (9, 8, 9), (7, 7, 7), (5, 6, 7)]
+    plans = [
+        replanner.plan({name: noise(n, 4) for name, n in zip("xyz", each, strict=True)})
+        for each in lengths
+    ]
+    is_revised = [new.users is old.users for old, new in itertools.pairwise(plans)]
+    assert is_revised == [True, False, False, True, True, True]
+
+
 def test_a_growing_cache_is_seldom_laid_out_anew_and_a_first_plan_is_tight():
     replanner = Replanner(decoder())
     plans = [replanner.plan(decoder_inputs(past), check=False) for past in range(40, 280)]

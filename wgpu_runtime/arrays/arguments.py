@@ -67,9 +67,11 @@ def as_operands(values: Any) -> list[Operand]:
 
 def ints(values: Iterable[int]) -> Array:
     numbers = list(values)
-    if not all(-(1 << 63) <= number < 1 << 63 for number in numbers):
-        raise OutOfMemoryError(f"no device can hold as many elements as {max(numbers, key=abs)}")
-    return np.array(numbers, INT64)
+    try:
+        return np.array(numbers, INT64)
+    except OverflowError:
+        largest = max(numbers, key=abs)
+        raise OutOfMemoryError(f"no device can hold as many elements as {largest}") from None
 
 
 def is_number(value: object) -> bool:

@@ -275,7 +275,13 @@ class Gpu:
 
     def can_submit(self) -> bool:
         """Whether a flush would return at once."""
-        in_the_way = self._queue.in_the_way
+        if not LOCK.try_enter():
+            return False
+        try:
+            self.check()
+            in_the_way = self._queue.in_the_way()
+        finally:
+            LOCK.leave()
         return in_the_way is None or self.poll(in_the_way)
 
     def fence(self) -> native.Signal:

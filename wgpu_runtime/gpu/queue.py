@@ -1,5 +1,6 @@
 """Collects commands and submits them in batches."""
 
+import bisect
 import itertools
 import operator
 from collections.abc import Sequence
@@ -88,8 +89,7 @@ class Queue:
         self.receipts = receipts
         self._timer: Timer | None = None
         self._max_work, self._max_bytes = max_work, uniforms.nbytes - MAX_PARAM_BYTES
-        #: Where a submit waits for the one before it: the end of that one.
-        self.in_the_way: native.Signal | None = None
+        self._last_batch: native.Signal | None = None
         #: What the uniform buffer holds.
         self._last_uniforms = b""
         self._start_batch()
@@ -105,15 +105,18 @@ class Queue:
         return max(len(dispatch.uniforms) / self._max_bytes, dispatch.work / self._max_work)
 
     def push(self, commands: Sequence[Command]) -> None:
-        share = sum(map(_share_of, commands))
-        if self._filled + share > 1 or len(self._pending) + len(commands) > _BATCH_COMMANDS:
-            if half := len(commands) // 2:
-                self.push(commands[:half])
-                return self.push(commands[half:])
-            self.flush()
-        self._filled += share
-        self._pending += commands
-        self._used.update(*map(_buffers_of, commands))
+        ends, start = list(itertools.accumulate(map(_share_of, commands), initial=0.0)), 0
+        while start < len(commands):
+            room = start + _BATCH_COMMANDS - len(self._pending)
+            stop = min(bisect.bisect(ends, ends[start] + 1 - self._filled) - 1, room)
+            if stop <= start and self._pending:
+                self.flush()
+                continue
+            taken = commands[start : max(stop, start + 1)]
+            self._filled += ends[start + len(taken)] - ends[start]
+            self._pending += taken
+            self._used.update(*map(_buffers_of, taken))
+            start += len(taken)
 
     def write(self, buffer: Buffer, offset: int, data: Array) -> None:
         # wgpu puts a write ahead of all commands of the next submit, so earlier ones go first.
@@ -138,8 +141,13 @@ class Queue:
             self._start_batch()
         if self.receipts:
             self.receipts.submitted()
-        if self._submits_wait:
-            self.in_the_way = native.when_work_is_done(self._device)
+        self._last_batch = None
+
+    def in_the_way(self) -> native.Signal | None:
+        """Where a submit waits for the one before it: the end of that one."""
+        if self._submits_wait and self._last_batch is None:
+            self._last_batch = native.when_work_is_done(self._device)
+        return self._last_batch
 
     def _encode(self, encoder: Any) -> None:
         # An error at submit aborts the process, so this one is caught here instead.

@@ -259,5 +259,5 @@ def abstract(segment: Segment, name: str, value: Value) -> Value:
 
 @functools.lru_cache(maxsize=64)
 def _on_device(spec: TensorSpec) -> Value:
-    """One object for alike imports, by which the planner knows that their layers are alike."""
+    """One object for alike imports, which the planner then need not compare."""
     return Value(None, spec)

@@ -39,8 +39,8 @@ class Scope:
         self.inputs = inputs
         #: Only `put` adds to them.
         self.values: dict[str, Value] = {}
-        #: By the id of a memory, the names that have or once had it.
-        self._holders = defaultdict[int, set[str]](set)
+        #: By the id of a memory, the names that have or once had it. Kept from its first use on.
+        self._holders: defaultdict[int, set[str]] | None = None
         #: The tensors that user code was given, each with the memory that it had then.
         self.shown: dict[str, tuple[Tensor, Allocation | None]] = {}
         self._released: dict[str, str] = {}
@@ -143,9 +143,14 @@ class Scope:
 
     def put(self, name: str, value: Value) -> None:
         self.values[name] = value
-        self._holders[id(value.data)].add(name)
+        if self._holders is not None:
+            self._holders[id(value.data)].add(name)
 
     def has_other_name(self, memory: Allocation, name: str) -> bool:
+        if self._holders is None:
+            self._holders = defaultdict(set)
+            for pair in self.values.items():
+                self.put(*pair)
         holders = self._holders[id(memory)]
         holders -= {x for x in holders if x not in self.values or self.values[x].data is not memory}
         return bool(holders - {name})

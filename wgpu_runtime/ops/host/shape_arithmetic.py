@@ -5,9 +5,26 @@ from typing import Any
 import numpy as np
 
 from wgpu_runtime.dtypes import INT64, Array
+from wgpu_runtime.errors import InputError
 from wgpu_runtime.graph import Layer
 from wgpu_runtime.ops.host.evaluator import replaces_reference
 from wgpu_runtime.ops.index.movement import slice_ranges
+
+_UFUNCS: dict[str, np.ufunc] = {
+    "Add": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "And": np.logical_and,
+}
+_UFUNCS |= {"Less": np.less, "LessOrEqual": np.less_equal}
+_UFUNCS |= {"Greater": np.greater, "GreaterOrEqual": np.greater_equal}
+
+
+@replaces_reference(*_UFUNCS)
+def binary(layer: Layer, a: Array, b: Array) -> list[Array]:
+    if a.dtype != b.dtype:
+        raise InputError(f"its inputs must have one type, and are {a.dtype} and {b.dtype}")
+    return [_UFUNCS[layer.op_type](a, b)]
 
 
 def _axes(layer: Layer, given: Array | None) -> tuple[int, ...]:
