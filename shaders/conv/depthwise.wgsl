@@ -1,7 +1,10 @@
-{# Each thread computes a `block` of pixels for one channel, or for four. w is [taps, channels]. #}
+{# Each thread moves down `p.rows` rows of a strip that is `width` pixels wide, for one channel or
+   four. It keeps the pixels that the next row's windows need too. w is [taps, channels]. #}
 # from "common/macros.wgsl" import for_each_item, unravel with context
 # set lanes = operands.x.lanes
-# include "conv/finish.wgsl"
+# from "conv/finish.wgsl" import define_epilogue, load_unchanging, finish with context
+{{ define_epilogue() }}
+alias Item = {{ "vec4f" if lanes == 4 else "f32" }};
 
 // Positions before the start have wrapped around to huge numbers.
 fn pixel(image: u32, channel: u32, row: u32, column: u32) -> Item {
@@ -13,28 +16,44 @@ fn pixel(image: u32, channel: u32, row: u32, column: u32) -> Item {
 
 # call for_each_item()
 {{ unravel("i", "shape") }}
+    let image = shape_at0;
     let channel = shape_at3 * {{ lanes }}u;
-    let row = shape_at1 * {{ block[0] }}u;
-    let column = shape_at2 * {{ block[1] }}u;
-    let top = row * {{ stride[0] }}u - p.pad_0;
-    let left = column * {{ stride[1] }}u - p.pad_1;
+    let first_row = shape_at1 * p.rows;
+    let first_column = shape_at2 * {{ width }}u;
+    let left = first_column * {{ stride[1] }}u - p.pad_1;
+    var top = first_row * {{ stride[0] }}u - p.pad_0;
+  # set ys = range(0, kernel[0] * dilation[0], dilation[0]) | list
+  # set xs = []
+  # for c in range(width)
+    # for tap in range(kernel[1]) if c * stride[1] + tap * dilation[1] not in xs
+      # set _ = xs.append(c * stride[1] + tap * dilation[1])
+    # endfor
+  # endfor
   # for tap in range(kernel[0] * kernel[1])
     let w{{ tap }} = load_w({{ tap }}u * p.shape_3 + shape_at3);
   # endfor
-  # set loaded = []
-  # for r in range(block[0])
-    # for c in range(block[1])
-    var sum{{ r }}_{{ c }} = Item(0.0);
-      # for tap in range(kernel[0] * kernel[1])
-        # set y = r * stride[0] + tap // kernel[1] * dilation[0]
-        # set x = c * stride[1] + tap % kernel[1] * dilation[1]
-        # if (y, x) not in loaded
-          # set _ = loaded.append((y, x))
-    let pixel{{ y }}_{{ x }} = pixel(shape_at0, channel, top + {{ y }}u, left + {{ x }}u);
-        # endif
-    sum{{ r }}_{{ c }} += pixel{{ y }}_{{ x }} * w{{ tap }};
-      # endfor
-    finish(shape_at0, channel, row + {{ r }}u, column + {{ c }}u, sum{{ r }}_{{ c }});
+{{ load_unchanging() }}
+  # for y in ys if y + stride[0] in ys
+    # for x in xs
+    var pixel{{ y }}_{{ x }} = pixel(image, channel, top + {{ y }}u, left + {{ x }}u);
     # endfor
   # endfor
+    for (var down = first_row; down < first_row + p.rows; down++) {
+  # for y in ys if y + stride[0] not in ys
+    # for x in xs
+        let pixel{{ y }}_{{ x }} = pixel(image, channel, top + {{ y }}u, left + {{ x }}u);
+    # endfor
+  # endfor
+  # for c in range(width)
+        var sum{{ c }} = Item(0.0);
+    # for tap in range(kernel[0] * kernel[1])
+        sum{{ c }} = fma(pixel{{ ys[tap // kernel[1]] }}_{{ c * stride[1] + tap % kernel[1] * dilation[1] }}, w{{ tap }}, sum{{ c }});
+    # endfor
+{{ finish("down", "first_column + %du" % c, "sum%d" % c) }}
+  # endfor
+  # for y in ys if y + stride[0] in ys
+        {% for x in xs %}pixel{{ y }}_{{ x }} = pixel{{ y + stride[0] }}_{{ x }}; {% endfor +%}
+  # endfor
+        top += {{ stride[0] }}u;
+    }
 # endcall

@@ -1,7 +1,8 @@
 {# Aᵀ m A: 16 matrices of [patches, channels], to 2×2 pixels of the result, then the epilogue. #}
 # from "common/macros.wgsl" import for_each_item, unravel with context
 # set lanes = 4
-# include "conv/finish.wgsl"
+# from "conv/finish.wgsl" import define_epilogue, load_unchanging, finish with context
+{{ define_epilogue() }}
 
 {% macro gather(name, a, b, c, d) %}
     let {{ name }} = array({{ a }} + {{ b }} + {{ c }}, {{ b }} - {{ c }} - {{ d }});
@@ -9,6 +10,9 @@
 
 # call for_each_item()
 {{ unravel("p.first + i", "shape") }}
+    let image = shape_at0;
+    let channel = 4u * shape_at3;
+{{ load_unchanging() }}
   # for column in range(4)
     # for row in range(4)
     let m{{ row }}{{ column }} = load_x({{ 4 * row + column }}u * p.matrix_size + i);
@@ -18,7 +22,7 @@
   # for row in range(2)
 {{ gather("row%d" % row, "column0[%d]" % row, "column1[%d]" % row, "column2[%d]" % row, "column3[%d]" % row) }}
     # for column in range(2)
-    finish(shape_at0, 4u * shape_at3, 2u * shape_at1 + {{ row }}u, 2u * shape_at2 + {{ column }}u, row{{ row }}[{{ column }}]);
+{{ finish("2u * shape_at1 + %du" % row, "2u * shape_at2 + %du" % column, "row%d[%d]" % (row, column)) }}
     # endfor
   # endfor
 # endcall

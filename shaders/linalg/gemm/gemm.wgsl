@@ -48,15 +48,33 @@ struct Bases {
 # endfor
 }
 
-fn finish(bases: Bases, m: u32, vector: u32, products: {{ vec }}) {
-    let n = 4u * vector;
-    if m >= p.m || n >= p.n { return; }
-    let sum = {{ "without_zero_point(products, column_at(bases.b, vector))" if left_codes else "products" }};
-# for name, mode in modes
+{# Around the `finish` of the rows of one vector. It loads what they share, such as a bias. #}
+# macro finish_vector(vector)
+    {
+        let n = 4u * ({{ vector }});
+  # for name, mode in modes if name in unchanging
+{{ formulas.load_lanes(name, mode, "bases.%s + select(0u, n, n < p.n) * p.%s_step" % (name, name), 4) }}
+  # endfor
+  # if left_codes
+        let excess = zero_point_term(column_at(bases.b, n / 4u));
+  # endif
+{{ caller() }}
+    }
+# endmacro
+
+# macro finish(row, products)
+    if ({{ row }} < p.m) & (n < p.n) {
+        let m = {{ row }};
+        let sum = {{ products }}{{ " - excess" if left_codes }};
+  # for name, mode in modes if name not in unchanging
 {{ formulas.load_lanes(name, mode, "bases.%s + m * p.%s_row + n * p.%s_step" % (name, name, name), 4) }}
-# endfor
-    let result = {{ formulas.apply(modes, 4, "sum") }};
-    let at = bases.y + m * p.y_row + n * p.y_step;
+  # endfor
+        store_vector(bases.y + m * p.y_row, n, {{ formulas.apply(modes, 4, "sum") }});
+    }
+# endmacro
+
+fn store_vector(row: u32, n: u32, result: vec4<{{ operands.y.type }}>) {
+    let at = row + n * p.y_step;
 # if operands.y.lanes == 4
     store_y(at / 4u, result);
 # else
@@ -145,24 +163,29 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         for (var other = 1u; other < {{ tile.slices }}u; other++) {
             total += scratch[item + other * {{ tile.height * span }}u];
         }
-        finish(bases, first_row + item / {{ span }}u, first_vector + item % {{ span }}u, total);
-    }
-# elif tile.down == 1 and tile.rows > 4
-    // A loop that shifts the sums along compiles the epilogue a few times, not once a row.
-  # set step = 4 if formula.lines | length < 12 else 1
-    for (var i = 0u; i < {{ tile.rows }}u; i += {{ step }}u) {
-  # for j in range(tile.vectors)
-    # for r in range(step)
-        finish(bases, first_row + i + {{ r }}u, first_vector + x + {{ j * tile.across }}u, sum{{ r }}_{{ j }});
-    # endfor
-        {% for i in range(step, tile.rows) %}sum{{ i - step }}_{{ j }} = sum{{ i }}_{{ j }}; {% endfor +%}
-  # endfor
+  # call finish_vector("first_vector + item %% %du" % span)
+{{ finish("first_row + item / %du" % span, "total") }}
+  # endcall
     }
 # else
-  # for i in range(tile.rows)
-    # for j in range(tile.vectors)
-    finish(bases, first_row + y + {{ i * tile.down }}u, first_vector + x + {{ j * tile.across }}u, sum{{ i }}_{{ j }});
-    # endfor
+  # for j in range(tile.vectors)
+    # call finish_vector("first_vector + x + %du" % (j * tile.across))
+      # if tile.down == 1 and tile.rows > 4
+        // The sums queue up for one copy of the epilogue. Two levels of queues take fewer moves.
+        # set step = 5 if tile.rows % 8 else 8
+        for (var i = 0u; i < {{ tile.rows }}u; i += {{ step }}u) {
+            for (var r = 0u; r < {{ step }}u; r++) {
+{{ finish("first_row + i + r", "sum0_%d" % j) }}
+                {% for r in range(1, step) %}sum{{ r - 1 }}_{{ j }} = sum{{ r }}_{{ j }}; {% endfor +%}
+            }
+            {% for r in range(step, tile.rows) %}sum{{ r - step }}_{{ j }} = sum{{ r }}_{{ j }}; {% endfor +%}
+        }
+      # else
+        # for i in range(tile.rows)
+{{ finish("first_row + y + %du" % (i * tile.down), "sum%d_%d" % (i, j)) }}
+        # endfor
+      # endif
+    # endcall
   # endfor
 # endif
 }

@@ -19,8 +19,8 @@ fn zero_point() -> i32 { return {{ "i32(load_zero(0u))" if "zero" in operands el
 fn padding() -> vec4i { return vec4i((zero_point() & 255) * 0x01010101); }
 fn as_left(words: vec4i) -> vec4i { return words{{ " ^ SIGN_BITS" if left_codes == "uint8" }}; }
 
-fn without_zero_point(sum: vec4i, column: Column) -> vec4i {
-    return sum - (zero_point(){{ " - 128" if left_codes == "uint8" }}) * word_of(column, p.k + 1u);
+fn zero_point_term(column: Column) -> vec4i {
+    return (zero_point(){{ " - 128" if left_codes == "uint8" }}) * word_of(column, p.k + 1u);
 }
 
 fn accumulate(sum: vec4i, a: vec4i, b: array<vec4i, 4>) -> vec4i {

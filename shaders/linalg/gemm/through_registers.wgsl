@@ -1,7 +1,7 @@
 {# The main loop of gemm.wgsl, without barriers. With "subgroup", the workgroup is one subgroup:
    each thread loads its share of the rows, and the others get them by broadcast. #}
 # set shared = tile.sharing == "subgroup"
-# set own_rows = tile.rows // tile.across if shared else tile.rows
+# set own_rows = -(-tile.rows // tile.across) if shared else tile.rows
 # for i in range(own_rows)
     let row{{ i }} = row_at(a_base, min(first_row + {{ "x + %du" % (i * tile.across) if shared else "y + %du" % (i * tile.down) }}, p.m - 1u));
 # endfor

@@ -95,8 +95,18 @@ def test_every_tile_multiplies_and_convolves(fresh_device, monkeypatch, tile):
         noise(2, 12, 9, 8),
         {"w": noise(140, 12, 3, 3), "b": noise(140), "v": noise(8, 5)},
     )
-    nodes = [node("Conv", "x w b", "c", pads=[1] * 4), node("MatMul", "c v", "y")]
-    check(build(nodes, {"x": x}, constants=constants), {"x": x}, fresh_device)
+    nodes = [node("Conv", "x w b", "c", pads=[1] * 4), node("MatMul", "c v", "p")]
+    inputs = {"x": x, "by_row": noise(2, 140, 9, 1)}
+    nodes.append(node("Add", "p by_row", "y"))
+    check(build(nodes, inputs, constants=constants), inputs, fresh_device)
+
+
+@pytest.mark.parametrize(("stride", "dilation"), [(1, 1), (2, 1), (2, 2), (1, 3)])
+def test_a_depthwise_convolution_of_several_strips(device, stride, dilation):
+    options = {"group": 8, "strides": [stride, 1], "dilations": [dilation, 1], "pads": [2, 1, 0, 1]}
+    nodes = [node("Conv", "x w b", "c", **options), node("Mul", "c by_image", "y")]
+    inputs = {"x": noise(2, 8, 43, 6), "by_image": noise(2, 8, 1, 1)}
+    check(build(nodes, inputs, constants={"w": noise(8, 1, 4, 3), "b": noise(8)}), inputs, device)
 
 
 @st.composite

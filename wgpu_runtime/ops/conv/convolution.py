@@ -14,7 +14,7 @@ from wgpu_runtime.graph import Constant, Layer, Packing
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.conv import winograd
 from wgpu_runtime.ops.conv.windows import SlidingWindow, channels_last, make_window, window_pieces
-from wgpu_runtime.ops.elementwise.epilogue import ADD_BIAS, Epilogue, finish_params
+from wgpu_runtime.ops.elementwise.epilogue import ADD_BIAS, Epilogue, finish_params, unchanging
 from wgpu_runtime.ops.elementwise.formula import IDENTITY, CompiledFormula, Formula
 from wgpu_runtime.ops.elementwise.kernel import (
     THREADS,
@@ -195,15 +195,15 @@ def _depthwise(
     named = {f"x{index}": extra for index, extra in enumerate(extras, 1)}
     lanes = 4 if x.shape[1] % 4 == 0 and x.has_vectors(1) and out.has_vectors(1) else 1
     modes = lane_modes(named, 1, lanes)
-    # A thread computes a block of pixels, whose windows share most of their loads.
-    block = (1, 2)
-    if ctx.target.software:
-        block = (2, 4) if window.kernel[0] > 1 and math.prod(window.kernel) <= 9 else (1, 4)
+    # A thread computes a strip of pixels, whose windows share most of their loads.
+    height = window.output[0]
+    block = (ceil_div(height, ceil_div(height, 8)), 4) if ctx.target.software else (1, 2)
     blocks = (ceil_div(dim, size) for dim, size in zip(window.output, block, strict=True))
     shape = (x.shape[0], *blocks, x.shape[1] // lanes)
     params: dict[str, Param] = {
         "count": math.prod(shape),
         "shape": shape,
+        "rows": block[0],
         "input": x.shape[2:],
         "pad": window.pads_before,
         "x_strides": x.strides,
@@ -219,7 +219,8 @@ def _depthwise(
         flops=2 * out.size * math.prod(window.kernel),
         formula=epilogue.code,
         modes=modes,
-        block=block,
+        unchanging=unchanging(named, slice(2, 4)),
+        width=block[1],
         kernel=window.kernel,
         stride=window.strides,
         dilation=window.dilations,

@@ -12,7 +12,7 @@ from wgpu_runtime.dtypes import FLOAT32, Shape
 from wgpu_runtime.gpu import MIB, Param
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.conv.windows import SlidingWindow
-from wgpu_runtime.ops.elementwise.epilogue import finish_params
+from wgpu_runtime.ops.elementwise.epilogue import finish_params, unchanging
 from wgpu_runtime.ops.elementwise.formula import IDENTITY, CompiledFormula, compile_formula
 from wgpu_runtime.ops.elementwise.kernel import THREADS, lane_modes, vector_names
 from wgpu_runtime.ops.linalg.gemm import MatrixFormat, multiply_matrices
@@ -98,5 +98,6 @@ def convolve(
             vectors=("x", "y", *vector_names(modes)),
             formula=epilogue.code,
             modes=modes,
+            unchanging=unchanging(named, slice(2, 4)),
         )
     ctx.recount(first, 2 * out.size * 9 * channels)

@@ -70,3 +70,8 @@ def finish_params(
         **{f"{name}_strides": view.strides for name, view in {**extras, "y": out}.items()},
         **epilogue.params,
     }
+
+
+def unchanging(operands: Mapping[str, View], axes: slice) -> tuple[str, ...]:
+    """Those that broadcast along these axes, which a thread then loads once for all its results."""
+    return tuple([name for name, view in operands.items() if not any(view.strides[axes])])

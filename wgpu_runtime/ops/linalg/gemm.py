@@ -7,7 +7,7 @@ from typing import NamedTuple
 from wgpu_runtime.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, Shape
 from wgpu_runtime.gpu import Param
 from wgpu_runtime.ops.context import Context
-from wgpu_runtime.ops.elementwise.epilogue import MAX_EPILOGUE_OPERANDS
+from wgpu_runtime.ops.elementwise.epilogue import MAX_EPILOGUE_OPERANDS, unchanging
 from wgpu_runtime.ops.elementwise.formula import IDENTITY, CompiledFormula, Formula, compile_formula
 from wgpu_runtime.ops.elementwise.kernel import (
     THREADS,
@@ -199,7 +199,7 @@ def multiply(
     is_long = quads > (_ONE_PASS_OF_WEIGHTS if packed else _ONE_PASS)
     block = _BLOCK if is_long and not codes else 0
     loop_ends = 3 * ceil_div(quads, block) if block else 0
-    ctx.check_rounds(quads + loop_ends + tile.rows * tile.vectors + tile.slices)
+    ctx.check_rounds(quads + loop_ends + 2 * tile.rows * tile.vectors + tile.slices)
     params["tiles"] = ceil_div(n, tile.width), ceil_div(m, tile.height)
     vectors = vector_names(modes) + ["a"] * left.has_vectors + ["b"] * (layout != "strided")
     ctx.dispatch(
@@ -214,6 +214,7 @@ def multiply(
         formula=epilogue.code,
         tile=tile,
         block=block,
+        unchanging=unchanging(named, slice(rank, rank + 1)),
         encoding=b_format.encoding,
         left_codes=codes and codes.dtype.name,
         **constants,

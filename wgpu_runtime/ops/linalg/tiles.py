@@ -48,13 +48,17 @@ _VECTOR = Tile(1, 1, 8, 1)
 _FEW_ROWS = Tile(4, 1, 8, 1)
 _TALL = Tile(16, 1, 8, 1)
 _TALL_BY_SUBGROUP = Tile(16, 1, 8, 1, sharing="subgroup")
-#: These are a tenth and a fifth faster, but only large products repay their compilation.
-_TALLER, _TALL_AND_WIDE = (Tile(32, vectors, 8, 1, sharing="subgroup") for vectors in (1, 2))
+#: These are a tenth faster. The wide ones gain as much again, which repays their compilation from
+#: so many multiplications on. 25 rows suit the 49 or 196 pixels of a network's last layers.
+_TALLER = tuple(
+    (Tile(rows, 1, 8, 1, sharing="subgroup"), Tile(rows, 2, 8, 1, sharing="subgroup"), least_work)
+    for rows, least_work in ((32, 1 << 27), (25, 1 << 25))
+)
 #: For a K so long that one thread's loop could be cut short.
 _DEEP = Tile(4, 1, 1, 1, slices=256)
 SOFTWARE_TILES = (
     *(_VECTOR, _FEW_ROWS, Tile(8, 1, 8, 1), _TALL, _TALL_BY_SUBGROUP),
-    *(_TALLER, _TALL_AND_WIDE, Tile(16, 2, 8, 1, sharing="subgroup")),
+    *(Tile(16, 2, 8, 1, sharing="subgroup"), *(tile for each in _TALLER for tile in each[:2])),
 )
 
 # On hardware, the fewer results a product has, the more of its threads must spread along K to fill
@@ -86,7 +90,7 @@ def choose_tile(
         return _DEEP
     sizes = batch, m, n, k
     default = _software_tile(target, *sizes) if target.software else _hardware_tile(*sizes)
-    default = _TALL_BY_SUBGROUP if is_packed and default in (_TALLER, _TALL_AND_WIDE) else default
+    default = _TALL_BY_SUBGROUP if is_packed and default.rows > 16 else default
     candidates: tuple[Tile, ...] = SOFTWARE_TILES if target.software else HARDWARE_TILES
     problem = f"product {next_power_of_two(batch)}x{next_power_of_two(m)}x{n}x{k}"
     if narrow:
@@ -101,11 +105,15 @@ def _software_tile(target: Target, batch: int, m: int, n: int, k: int) -> Tile:
         return _VECTOR if m == 1 else _FEW_ROWS
     if not _TALL_BY_SUBGROUP.suits(target):
         return _TALL
-    for tile, least_work in ((_TALL_AND_WIDE, 1 << 27), (_TALLER, 1 << 24)):
-        is_large = k >= 64 and batch * m * n * k >= least_work
-        if is_large and tile.padded_size(m, n) < 1.1 * _TALL_BY_SUBGROUP.padded_size(m, n):
-            return tile
-    return _TALL_BY_SUBGROUP
+    work = batch * m * n * k
+    if work < 1 << 21 or m <= 16:
+        return _TALL_BY_SUBGROUP
+    # A tile takes about as long as eight more rows, to load its columns.
+    narrow, wide, least_work = min(_TALLER, key=lambda x: ceil_div(m, x[0].rows) * (x[0].rows + 8))
+    is_wide = (
+        work >= least_work and k >= 64 and wide.padded_size(m, n) < 1.1 * narrow.padded_size(m, n)
+    )
+    return wide if is_wide else narrow
 
 
 def _hardware_tile(batch: int, m: int, n: int, k: int) -> Tile:
