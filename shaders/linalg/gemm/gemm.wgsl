@@ -171,14 +171,25 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
   # for j in range(tile.vectors)
     # call finish_vector("first_vector + x + %du" % (j * tile.across))
       # if tile.down == 1 and tile.rows > 4
-        // The sums queue up for one copy of the epilogue. Two levels of queues take fewer moves.
+        // Loops compile the epilogue a few times, not once a row. On llvmpipe, selects pick their
+        // sums faster than an array does.
         # set step = 5 if tile.rows % 8 else 8
         for (var i = 0u; i < {{ tile.rows }}u; i += {{ step }}u) {
+        # for r in range(step)
+            var picked{{ r }} = sum{{ r }}_{{ j }};
+            {% for i in range(step, tile.rows, step) %}picked{{ r }} = select(picked{{ r }}, sum{{ i + r }}_{{ j }}, i == {{ i }}u); {% endfor +%}
+        # endfor
+        # if formula.lines | length < 12
+          # for r in range(step)
+{{ finish("first_row + i + %du" % r, "picked%d" % r) }}
+          # endfor
+        # else
             for (var r = 0u; r < {{ step }}u; r++) {
-{{ finish("first_row + i + r", "sum0_%d" % j) }}
-                {% for r in range(1, step) %}sum{{ r - 1 }}_{{ j }} = sum{{ r }}_{{ j }}; {% endfor +%}
+                var picked = picked0;
+                {% for r in range(1, step) %}picked = select(picked, picked{{ r }}, r == {{ r }}u); {% endfor +%}
+{{ finish("first_row + i + r", "picked") }}
             }
-            {% for r in range(step, tile.rows) %}sum{{ r - step }}_{{ j }} = sum{{ r }}_{{ j }}; {% endfor +%}
+        # endif
         }
       # else
         # for i in range(tile.rows)
