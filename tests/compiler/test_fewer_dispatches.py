@@ -204,3 +204,15 @@ def test_a_tied_table_in_a_file_is_compared_and_packed_in_pieces(device, tmp_pat
     with wr.Worker(wr.load(tmp_path / "model.onnx"), device=device) as worker:
         assert_same(worker.run(IDS)["y"], expected)
         assert worker.stats.weight_bytes < 1.3 * table.nbytes
+
+
+@pytest.mark.parametrize(("second", "dispatches"), [("Cos", 4), ("Sin", 5)])
+def test_a_table_of_positions_is_computed_once(device, second, dispatches):
+    nodes = [node("Shape", "x", "dims"), node("Gather", "dims two", "length")]
+    nodes += [node("Cast", "length", "stop", to=1), node("Range", "zero stop one", "angles")]
+    nodes += [node("Cos", "angles", "a"), node(second, "angles", "b")]
+    nodes += [node("MatMul", "x a", "y"), node("MatMul", "x b", "z")]
+    constants = {"two": np.int64(2), "zero": np.float32(0), "one": np.float32(1)}
+    declared = {"x": ("f4", [2, 4, "n"])}
+    stats, _ = checked(nodes, {"x": X}, device, constants, "y z", declared=declared)
+    assert stats.dispatches == dispatches

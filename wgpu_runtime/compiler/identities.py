@@ -1,32 +1,39 @@
 """Removes the layers that change nothing, which would hide patterns from fusion."""
 
 import dataclasses
+from collections.abc import Hashable
 
 from wgpu_runtime.compiler.graph import Graph, Placement, UseDef
 from wgpu_runtime.compiler.placement import reads_only_shape
 from wgpu_runtime.dtypes import COMPUTABLE
-from wgpu_runtime.graph import Layer
+from wgpu_runtime.ops import FUSIBLE
+from wgpu_runtime.pytrees import key_of
 
 
 def skip_identities(graph: Graph) -> None:
-    """Bypass Identity and no-op Cast layers, and each repeat of a NonZero, which reads back.
+    """Bypass Identity and no-op Cast layers, and the repeats of some others.
 
-    PyTorch writes a Cast for every `x.to(dtype)`, and a NonZero for every `x[mask]`.
+    PyTorch writes a Cast for every `x.to(dtype)`, a NonZero, which reads back, for every `x[mask]`,
+    and the same tables of positions for every block. Sharing activations would keep them alive.
     """
     use_def = UseDef(graph)
     origins: dict[str, str] = {}
-    firsts: dict[str, Layer] = {}
+    firsts: dict[Hashable, str] = {}
     for index, layer in enumerate(graph.layers):
         if not origins.keys().isdisjoint(layer.inputs):
             inputs = tuple(origins.get(name, name) for name in layer.inputs)
             graph.layers[index] = dataclasses.replace(layer, inputs=inputs)
             if layer in graph.placements:
                 graph.placements[graph.layers[index]] = graph.placements[layer]
-        if not use_def.is_gpu(layer, "Cast", "Identity", "NonZero"):
+        inputs, result = graph.layers[index].inputs, layer.outputs[0]
+        is_table = result in graph.static and use_def.is_gpu(layer, *FUSIBLE)
+        if use_def.is_gpu(layer, "Cast", "Identity"):
+            source = inputs[0]
+        elif is_table or use_def.is_gpu(layer, "NonZero"):
+            key = layer.op_type, layer.opset, inputs, key_of(dict(layer.attributes))
+            source = firsts.setdefault(key, result)
+        else:
             continue
-        (source,), (result,) = graph.layers[index].inputs, layer.outputs
-        if layer.op_type == "NonZero":
-            source = firsts.setdefault(source, layer).outputs[0]
         if source != result and _can_replace(graph, use_def, result, source):
             origins[result] = source
 
