@@ -148,7 +148,19 @@ def test_the_demo_says_so_when_it_has_no_adapter(tmp_path):
     assert "ran on the CPU backend" in result.stdout and "of 360" in result.stdout
 
 
-@pytest.mark.parametrize("name", ["WGPULimits *", "WGPUAdapter[]", "WGPUStringView"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "void *",
+        "char []",
+        "uintptr_t",
+        "uint32_t[1]",
+        "WGPUChainedStruct * ",
+        "WGPULimits *",
+        "WGPUAdapter[]",
+        "WGPUStringView",
+    ],
+)
 def test_wgpus_type_names_are_found_without_the_parser(monkeypatch, name):
     from wgpu_runtime.gpu import native
 

@@ -27,12 +27,18 @@ _parse_type = ffi._parser.parse_type
 
 def _find_type(text: str) -> Any:
     """cffi would parse all of the header's type names again for each string, in 15 ms."""
-    match = re.fullmatch(r"(\w+) ?(\*|\[\])?", text)
-    declared = match and ffi._parser._declarations.get(f"typedef {match[1]}")
-    if not match or not declared:
+    if not (match := re.fullmatch(r"(\w+) ?(?:(\*)|(\[(\d*)\]))? ?", text)):
         return _parse_type(text)
-    named = declared[0]
-    return {"*": model.PointerType(named), "[]": model.ArrayType(named, None)}.get(match[2], named)
+    name, is_pointer, is_array, length = match.groups()
+    if name == "void" or name in model.PrimitiveType.ALL_PRIMITIVE_TYPES:
+        named = model.void_type if name == "void" else model.PrimitiveType(name)
+    elif declared := ffi._parser._declarations.get(f"typedef {name}"):
+        named = declared[0]
+    else:
+        return _parse_type(text)
+    if is_array:
+        return model.ArrayType(named, int(length) if length else None)
+    return model.PointerType(named) if is_pointer else named
 
 
 ffi._parser.parse_type = _find_type
