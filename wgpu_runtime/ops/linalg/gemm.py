@@ -18,7 +18,7 @@ from wgpu_runtime.ops.elementwise.kernel import (
 )
 from wgpu_runtime.ops.linalg.exact_products import BEYOND_FLOAT32, multiply_exactly
 from wgpu_runtime.ops.linalg.panels import panel_shape
-from wgpu_runtime.ops.linalg.tiles import Arithmetic, Tile, choose_tile
+from wgpu_runtime.ops.linalg.tiles import Arithmetic, Tile, choose_tile, spare_rows
 from wgpu_runtime.ops.quantization.encoding import Encoding, LeftCodes, QuantizedPanels
 from wgpu_runtime.ops.reduce.kernel import widened
 from wgpu_runtime.ops.view import Packed, View, halves, widest_axis
@@ -73,8 +73,13 @@ def multiply_matrices(
         return
     largest = max(a, out, *extras, key=lambda view: view.span_bytes)
     axis = widest_axis(largest, a.ndim - 1)
+    parts = []
     if largest.span_bytes > ctx.target.max_span and largest.shape[axis] > 1:
-        for start, count in halves(a.shape[axis]):
+        parts = halves(a.shape[axis])
+    elif spare := spare_rows(ctx.target, a.shape[-2], out.shape[-1], a.shape[-1]):
+        axis, parts = a.ndim - 2, [(0, a.shape[-2] - spare), (a.shape[-2] - spare, spare)]
+    if parts:
+        for start, count in parts:
             rows, *results = (view.sliced(axis, start, count) for view in (a, out, *extras))
             right = b.sliced(axis, start, count) if axis < a.ndim - 2 else b
             multiply_matrices(ctx, rows, right, b_format, results[0], epilogue, results[1:])

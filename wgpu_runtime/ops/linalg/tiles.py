@@ -116,6 +116,14 @@ def _software_tile(target: Target, batch: int, m: int, n: int, k: int) -> Tile:
     return wide if is_wide else narrow
 
 
+def spare_rows(target: Target, m: int, n: int, k: int) -> int:
+    """The few last rows, such as a class token, that would cost a software adapter a whole tile."""
+    if not target.software or m <= 32 or n * k < 1 << 17:
+        return 0
+    spare = m % _software_tile(target, 1, m, n, k).rows
+    return spare if spare <= _FEW_ROWS.rows else 0
+
+
 def _hardware_tile(batch: int, m: int, n: int, k: int) -> Tile:
     results = batch * m * n
     if results >= 1_000_000 and m >= 128 and n >= 64 and k > 16:
