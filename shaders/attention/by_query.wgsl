@@ -3,15 +3,59 @@
 # from "common/macros.wgsl" import unravel, offset with context
 # include "attention/common.wgsl"
 
-{# If the workgroup is one subgroup, each thread loads a share of the row and passes it on. #}
-# macro load_row(name, vectors)
-  # set shared = vectors // tile.teams * tile.teams if is_one_subgroup else 0
-  # for d in range(0, shared, tile.teams)
-        let {{ name }}_own{{ d }} = load_{{ name }}({{ name }}_at + {{ d }}u + thread);
+{# If the workgroup is one subgroup, each thread loads a share of a row and passes it on. #}
+# set shared = {"k": key_vectors // tile.teams * tile.teams, "v": value_vectors // tile.teams * tile.teams} if is_one_subgroup else {"k": 0, "v": 0}
+
+# macro load_row(name, j, vectors)
+        let {{ name }}{{ j }}_at = {{ name }}_base + (key + {{ j }}u) * p.{{ name }}_row;
+  # for d in range(vectors) if d >= shared[name] or d % tile.teams == 0
+        let {{ name }}{{ j }}_own{{ d }} = load_{{ name }}({{ name }}{{ j }}_at + {{ d }}u{{ " + thread" if d < shared[name] }});
   # endfor
-  # for d in range(vectors)
-    # set lane = d % tile.teams
-        let {{ name }}{{ d }} = {{ "subgroupBroadcast(%s_own%d, %du)" % (name, d - lane, lane) if d < shared else "load_%s(%s_at + %du)" % (name, name, d) }};
+# endmacro
+
+# macro name_vector(name, j, d)
+  # set lane = d % tile.teams
+        let {{ name }}{{ j }}_{{ d }} = {{ "subgroupBroadcast(%s%d_own%d, %du)" % (name, j, d - lane, lane) if d < shared[name] else "%s%d_own%d" % (name, j, d) }};
+# endmacro
+
+{# Adds `count` keys from `key` on to the sums, which fade once for all of them. Each load is a
+   branch on llvmpipe, so no arithmetic lies between them. #}
+# macro attend(count)
+  # for j in range(count)
+{{ load_row("k", j, key_vectors) }}
+  # endfor
+  # for j in range(count)
+    # for d in range(key_vectors)
+{{ name_vector("k", j, d) }}
+      # for r in range(tile.rows)
+        let dot{{ j }}_{{ r }}_{{ d }} = fma(q{{ r }}_{{ d }}, k{{ j }}_{{ d }}, {{ "dot%d_%d_%d" % (j, r, d - 1) if d else "vec4f()" }});
+      # endfor
+    # endfor
+  # endfor
+  # for r in range(tile.rows)
+        let before{{ r }} = peak{{ r }};
+    # for j in range(count)
+        let score{{ j }}_{{ r }} = score(dot(dot{{ j }}_{{ r }}_{{ key_vectors - 1 }}, vec4f(1.0)), mask_base, query{{ r }}, key + {{ j }}u);
+        peak{{ r }} = select(peak{{ r }}, score{{ j }}_{{ r }}, score{{ j }}_{{ r }} > peak{{ r }});
+    # endfor
+        let fade{{ r }} = exp(before{{ r }} - peak{{ r }});
+        total{{ r }} *= fade{{ r }};
+    # for j in range(count)
+        let weight{{ j }}_{{ r }} = weight_of(score{{ j }}_{{ r }}, peak{{ r }});
+        total{{ r }} += weight{{ j }}_{{ r }};
+    # endfor
+  # endfor
+  # for j in range(count)
+{{ load_row("v", j, value_vectors) }}
+  # endfor
+  # for d in range(value_vectors)
+    # for j in range(count)
+{{ name_vector("v", j, d) }}
+    # endfor
+    # for r in range(tile.rows)
+        sum{{ r }}_{{ d }} *= fade{{ r }};
+        {% for j in range(count) %}sum{{ r }}_{{ d }} = fma(v{{ j }}_{{ d }}, vec4f(weight{{ j }}_{{ r }}), sum{{ r }}_{{ d }}); {% endfor +%}
+    # endfor
   # endfor
 # endmacro
 
@@ -35,34 +79,15 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
 # endfor
     let keys = visible_keys(first + {{ tile.height - 1 }}u);
     // Keys are summed in up to 32 blocks. In one long sum, the roundings of equal terms add up.
-    let block = max(64u, keys / 32u + 1u);
+    let block = max(64u, 4u * (keys / 128u + 1u));
     for (var start = 0u; start < keys; start += block) {
       {% for r in range(tile.rows) %}let earlier{{ r }} = peak{{ r }}; {% endfor +%}
-      for (var key = start; key < min(start + block, keys); key++) {
-        let k_at = k_base + key * p.k_row;
-        let v_at = v_base + key * p.v_row;
-        // Each load is a branch on llvmpipe. With arithmetic between them, this takes twice as long.
-{{ load_row("k", key_vectors) }}
-# for d in range(key_vectors)
-  # for r in range(tile.rows)
-        let dot{{ r }}_{{ d }} = fma(q{{ r }}_{{ d }}, k{{ d }}, {{ "dot%d_%d" % (r, d - 1) if d else "vec4f()" }});
-  # endfor
-# endfor
-# for r in range(tile.rows)
-        let score{{ r }} = score(dot(dot{{ r }}_{{ key_vectors - 1 }}, vec4f(1.0)), mask_base, query{{ r }}, key);
-        let higher{{ r }} = select(peak{{ r }}, score{{ r }}, score{{ r }} > peak{{ r }});
-        let fade{{ r }} = exp(peak{{ r }} - higher{{ r }});
-        let weight{{ r }} = weight_of(score{{ r }}, higher{{ r }});
-        peak{{ r }} = higher{{ r }};
-        total{{ r }} = total{{ r }} * fade{{ r }} + weight{{ r }};
-# endfor
-{{ load_row("v", value_vectors) }}
-# for d in range(value_vectors)
-  # for r in range(tile.rows)
-        sum{{ r }}_{{ d }} = fma(v{{ d }}, vec4f(weight{{ r }}), sum{{ r }}_{{ d }} * fade{{ r }});
-  # endfor
-# endfor
+      var key = start;
+# for count in ((4, 1) if tile.rows == 4 else (1,))
+      for (; key + {{ count }}u <= min(start + block, keys); key += {{ count }}u) {
+{{ attend(count) }}
       }
+# endfor
 # for r in range(tile.rows)
         let fade{{ r }} = exp(earlier{{ r }} - peak{{ r }});
         whole{{ r }} = whole{{ r }} * fade{{ r }} + total{{ r }};

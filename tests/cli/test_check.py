@@ -25,7 +25,7 @@ def get_source(loader, environment, name):
     faults = {
         "norm/softmax.wgsl": ("1.0 / total", "1.001 / total"),
         "index/gather/elements.wgsl": ("store_y(", "store_z("),
-        "attention/by_query.wgsl": ("fma(v{{ d }}", "fma({{ '-' * (r == 3) }}v{{ d }}"),
+        "attention/by_query.wgsl": ("fma(v{{ j }}", "fma({{ '-' * (r == 3) }}v{{ j }}"),
     }
     return source.replace(*faults.get(name, ("", ""))), *rest
 

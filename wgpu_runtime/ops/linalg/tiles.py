@@ -153,7 +153,7 @@ class AttentionTile(NamedTuple):
 
     def rounds(self, keys: int, size: int) -> int:
         if self.lanes == 1:
-            return keys + 2 * 32  # Each block of keys starts a loop and ends one.
+            return keys + 2 * 32  # At most: each block of keys starts a loop and ends one.
         return ceil_div(keys, 4 * self.lanes) * 2 * (size // 4 + 2 * self.chunk)
 
     def suits(self, target: Target) -> bool:
