@@ -264,10 +264,10 @@ def test_attention_with_extreme_masks_on_every_tile(fresh_device, monkeypatch, t
     monkeypatch.setattr(
         "wgpu_runtime.ops.attention.kernel.choose_attention_tile", lambda *problem: tile
     )
-    mask = np.zeros((70, 100), np.float32)
+    mask = np.zeros((70, 103), np.float32)
     mask[0], mask[1], mask[2, :90], mask[3, 5] = -np.inf, np.finfo("f4").min, -np.inf, np.nan
     mask[4, 77] = 500
-    inputs = {"q": noise(70, 8), "k": noise(8, 100), "v": noise(100, 12), "mask": mask}
+    inputs = {"q": noise(70, 8), "k": noise(8, 103), "v": noise(103, 12), "mask": mask}
     scores = (inputs["q"] @ inputs["k"] / 4 + mask).astype(np.float64)
     with np.errstate(invalid="ignore"):
         weights = np.exp(scores - scores.max(1, keepdims=True))
