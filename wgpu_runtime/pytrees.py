@@ -90,8 +90,6 @@ def key_of(value: Any, override: Callable[[Any], Hashable | None] | None = None)
         return kind, value
     if kind is _Placeholder:
         return kind, value.index
-    if kind is np.ndarray and not override:
-        return kind, value.dtype, value.shape, _content(value)
     if override and kind is not dict and (key := override(value)) is not None:
         return override, key
     if isinstance(value, dict):

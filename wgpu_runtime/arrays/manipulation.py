@@ -172,7 +172,7 @@ def sliced(x: Operand, parts: Mapping[int, range]) -> Tensor:
         else (at[0] if at else 0, at[0] + 1 if at else 0, axis, 1)
         for axis, at in parts.items()
     ]
-    return apply("Slice", x, *map(ints, zip(*rows, strict=True)))
+    return apply("Slice", x, *np.array([*zip(*rows, strict=True)], INT64))
 
 
 @array_function

@@ -1,6 +1,5 @@
 """Collects commands and submits them in batches."""
 
-import bisect
 import itertools
 import operator
 from collections.abc import Sequence
@@ -105,18 +104,15 @@ class Queue:
         return max(len(dispatch.uniforms) / self._max_bytes, dispatch.work / self._max_work)
 
     def push(self, commands: Sequence[Command]) -> None:
-        ends, start = list(itertools.accumulate(map(_share_of, commands), initial=0.0)), 0
-        while start < len(commands):
-            room = start + _BATCH_COMMANDS - len(self._pending)
-            stop = min(bisect.bisect(ends, ends[start] + 1 - self._filled) - 1, room)
-            if stop <= start and self._pending:
-                self.flush()
-                continue
-            taken = commands[start : max(stop, start + 1)]
-            self._filled += ends[start + len(taken)] - ends[start]
-            self._pending += taken
-            self._used.update(*map(_buffers_of, taken))
-            start += len(taken)
+        share = sum(map(_share_of, commands))
+        if self._filled + share > 1 or len(self._pending) + len(commands) > _BATCH_COMMANDS:
+            if half := len(commands) // 2:
+                self.push(commands[:half])
+                return self.push(commands[half:])
+            self.flush()
+        self._filled += share
+        self._pending += commands
+        self._used.update(*map(_buffers_of, commands))
 
     def write(self, buffer: Buffer, offset: int, data: Array) -> None:
         # wgpu puts a write ahead of all commands of the next submit, so earlier ones go first.

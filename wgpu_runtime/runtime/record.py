@@ -4,7 +4,7 @@ An operator sees only its `Call` and a `Signature`, so those two are also the ke
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,21 +33,25 @@ from wgpu_runtime.pytrees import key_of
 _MAX_COMPARED_BYTES = 1 << 16
 
 
-class ByValue(tuple[Hashable]):
-    """An input that the operator reads on the host. It compares and hashes by its elements."""
+class ByValue:
+    """An input that the operator reads on the host, so that its elements are part of the key."""
 
-    _source: Any
+    __slots__ = ("_hash", "_key", "_source")
 
-    def __new__(cls, source: Any) -> Self:
-        is_constant = isinstance(source, Constant)
-        is_large = is_constant and source.nbytes > _MAX_COMPARED_BYTES
-        key = source if is_large else key_of(source.array() if is_constant else source)
-        self = super().__new__(cls, (key,))
+    def __init__(self, source: Any) -> None:
+        is_large = isinstance(source, Constant) and source.nbytes > _MAX_COMPARED_BYTES
         self._source = source
-        return self
+        self._key: Hashable = source if is_large else key_of(self.get())
+        self._hash = hash(self._key)
 
     def get(self) -> Any:
         return self._source.array() if isinstance(self._source, Constant) else self._source
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ByValue) and other._key == self._key
 
 
 class ByShape(NamedTuple):
