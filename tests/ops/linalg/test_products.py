@@ -4,19 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from float64 import run_float64
-from graphs import (
-    assert_same,
-    build,
-    check,
-    check_op,
-    checked,
-    node,
-    noise,
-    oracle,
-    run,
-    run_op,
-    single,
-)
+from graphs import assert_same, build, check, check_op, node, noise, oracle, run, run_op, single
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
@@ -111,14 +99,6 @@ def test_every_tile_multiplies_and_convolves(fresh_device, monkeypatch, tile):
     inputs = {"x": x, "by_row": noise(2, 140, 9, 1)}
     nodes.append(node("Add", "p by_row", "y"))
     check(build(nodes, inputs, constants=constants), inputs, fresh_device)
-
-
-@pytest.mark.parametrize(("rows", "dispatches"), [(256, 1), (257, 2), (260, 2), (261, 1)])
-def test_a_few_spare_rows_get_a_small_tile_of_their_own(fresh_device, rows, dispatches):
-    nodes = [node("MatMul", "x w", "p"), node("Add", "p r", "y")]
-    inputs = {"x": noise(rows, 256), "r": noise(rows, 512)}
-    stats, _ = checked(nodes, inputs, fresh_device, {"w": noise(256, 512)})
-    assert stats.dispatches == (dispatches if fresh_device._gpu.target.software else 1)
 
 
 @pytest.mark.parametrize(("stride", "dilation"), [(1, 1), (2, 1), (2, 2), (1, 3)])

@@ -154,7 +154,8 @@ def _as_product(
     epilogue: CompiledFormula,
     results: Sequence[View],
 ) -> None:
-    b_format, channels = MatrixFormat.of(w)._replace(prologue=prologue), x.shape[1] // groups
+    b_format = MatrixFormat.of(w)._replace(prologue=prologue, has_pixel_rows=x.ndim > 3)
+    channels = x.shape[1] // groups
     out, *extras = (rows for view in results if (rows := _pixel_rows(view, groups)))
     assert len(extras) == len(results) - 1
     is_matrix = window.is_pointwise and x.shape[2:] == window.output and channels

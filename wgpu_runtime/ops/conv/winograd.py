@@ -88,7 +88,9 @@ def convolve(
             vectors=("x", "y"),
         )
         left, target = inputs.sliced(1, 0, rows), products.sliced(1, 0, rows)
-        multiply_matrices(ctx, left, weights, _PANELS, target, plain, ())
+        multiply_matrices(
+            ctx, left, weights, _PANELS._replace(has_pixel_rows=True), target, plain, ()
+        )
         ctx.dispatch(
             "conv/winograd/outputs",
             ceil_div(rows * filters // 4, THREADS),

@@ -18,7 +18,7 @@ from wgpu_runtime.ops.elementwise.kernel import (
 )
 from wgpu_runtime.ops.linalg.exact_products import BEYOND_FLOAT32, multiply_exactly
 from wgpu_runtime.ops.linalg.panels import panel_shape
-from wgpu_runtime.ops.linalg.tiles import Arithmetic, Tile, choose_tile, spare_rows
+from wgpu_runtime.ops.linalg.tiles import Arithmetic, Tile, choose_tile
 from wgpu_runtime.ops.quantization.encoding import Encoding, LeftCodes, QuantizedPanels
 from wgpu_runtime.ops.reduce.kernel import widened
 from wgpu_runtime.ops.view import Packed, View, halves, widest_axis
@@ -50,6 +50,8 @@ class MatrixFormat(NamedTuple):
     left_codes: LeftCodes | None = None
     #: Applied to each element of the left operand as it is read. It must map 0 to 0.
     prologue: Formula = IDENTITY
+    #: The left operand's rows are a picture's pixels, whose number seldom changes between runs.
+    has_pixel_rows: bool = False
 
     @classmethod
     def of(cls, b: View) -> "MatrixFormat":
@@ -73,13 +75,8 @@ def multiply_matrices(
         return
     largest = max(a, out, *extras, key=lambda view: view.span_bytes)
     axis = widest_axis(largest, a.ndim - 1)
-    parts = []
     if largest.span_bytes > ctx.target.max_span and largest.shape[axis] > 1:
-        parts = halves(a.shape[axis])
-    elif spare := spare_rows(ctx.target, a.shape[-2], out.shape[-1], a.shape[-1]):
-        axis, parts = a.ndim - 2, [(0, a.shape[-2] - spare), (a.shape[-2] - spare, spare)]
-    if parts:
-        for start, count in parts:
+        for start, count in halves(a.shape[axis]):
             rows, *results = (view.sliced(axis, start, count) for view in (a, out, *extras))
             right = b.sliced(axis, start, count) if axis < a.ndim - 2 else b
             multiply_matrices(ctx, rows, right, b_format, results[0], epilogue, results[1:])
@@ -186,7 +183,9 @@ def multiply(
         multiply_exactly(ctx, reads, out, k, epilogue, params, constants)
         return
     narrow = _narrow_arithmetic(ctx, left, b, b_format, extras) if ctx.is_mixed else ""
-    tile = choose_tile(ctx.target, math.prod(batch), m, n, k, bool(codes), narrow)
+    tile = choose_tile(
+        ctx.target, math.prod(batch), m, n, k, bool(codes), narrow, b_format.has_pixel_rows
+    )
     constants |= {"native_halves": True} if ctx.is_mixed else {}
     if tile.arithmetic == "int8":
         reads["a"], reads["a_scales"] = _quantize_rows(ctx, left.view, b_format, tile)

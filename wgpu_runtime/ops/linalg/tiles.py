@@ -48,17 +48,20 @@ _VECTOR = Tile(1, 1, 8, 1)
 _FEW_ROWS = Tile(4, 1, 8, 1)
 _TALL = Tile(16, 1, 8, 1)
 _TALL_BY_SUBGROUP = Tile(16, 1, 8, 1, sharing="subgroup")
-#: These are a tenth faster. The wide ones gain as much again, which repays their compilation from
-#: so many multiplications on. 25 rows suit the 49 or 196 pixels of a network's last layers.
-_TALLER = tuple(
-    (Tile(rows, 1, 8, 1, sharing="subgroup"), Tile(rows, 2, 8, 1, sharing="subgroup"), least_work)
-    for rows, least_work in ((32, 1 << 27), (25, 1 << 25))
-)
+#: By their rows: a tile that is a tenth faster, and a wide one that gains as much again, which
+#: repays its compilation from so many multiplications on.
+_TALLER = {
+    rows: (Tile(rows, 1, 8, 1, sharing="subgroup"), Tile(rows, 2, 8, 1, sharing="subgroup"), work)
+    for rows, work in ((32, 1 << 27), (25, 1 << 25))
+}
 #: For a K so long that one thread's loop could be cut short.
 _DEEP = Tile(4, 1, 1, 1, slices=256)
 SOFTWARE_TILES = (
     *(_VECTOR, _FEW_ROWS, Tile(8, 1, 8, 1), _TALL, _TALL_BY_SUBGROUP),
-    *(Tile(16, 2, 8, 1, sharing="subgroup"), *(tile for each in _TALLER for tile in each[:2])),
+    *(
+        Tile(16, 2, 8, 1, sharing="subgroup"),
+        *(tile for each in _TALLER.values() for tile in each[:2]),
+    ),
 )
 
 # On hardware, the fewer results a product has, the more of its threads must spread along K to fill
@@ -80,7 +83,14 @@ _FOR_INT8 = Tile(8, 1, 8, 1), Tile(4, 1, 8, 8), Tile(8, 1, 16, 8, sharing="workg
 
 
 def choose_tile(
-    target: Target, batch: int, m: int, n: int, k: int, is_packed: bool, narrow: Arithmetic
+    target: Target,
+    batch: int,
+    m: int,
+    n: int,
+    k: int,
+    is_packed: bool,
+    narrow: Arithmetic,
+    has_pixel_rows: bool = False,
 ) -> Tile:
     """`is_packed` if both operands are words of codes.
 
@@ -89,7 +99,11 @@ def choose_tile(
     if k > 65536:
         return _DEEP
     sizes = batch, m, n, k
-    default = _software_tile(target, *sizes) if target.software else _hardware_tile(*sizes)
+    default = (
+        _software_tile(target, *sizes, has_pixel_rows)
+        if target.software
+        else _hardware_tile(*sizes)
+    )
     default = _TALL_BY_SUBGROUP if is_packed and default.rows > 16 else default
     candidates: tuple[Tile, ...] = SOFTWARE_TILES if target.software else HARDWARE_TILES
     problem = f"product {next_power_of_two(batch)}x{next_power_of_two(m)}x{n}x{k}"
@@ -100,28 +114,24 @@ def choose_tile(
     return target.tuning.choose(problem, default, [x for x in candidates if x.suits(target)])
 
 
-def _software_tile(target: Target, batch: int, m: int, n: int, k: int) -> Tile:
+def _software_tile(
+    target: Target, batch: int, m: int, n: int, k: int, has_pixel_rows: bool
+) -> Tile:
     if m <= 4:
         return _VECTOR if m == 1 else _FEW_ROWS
     if not _TALL_BY_SUBGROUP.suits(target):
         return _TALL
-    work = batch * m * n * k
-    if work < 1 << 21 or m <= 16:
-        return _TALL_BY_SUBGROUP
+    # 25 rows suit a network's last 49 or 196 pixels. A sequence's lengths would compile every tile.
+    heights, work = (32, 25, 16) if has_pixel_rows else (32, 16), batch * m * n * k
     # A tile takes about as long as eight more rows, to load its columns.
-    narrow, wide, least_work = min(_TALLER, key=lambda x: ceil_div(m, x[0].rows) * (x[0].rows + 8))
+    rows = min(heights, key=lambda rows: ceil_div(m, rows) * (rows + 8))
+    if rows not in _TALLER or work < 1 << 21:
+        return _TALL_BY_SUBGROUP
+    narrow, wide, least_work = _TALLER[rows]
     is_wide = (
         work >= least_work and k >= 64 and wide.padded_size(m, n) < 1.1 * narrow.padded_size(m, n)
     )
     return wide if is_wide else narrow
-
-
-def spare_rows(target: Target, m: int, n: int, k: int) -> int:
-    """The few last rows, such as a class token, that would cost a software adapter a whole tile."""
-    if not target.software or m <= 32 or n * k < 1 << 17:
-        return 0
-    spare = m % _software_tile(target, 1, m, n, k).rows
-    return spare if spare <= _FEW_ROWS.rows else 0
 
 
 def _hardware_tile(batch: int, m: int, n: int, k: int) -> Tile:
