@@ -24,11 +24,15 @@ class LayerClass(NamedTuple):
 
 
 class Congruence:
-    """Of a plan with these values and recordings. It keeps apart all that `earlier` does."""
+    """Of a plan with these values and recordings. It keeps apart all that `earlier` does.
+
+    `variables` has for each layer the position, name and use of each input that is no constant.
+    """
 
     def __init__(
         self,
         segment: Segment,
+        variables: Sequence[Sequence[tuple[int, str, Use]]],
         values: Mapping[str, Value],
         recordings: Sequence[Recording],
         earlier: Mapping[str, int],
@@ -43,8 +47,7 @@ class Congruence:
         self.layers: list[LayerClass] = []
         self.of_layers: list[int] = []
         for position, (step, recording) in enumerate(zip(segment.steps, recordings, strict=True)):
-            named = [(at, x) for at, x in enumerate(step.arguments) if x and x.name in values]
-            reads = tuple([(at, self.class_of[x.name], x.use) for at, x in named])
+            reads = tuple([(at, self.class_of[name], use) for at, name, use in variables[position]])
             writes = tuple(map(self.class_of.get, step.layer.outputs))
             number = classes.setdefault((id(recording), reads, writes), len(classes))
             if number == len(self.layers):

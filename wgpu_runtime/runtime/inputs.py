@@ -1,6 +1,5 @@
 """Checks what a run is given against what the model declares."""
 
-import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +9,6 @@ import onnx
 from wgpu_runtime.dtypes import FLOAT32, FLOAT64, INTEGERS, Shape, stand_in
 from wgpu_runtime.errors import InputError, suggest
 from wgpu_runtime.graph import (
-    Dimension,
     Model,
     TensorInfo,
     format_shape,
@@ -123,8 +121,7 @@ def check_shape(info: TensorInfo, shape: Shape) -> None:
     )
 
 
-@functools.lru_cache(maxsize=256)
-def fits(shape: tuple[Dimension, ...] | None, declared: tuple[Dimension, ...] | None) -> bool:
+def fits(shape: Sequence[object] | None, declared: Sequence[object] | None) -> bool:
     """Whether the two can be the same shape. What is unknown or open fits anything."""
     if shape is None or declared is None or shape == declared:
         return True
@@ -166,18 +163,14 @@ def check_together(model: Model, needed: Collection[str], values: Mapping[str, A
     """All needed inputs are there, and they agree on each named dimension."""
     check_present(model, needed, values)
     seen: dict[str, tuple[int, str]] = {}
-    # The many parts of a cache are alike, so the first of each kind stands for the rest.
-    kinds: dict[tuple[Any, Shape], str] = {}
     for info in model_data(model).direct_inputs:
         if info in values and info.shape is not None:
-            kinds.setdefault((info.shape, values[info].shape), info)
-    for (declared, shape), name in kinds.items():
-        for label, dim in zip(declared, shape, strict=True):
-            if isinstance(label, str) and seen.setdefault(label, (dim, name))[0] != dim:
-                raise DimensionConflictError(
-                    f"The dimension {label!r} is {dim} in the input {str(name)!r}, but "
-                    f"{seen[label][0]} in {str(seen[label][1])!r}. Give them the same length."
-                )
+            for label, dim in zip(info.shape, values[info].shape, strict=True):
+                if isinstance(label, str) and seen.setdefault(label, (dim, info.name))[0] != dim:
+                    raise DimensionConflictError(
+                        f"The dimension {label!r} is {dim} in the input {info.name!r}, but "
+                        f"{seen[label][0]} in {seen[label][1]!r}. Give them the same length."
+                    )
 
 
 def stand_ins(model: Model, needed: Collection[str], shapes: Mapping[str, Any]) -> dict[str, Any]:

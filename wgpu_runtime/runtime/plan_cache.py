@@ -197,9 +197,8 @@ class PlanCache:
         if not bound.commands:
             self._compile(plan)
         for at in with_progress(sorted(stale), "Compiling shaders"):
-            memories = [None if x is None else ranges[x] for x in plan.layer_slots[at]] + ranges[
-                -2:
-            ]
+            slots = plan.layer_slots[at]
+            memories = [None if slot is None else ranges[slot] for slot in slots] + ranges[-2:]
             with LOCK:
                 layers[at] = bind(self._gpu, plan.recordings[at], memories, steps[at].title)
         made = Commands(plan, memory, ranges, layers, [*itertools.chain(*layers.values())])
@@ -210,15 +209,15 @@ class PlanCache:
         self, last: Commands, plan: Plan, ranges: list[Any]
     ) -> tuple[dict[int, list[BoundDispatch]], set[int]]:
         """The commands with the new plan's uniforms and grids, and the layers that need more."""
-        layers, moved, fits = last.layers.copy(), set[int](), {}
+        layers, moved, binds_alike = last.layers.copy(), set[int](), {}
         for at in itertools.compress(itertools.count(), map(operator.ne, ranges, last.ranges)):
             moved.update(plan.users.get(at if at < len(plan.slots) else at - len(ranges), ()))
         stale, recordings, before = layers.keys() & moved, plan.recordings, last.plan.recordings
         for at in [at for at in layers if recordings[at] is not before[at] and at not in stale]:
             new, old = recordings[at].dispatches, before[at].dispatches
-            if (key := (id(new), id(old))) not in fits:
-                fits[key] = list(map(_binding, new)) == list(map(_binding, old))
-            if fits[key]:
+            if (key := (id(new), id(old))) not in binds_alike:
+                binds_alike[key] = list(map(_binding, new)) == list(map(_binding, old))
+            if binds_alike[key]:
                 layers[at] = list(map(self._gpu.resize, layers[at], new))
             else:
                 stale.add(at)

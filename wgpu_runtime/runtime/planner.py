@@ -4,7 +4,6 @@ Alike layers share one recording. A plan for new shapes is a revision of an earl
 only the classes of layers whose inputs changed are recorded again.
 """
 
-import contextlib
 import dataclasses
 import itertools
 import operator
@@ -117,11 +116,14 @@ class Planner:
         draft = None
         for index, base in enumerate(self._drafts):
             base = self._drafts[index] = base if base.congruence else self._classified(base)
-            with contextlib.suppress(_DivergedError):
-                if not (draft := self._revise(base, imports)):
-                    continue
-            del self._drafts[index]
-            break
+            try:
+                draft = self._revise(base, imports)
+            except _DivergedError:
+                del self._drafts[index]  # A new walk replaces it, and gets finer classes.
+                break
+            if draft:
+                del self._drafts[index]
+                break
         if draft is None:
             for base in self._drafts[:1]:
                 for step, recording in zip(self._segment.steps, base.plan.recordings, strict=True):
@@ -131,7 +133,9 @@ class Planner:
         return draft.plan
 
     def _classified(self, draft: _Draft) -> _Draft:
-        congruence = Congruence(self._segment, draft.values, draft.plan.recordings, self._class_of)
+        congruence = Congruence(
+            self._segment, self._variable, draft.values, draft.plan.recordings, self._class_of
+        )
         self._class_of = congruence.class_of
         values = {self._class_of[name]: value for name, value in draft.values.items()}
         return draft._replace(values=values, congruence=congruence)

@@ -148,9 +148,10 @@ class Scope:
 
     def has_other_name(self, memory: Allocation, name: str) -> bool:
         if self._holders is None:
-            self._holders = defaultdict(set)
-            for pair in self.values.items():
-                self.put(*pair)
+            index = defaultdict(set)
+            for other, value in self.values.items():
+                index[id(value.data)].add(other)
+            self._holders = index  # Only when it is whole, since Ctrl-C may come at any time.
         holders = self._holders[id(memory)]
         holders -= {x for x in holders if x not in self.values or self.values[x].data is not memory}
         return bool(holders - {name})

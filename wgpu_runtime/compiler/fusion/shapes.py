@@ -37,8 +37,8 @@ _MAX_TERM_SIZE = 32
 
 
 @dataclasses.dataclass(frozen=True)
-class Term:
-    """A "number", the length of an "axis", or one of the functions of other terms."""
+class SymbolicInt:
+    """A term: a "number", the length of an "axis", or one of the functions of other terms."""
 
     kind: str
     operands: tuple[Any, ...]
@@ -50,7 +50,7 @@ class Term:
         return shape[self.operands[0]] if self.kind == "axis" else self.operands[0]
 
 
-class _Symbolic(NamedTuple):
+class _SymbolicArray(NamedTuple):
     """An array of terms in the shape of the tensor `source`. A constant has none."""
 
     source: str | None
@@ -58,7 +58,11 @@ class _Symbolic(NamedTuple):
 
 
 def evaluate_shapes(
-    ctx: object, x: Array, *, rank: int, results: Sequence[tuple[DType, Shape, Sequence[Term]]]
+    ctx: object,
+    x: Array,
+    *,
+    rank: int,
+    results: Sequence[tuple[DType, Shape, Sequence[SymbolicInt]]],
 ) -> list[Array]:
     """The operator of the fused layer, which runs on the host."""
     if x.ndim != rank:
@@ -73,7 +77,7 @@ def evaluate_shapes(
 
 
 def fuse_shape_arithmetic(graph: Graph) -> None:
-    known: dict[str, _Symbolic] = {}
+    known: dict[str, _SymbolicArray] = {}
     groups = defaultdict[str, list[Layer]](list)
     folder, replacements = ConstantFolder(graph), dict[Layer, list[Layer]]()
     for layer in graph.layers:
@@ -109,15 +113,17 @@ def fuse_shape_arithmetic(graph: Graph) -> None:
     graph.replace(replacements)
 
 
-def _follow(graph: Graph, layer: Layer, known: dict[str, _Symbolic]) -> _Symbolic | None:
+def _follow(graph: Graph, layer: Layer, known: dict[str, _SymbolicArray]) -> _SymbolicArray | None:
     """The layer's result, if it derives from one tensor's shape and from small constants."""
     op_type, names = operator_name(layer), [name for name in layer.inputs if name]
     if op_type == "Shape":
         if (rank := graph.rank(names[0])) is None:
             return None
         axes = range(rank)[layer.attributes.get("start") : layer.attributes.get("end")]
-        return _Symbolic(names[0], np.array([Term("axis", (axis,)) for axis in axes], object))
-    if op_type not in (*_MOVES, *_FUNCTIONS) or graph.dtype(layer.outputs[0]) is None:
+        return _SymbolicArray(
+            names[0], np.array([SymbolicInt("axis", (axis,)) for axis in axes], object)
+        )
+    if op_type not in (*_MOVES, *_FUNCTIONS):
         return None
     count = 1 if op_type in _MOVES - {"Concat"} else len(names)
     inputs = [x for name in names[:count] if (x := known.get(name) or _constant(graph, name))]
@@ -133,15 +139,15 @@ def _follow(graph: Graph, layer: Layer, known: dict[str, _Symbolic]) -> _Symboli
         return None  # The layer stays, and reports it when it runs.
     if terms is None or terms.size > SMALL_ELEMENTS:
         return None
-    return _Symbolic(sources.pop(), terms)
+    return _SymbolicArray(sources.pop(), terms)
 
 
-def _constant(graph: Graph, name: str) -> _Symbolic | None:
+def _constant(graph: Graph, name: str) -> _SymbolicArray | None:
     constant = graph.constants.get(name)
     if not constant or constant.size > SMALL_ELEMENTS or constant.dtype != INT64:
         return None
-    terms = [Term("number", (x,)) for x in constant.array().ravel().tolist()]
-    return _Symbolic(None, np.array(terms, object).reshape(constant.shape))
+    terms = [SymbolicInt("number", (x,)) for x in constant.array().ravel().tolist()]
+    return _SymbolicArray(None, np.array(terms, object).reshape(constant.shape))
 
 
 def _moved(graph: Graph, layer: Layer, inputs: list[Array], others: list[str]) -> Array | None:
@@ -163,6 +169,8 @@ def _computed(graph: Graph, layer: Layer, inputs: list[Array]) -> Array | None:
         x.kind == "number" and x.operands > (0,) for x in inputs[1].flat
     ):
         return None
-    combine = np.vectorize(lambda *x: Term(op_type, x, 1 + sum(each.size for each in x)), "O")
+    combine = np.vectorize(
+        lambda *x: SymbolicInt(op_type, x, 1 + sum(each.size for each in x)), "O"
+    )
     terms: Array = combine(*inputs)
     return terms if all(term.size <= _MAX_TERM_SIZE for term in terms.flat) else None

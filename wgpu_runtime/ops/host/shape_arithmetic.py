@@ -15,9 +15,11 @@ _UFUNCS: dict[str, np.ufunc] = {
     "Sub": np.subtract,
     "Mul": np.multiply,
     "And": np.logical_and,
+    "Less": np.less,
+    "LessOrEqual": np.less_equal,
+    "Greater": np.greater,
+    "GreaterOrEqual": np.greater_equal,
 }
-_UFUNCS |= {"Less": np.less, "LessOrEqual": np.less_equal}
-_UFUNCS |= {"Greater": np.greater, "GreaterOrEqual": np.greater_equal}
 
 
 @replaces_reference(*_UFUNCS)
