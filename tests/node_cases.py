@@ -25,9 +25,10 @@ HEADER = """\
 # "host" cases pass only with the fallback. Written by: python tests/node_cases.py
 """
 
+#: These have only ten or so draws, so a match is luck, and does not count as a pass.
+DRAWN = r"bernoulli|training_dropout(?!_zero)"
 #: Why a result may differ from the case's. A refusal gives its own reason.
 MISMATCHES = {
-    r"bernoulli|training_dropout(?!_zero)": "the case expects the draws of NumPy's generator",
     r"attention_4d_causal_fp16_expanded": (
         "its chain of float16 operators rounds one place away from the case, as in ONNX Runtime"
     ),
@@ -66,7 +67,13 @@ def run_case(name, **options):
         with prepared.worker as worker:
             reasons = sorted({f"{x.op_type}: {x.reason}" for x in worker.host_layers})
             for inputs, expected in case.data_sets:
-                compare(list(prepared.run(inputs)), list(expected), case)
+                actual = list(prepared.run(inputs))
+                if re.match(DRAWN, name):
+                    assert [(x.dtype, x.shape) for x in actual] == [
+                        (x.dtype, x.shape) for x in expected
+                    ]
+                    return Outcome("fail", "the case expects the draws of NumPy's generator")
+                compare(actual, list(expected), case)
     except wr.Error as error:
         return Outcome("fail", re.sub(r", with inputs .*?\]:", ":", " ".join(str(error).split())))
     except AssertionError:

@@ -87,6 +87,8 @@ def test_runs_and_layers_differ_and_a_seed_repeats(hardware_device, seed):
     inputs = {"x": noise(50)}
     nodes = [node("RandomNormalLike", "x", name, seed=seed) for name in "ab"]
     first, second = (runs(hardware_device, build(nodes, inputs, "a b"), inputs) for _ in range(2))
+    # Two draws can be the same float32 by chance. Two neighbours, as one word, cannot.
+    first, second = first.view(np.uint64), second.view(np.uint64)
     assert np.unique(first).size == first.size
     assert (first == second).all() if seed else (first != second).all()
 
