@@ -8,6 +8,10 @@
 {{ formulas.define("formula", formula) }}
 # include "linalg/gemm/columns_of_codes.wgsl"
 # include "common/accumulate.wgsl"
+# set prefetches = wide_words and tile.slices == 1
+# if prefetches
+  # include "linalg/gemm/prefetch.wgsl"
+# endif
 # set words = run * encoding.bits // 32
 # if tile.slices > 1
 var<workgroup> partial: array<array<vec4f, {{ threads }}>, {{ tile.rows }}>;
@@ -20,6 +24,10 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let vector = index * {{ tile.across }}u + thread % {{ tile.across }}u;
     let slice = {{ "thread / %du" % tile.across if tile.slices > 1 else "0u" }};
     let column = column_at(0u, vector);
+# if prefetches
+    let panel = column_at(0u, index * {{ tile.across }}u).at;
+    for (var at = 0u; at < p.b_steps_0 / 4u; at += 4u * p.b_width) { prefetch(panel + at); }
+# endif
     var sums: array<vec4f, {{ tile.rows }}>;
     for (var run = slice; run < p.k / {{ run }}u; run += {{ tile.slices }}u) {
         let block = {{ "block_at(column.at, run / %du)" % (encoding.block // run) if encoding.block else "column.whole" }};
@@ -49,7 +57,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     workgroupBarrier();
 # endif
 
-    let n = 4u * vector;
+    let n = 4u * vector{{ " + after_prefetches()" if prefetches }};
     for (var m = slice; m < p.m && n < p.n; m += {{ tile.slices }}u) {
 # if tile.slices > 1
         var sum = vec4f();

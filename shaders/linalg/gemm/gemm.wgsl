@@ -38,6 +38,10 @@ fn as_left(v: vec4f) -> vec4f { return vec4f(before(v.x), before(v.y), before(v.
 fn as_left(values: vec4f) -> vec4f { return values; }
   # endif
 # endif
+# set prefetches = wide_words and tile.sharing != "workgroup" and tile.slices == 1 and right == "panels" and not encoding and not left_codes
+# if prefetches
+  # include "linalg/gemm/prefetch.wgsl"
+# endif
 
 {# An operand as an `item` or a `mat`. #}
 {% macro as_type(type, value) %}{{ type if tile.arithmetic == "float16" }}({{ value }}){% endmacro %}
@@ -51,7 +55,7 @@ struct Bases {
 {# Around the `finish` of the rows of one vector. It loads what they share, such as a bias. #}
 # macro finish_vector(vector)
     {
-        let n = 4u * ({{ vector }});
+        let n = 4u * ({{ vector }}){{ " + after_prefetches()" if prefetches }};
   # for name, mode in modes if name in unchanging
 {{ formulas.load_lanes(name, mode, "bases.%s + select(0u, n, n < p.n) * p.%s_step" % (name, name), 4) }}
   # endfor

@@ -7,6 +7,9 @@
 # endfor
 # for j in range(tile.vectors)
     let column{{ j }} = column_at(bases.b, first_vector + x + {{ j * tile.across }}u);
+  # if prefetches
+    let panel{{ j }} = column_at(bases.b, first_vector + {{ j * tile.across }}u);
+  # endif
 # endfor
 
 {# All loads of a round come first, so that they are in flight together. #}
@@ -32,6 +35,9 @@
     var quad = begin + slice;
 # for depth in ([tile.depth, 1] | unique)
     for (; quad + {{ (depth - 1) * tile.slices }}u < quads; quad += {{ depth * tile.slices }}u) {
+  # for j in range(tile.vectors) if prefetches
+        prefetch(panel{{ j }} + 4u * quad * p.b_width);
+  # endfor
 {{ round(depth) }}
     }
 # endfor
