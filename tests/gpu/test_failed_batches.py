@@ -96,5 +96,5 @@ def test_traces_share_one_query_set_and_a_zero_stamp_is_unknown(fresh_device, mo
     for _ in range(3):
         assert any(layer.seconds for layer in worker.trace(X).layers)
     assert len(made) == 1
-    monkeypatch.setattr(native, "copy_mapped", lambda buffer, size: np.zeros(size, np.uint8))
+    monkeypatch.setattr(native, "copy_mapped", lambda _, size, at=0: np.zeros(size, np.uint8))
     assert {x.seconds for x in worker.trace(X).layers if x.dispatches} == {None}

@@ -6,12 +6,12 @@ import time
 import numpy as np
 import pytest
 from conftest import open_device
-from graphs import assert_same, noise
+from graphs import assert_same, build, node, noise
 from samples import WIDTH, mlp, mlp_output, slow
 
 import wgpu_runtime as wr
 from wgpu_runtime.gpu import native
-from wgpu_runtime.memory import Pool
+from wgpu_runtime.memory import Pool, pool_of
 
 X = noise(9, WIDTH)
 
@@ -190,3 +190,16 @@ def test_a_readback_that_must_not_wait_never_submits_behind_running_work(monkeyp
     worker.run({"x": -X})
     assert_same(asyncio.run(awaited), mlp_output(X))
     assert_same(polled(output), mlp_output(X))
+
+
+def test_many_outputs_share_staging_buffers_and_each_owns_its_bytes(device):
+    sizes = [1, 0, 3, 17, 700_001, 5, 700_003, 2_000_000, *range(20)]
+    inputs = {f"x{at}": noise(size, seed=at) > 0 for at, size in enumerate(sizes)}
+    nodes = [node("Not", name, f"y{name}") for name in inputs]
+    model = wr.load(build(nodes, inputs, " ".join(f"y{name}" for name in inputs)))
+    with wr.Worker(model, device=device) as worker:
+        outputs = worker.run(inputs)
+        for name, x in inputs.items():
+            np.testing.assert_array_equal(y := outputs[f"y{name}"], ~x)
+            assert y.base.nbytes < x.nbytes + 4
+        assert pool_of(worker.storage.allocator).buffers_created <= 5

@@ -94,8 +94,8 @@ def map_for_reading(buffer: Any, size: int) -> Signal:
 
 
 @counts_as("transfers")
-def copy_mapped(buffer: Any, size: int) -> Array:
-    pointer = _api.libf.wgpuBufferGetMappedRange(buffer._internal, 0, size)
+def copy_mapped(buffer: Any, size: int, start: int = 0) -> Array:
+    pointer = _api.libf.wgpuBufferGetMappedRange(buffer._internal, start, size)
     return np.frombuffer(ffi.buffer(pointer, size), np.uint8).copy()
 
 

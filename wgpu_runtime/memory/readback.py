@@ -1,13 +1,17 @@
 """Copies device bytes to the host through pooled staging buffers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from wgpu_runtime.dtypes import Array
-from wgpu_runtime.gpu import LOCK, Copy, native, notify, observers
+from wgpu_runtime.gpu import LOCK, VECTOR_BYTES, Copy, Range, native, notify, observers
 from wgpu_runtime.memory.allocation import Allocation, FaultWord
 from wgpu_runtime.memory.pool import Lease, Pool
+from wgpu_runtime.sizes import round_up
+
+#: Sources share a staging buffer up to this size. Mapping one takes as long as copying that much.
+_SHARED_BYTES = 1 << 20
 
 
 class Readback:
@@ -27,19 +31,23 @@ class Readback:
         sources = [*sources, (faults.allocation, 4)] if faults else sources
         self._gpu, self._faults = pool.gpu, faults
         self._sizes = [nbytes for _, nbytes in sources]
+        #: Each buffer with the bytes that it is to map, and the place of each source in one.
         self._staging: list[tuple[Lease, int]] = []
+        self._places: list[Range] = []
         #: None until the copies are submitted.
         self._mapped: list[native.Signal] | None = None
         self._arrived: list[Array] | None = None
         with LOCK:
             self._gpu.check()
-            for allocation, nbytes in sources:
-                if observers:
+            if observers:
+                for allocation, _ in sources:
                     notify("read_back", allocation)
-                if (words := allocation.words(nbytes)).nbytes:
-                    lease = pool.lease(words.nbytes, "staging", "A readback", mappable=True)
-                    self._staging.append((lease, words.nbytes))
-                    self._gpu.push([Copy(words, lease.range)])
+            words = [allocation.words(nbytes) for allocation, nbytes in sources if nbytes]
+            for parts, nbytes in _packed(words, min(_SHARED_BYTES, self._gpu.target.max_buffer)):
+                lease = pool.lease(nbytes, "staging", "A readback", mappable=True)
+                self._staging.append((lease, nbytes))
+                self._places += [lease.range.part(start, size) for start, size in parts]
+            self._gpu.push(list(map(Copy, words, self._places)))
             if may_wait or self._gpu.can_submit():
                 self._submit()
 
@@ -62,13 +70,13 @@ class Readback:
         with LOCK:
             if self._arrived is None:
                 self._gpu.check_alive()  # After a loss, asking for the bytes aborts.
-                copied = (native.copy_mapped(x.range.buffer.handle, n) for x, n in self._staging)
+                copied = (native.copy_mapped(x.handle, n, start) for x, start, n in self._places)
                 self._arrived = [
                     next(copied)[:size] if size else np.empty(0, np.uint8) for size in self._sizes
                 ]
                 for lease, _ in self._staging:
                     lease.pool.unmap(lease)
-                self._staging = []
+                self._staging, self._places = [], []
         if self._faults is None:
             return self._arrived
         self._faults.check(self._arrived[-1])
@@ -77,3 +85,17 @@ class Readback:
     async def wait_async(self) -> list[Array]:
         await self._gpu.wait_async(self.poll)
         return self.wait()
+
+
+def _packed(sources: Sequence[Range], most: int) -> Iterator[tuple[list[tuple[int, int]], int]]:
+    """For each staging buffer: the start and size of its sources, and the end of the last."""
+    parts, end = list[tuple[int, int]](), 0
+    for source in sources:
+        start = round_up(end, VECTOR_BYTES)
+        if parts and start + source.nbytes > most:
+            yield parts, end
+            parts, start = [], 0
+        parts.append((start, source.nbytes))
+        end = start + source.nbytes
+    if parts:
+        yield parts, end
