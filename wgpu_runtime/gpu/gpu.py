@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -41,6 +42,8 @@ class Gpu:
         self.allocated_bytes = self.peak_bytes = 0
         self.buffers_created = self.buffers_reused = self.dispatches = 0
         self._staged_bytes = 0
+        #: Once a user's kernel has been bound, any batch may be endless.
+        self._has_foreign_kernels = False
         #: OpenGL has one context, and wgpu aborts if a thread waits long for it.
         self.compiler_threads = 1 if adapter.backend == "OpenGL" else os.cpu_count() or 1
         with LOCK:
@@ -163,6 +166,7 @@ class Gpu:
             ]
         )
         is_ours = type(kernel) is KernelKey
+        self._has_foreign_kernels |= not is_ours
         try:
             self.check()
             pipeline = self.pipelines.pipeline(kernel) if is_ours else kernel.pipeline(self, ranges)
@@ -179,16 +183,19 @@ class Gpu:
             raise kernel.refusal(error) from None
         if code:
             uniforms = code.to_bytes(4, "little") + uniforms[4:]
-        count, share = len(pipeline.layout.uniform_sizes), self._queue.share_of(dispatch)
+        count = len(pipeline.layout.uniform_sizes)
+        cost = self._queue.share_of(dispatch), dispatch.work
         uniforms = uniforms[: pipeline.layout.immediate_bytes or None]
-        return BoundDispatch(pipeline.handle, bind_group, uniforms, count, grid, buffers, share)
+        return BoundDispatch(pipeline.handle, bind_group, uniforms, count, grid, buffers, *cost)
 
     def resize(self, bound: BoundDispatch, new: Dispatch) -> BoundDispatch:
         """For a dispatch that differs only in its uniforms and grid. The fault's code stays."""
-        pipeline, bind_group, before, count, _, buffers, _ = bound
+        pipeline, bind_group, before, count, _, buffers, _, _ = bound
         uniforms = before[:4] + new.uniforms[4:] if new.fault else new.uniforms
         uniforms, share = uniforms[: len(before)], self._queue.share_of(new)
-        return BoundDispatch(pipeline, bind_group, uniforms, count, new.grid, buffers, share)
+        return BoundDispatch(
+            pipeline, bind_group, uniforms, count, new.grid, buffers, share, new.work
+        )
 
     def timed(self, dispatch: BoundDispatch) -> BoundDispatch:
         """The same dispatch for a trace, which is told of its time if the device has timestamps."""
@@ -314,8 +321,24 @@ class Gpu:
     @counts_as("waits")
     def wait(self, signal: native.Signal) -> None:
         for pause in self._pauses(lambda: self.poll(signal)):
-            if pause:
+            if pause and not self._block():
                 time.sleep(pause)
+
+    def _block(self) -> bool:
+        """Wait within wgpu, if that ends soon. Polls would take a twentieth of lavapipe's time.
+
+        Only the main thread does so: another would keep the lock from an event loop.
+        """
+        if threading.current_thread() is not threading.main_thread() or not LOCK.try_enter():
+            return False
+        try:
+            is_foreign = self._has_foreign_kernels or self.lifetime.is_shared
+            if ends_soon := self._queue.ends_soon and not is_foreign:
+                self.check_alive()
+                native.wait(self.handle)
+            return ends_soon
+        finally:
+            LOCK.leave()
 
     async def wait_async(self, ready: Callable[[], bool]) -> None:
         for pause in self._pauses(ready):

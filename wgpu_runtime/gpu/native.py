@@ -114,6 +114,11 @@ def poll(device: Any) -> None:
     lib.wgpuDevicePoll(device._internal, False, ffi.NULL)
 
 
+def wait(device: Any) -> None:
+    """Like `poll`, once all work has finished. Nothing can interrupt it."""
+    lib.wgpuDevicePoll(device._internal, True, ffi.NULL)
+
+
 def timestamp_period(device: Any) -> float:
     """The seconds in one tick of a timestamp."""
     return lib.wgpuQueueGetTimestampPeriod(device.queue._internal) * 1e-9
@@ -186,7 +191,7 @@ def encode_pass(
     dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
     set_immediates = lib.wgpuComputePassEncoderSetImmediates
     offset, offsets, current = ffi.new("uint32_t[1]"), ffi.NULL, None
-    for pipeline, bind_group, uniforms, count, (x, y, z), _, _ in dispatches:
+    for pipeline, bind_group, uniforms, count, (x, y, z), _, _, _ in dispatches:
         if pipeline is not current:
             set_pipeline(handle, (current := pipeline)._internal)
         if count or not uniforms:

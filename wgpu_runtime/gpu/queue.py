@@ -12,7 +12,7 @@ from wgpu_runtime.gpu.buffer import Buffer, Range
 from wgpu_runtime.gpu.kernel import Dispatch
 from wgpu_runtime.gpu.receipts import Receipts
 from wgpu_runtime.gpu.stopwatch import running
-from wgpu_runtime.gpu.target import ALIGNMENT, MAX_PARAM_BYTES
+from wgpu_runtime.gpu.target import ALIGNMENT, MAX_PARAM_BYTES, MAX_WORK
 from wgpu_runtime.gpu.timing import Lap, Timer
 
 _BATCH_COMMANDS = 512
@@ -36,6 +36,8 @@ class BoundDispatch(NamedTuple):
     buffers: frozenset[Buffer]
     #: How much of a batch it fills; see `Queue.share_of`.
     share: float
+    #: See `Dispatch.work`.
+    work: int
 
 
 class TimedDispatch(BoundDispatch):
@@ -89,6 +91,8 @@ class Queue:
         self._timer: Timer | None = None
         self._max_work, self._max_bytes = max_work, uniforms.nbytes - MAX_PARAM_BYTES
         self._last_batch: native.Signal | None = None
+        #: All that may still be running is one batch with little work.
+        self.ends_soon = False
         #: What the uniform buffer holds.
         self._last_uniforms = b""
         self._start_batch()
@@ -131,6 +135,8 @@ class Queue:
             return
         try:
             native.submit(self._device, self._encode)
+            work = (x.work for x in self._pending if isinstance(x, BoundDispatch))
+            self.ends_soon = self._submits_wait and sum(work) <= MAX_WORK
         except (native.WgpuError, DeviceError) as error:
             raise DeviceError(f"The device refused a batch of work: {error}") from error
         finally:

@@ -38,7 +38,7 @@ class Receipts:
             layout=pipeline.get_bind_group_layout(0), entries=[binding]
         )
         #: The fields of a `BoundDispatch`.
-        self._count_pass = pipeline, group, b"", 0, (1, 1, 1), frozenset[Buffer](), 0.0
+        self._count_pass = pipeline, group, b"", 0, (1, 1, 1), frozenset[Buffer](), 0.0, 0
         #: A batch that wgpu refuses is never submitted, so its passes are counted apart.
         self._passes = self._batches = self._new_passes = 0
         self._awaited: deque[_Receipt] = deque()
