@@ -455,3 +455,12 @@ def test_random_graphs_at_random_shapes_get_the_plans_of_a_plain_recording(data,
     lengths = st.tuples(st.sampled_from([0, 1, 2, 4, 5, 70]), st.sampled_from([1, 3, 600]))
     for n, m in data.draw(st.lists(lengths, min_size=3, max_size=6)):
         replanner.plan({"x": noise(n, 4), "z": noise(m, 4), "at": np.zeros((n, 4), np.int64)})
+
+
+def test_every_length_of_a_sequence_keeps_its_plan(software_device):
+    model = wr.load(build([node("Relu", "x", "y")], {"x": (FLOAT, ("n",))}))
+    with wr.Worker(model, device=software_device) as worker:
+        plans = latest_run(worker.storage).prepared.plans.plans
+        for length in range(600, 0, -1):
+            worker.run(np.ones(length + 1000, FLOAT))
+        assert len(plans) == 512

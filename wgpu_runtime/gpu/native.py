@@ -209,12 +209,12 @@ def encode_pass(
 
 def encode_copies(encoder: Any, copies: Iterable[Any]) -> None:
     copy = lib.wgpuCommandEncoderCopyBufferToBuffer
-    for (source, start, nbytes), (target, at, _) in copies:
+    for (source, start, nbytes), (target, at, _), _ in copies:
         copy(encoder, source.handle._internal, start, target.handle._internal, at, nbytes)
 
 
 def encode_clears(encoder: Any, clears: Iterable[Any]) -> None:
-    for (buffer, offset, nbytes), _ in clears:
+    for (buffer, offset, nbytes), _, _ in clears:
         lib.wgpuCommandEncoderClearBuffer(encoder, buffer.handle._internal, offset, nbytes)
 
 

@@ -18,7 +18,7 @@ from wgpu_runtime.gpu.timing import Lap, Timer
 _BATCH_COMMANDS = 512
 #: A batch copies at most this much, which even a slow bus does in a fraction of a second.
 _BATCH_COPY_BYTES = 1 << 30
-_buffers_of, _share_of = map(operator.attrgetter, ("buffers", "share"))
+_buffers_of, _share_of, _work_of = map(operator.attrgetter, ("buffers", "share", "work"))
 
 
 def uniform_bytes(submits_wait: bool) -> int:
@@ -51,6 +51,7 @@ class Copy(NamedTuple):
 
     source: Range
     target: Range
+    work: int = 0
 
     @property
     def share(self) -> float:
@@ -64,6 +65,7 @@ class Copy(NamedTuple):
 class Clear(NamedTuple):
     target: Range
     share: float = 0
+    work: int = 0
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
@@ -135,8 +137,7 @@ class Queue:
             return
         try:
             native.submit(self._device, self._encode)
-            work = (x.work for x in self._pending if isinstance(x, BoundDispatch))
-            self.ends_soon = self._submits_wait and sum(work) <= MAX_WORK
+            self.ends_soon = self._submits_wait and sum(map(_work_of, self._pending)) <= MAX_WORK
         except (native.WgpuError, DeviceError) as error:
             raise DeviceError(f"The device refused a batch of work: {error}") from error
         finally:

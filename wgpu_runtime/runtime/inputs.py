@@ -1,5 +1,6 @@
 """Checks what a run is given against what the model declares."""
 
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -121,7 +122,8 @@ def check_shape(info: TensorInfo, shape: Shape) -> None:
     )
 
 
-def fits(shape: Sequence[object] | None, declared: Sequence[object] | None) -> bool:
+@functools.lru_cache(maxsize=256)
+def fits(shape: tuple[object, ...] | None, declared: tuple[object, ...] | None) -> bool:
     """Whether the two can be the same shape. What is unknown or open fits anything."""
     if shape is None or declared is None or shape == declared:
         return True
@@ -163,14 +165,18 @@ def check_together(model: Model, needed: Collection[str], values: Mapping[str, A
     """All needed inputs are there, and they agree on each named dimension."""
     check_present(model, needed, values)
     seen: dict[str, tuple[int, str]] = {}
+    # Of alike inputs, such as those of a cache, the first stands for all.
+    firsts: dict[tuple[Any, Shape], TensorInfo] = {}
     for info in model_data(model).direct_inputs:
-        if info in values and info.shape is not None:
-            for label, dim in zip(info.shape, values[info].shape, strict=True):
-                if isinstance(label, str) and seen.setdefault(label, (dim, info.name))[0] != dim:
-                    raise DimensionConflictError(
-                        f"The dimension {label!r} is {dim} in the input {info.name!r}, but "
-                        f"{seen[label][0]} in {seen[label][1]!r}. Give them the same length."
-                    )
+        if info.shape is not None and info in values:
+            firsts.setdefault((info.shape, values[info].shape), info)
+    for (declared, shape), info in firsts.items():
+        for label, dim in zip(declared, shape, strict=True):
+            if isinstance(label, str) and seen.setdefault(label, (dim, info.name))[0] != dim:
+                raise DimensionConflictError(
+                    f"The dimension {label!r} is {dim} in the input {info.name!r}, but "
+                    f"{seen[label][0]} in {seen[label][1]!r}. Give them the same length."
+                )
 
 
 def stand_ins(model: Model, needed: Collection[str], shapes: Mapping[str, Any]) -> dict[str, Any]:

@@ -23,8 +23,11 @@ from wgpu_runtime.runtime.progress import with_progress
 from wgpu_runtime.runtime.replay import Replayer, bind
 from wgpu_runtime.runtime.state import State
 from wgpu_runtime.runtime.weights import Weights, weight_key
+from wgpu_runtime.sizes import ceil_div
 
-_MAX_PLANS = 64
+#: The cache holds between so many plans, by their sizes. A sequence has one for each length.
+_FEWEST_PLANS, _MOST_PLANS = 64, 512
+_LAYERS_OF_A_SMALL_PLAN = 256
 _MAX_BINDINGS = 4
 #: All of a dispatch that its pipeline, bind group and fault code depend on.
 _binding = operator.attrgetter("kernel", "spans", "fault", "title")
@@ -76,13 +79,18 @@ class BoundPlan:
         return f"The planned memory of a run (largest tensor: {name})"
 
 
+def _room(bound: BoundPlan) -> int:
+    small_plans = ceil_div(len(bound.plan.recordings), _LAYERS_OF_A_SMALL_PLAN)
+    return min(small_plans, _MOST_PLANS // _FEWEST_PLANS)
+
+
 class PlanCache:
     def __init__(self, pool: Pool, weights: Weights) -> None:
         self.arena = Arena(pool)
-        self.plans = LRUCache[Hashable, BoundPlan](_MAX_PLANS)
+        self.plans = LRUCache[Hashable, BoundPlan](_MOST_PLANS, _room)
         self._gpu, self._weights = pool.gpu, weights
         #: Each with the latest plan that it made.
-        self._planners = LRUCache[Hashable, tuple[Planner, BoundPlan | None]](_MAX_PLANS)
+        self._planners = LRUCache[Hashable, tuple[Planner, BoundPlan | None]](_FEWEST_PLANS)
         self._needs = self._last_needs = 0.0
         self._small_runs = 0
 
@@ -143,8 +151,10 @@ class PlanCache:
         plan, buffers = bound.plan, self.reserve(bound, replayer)
         memories = {slot: imports[name].data for slot, name in plan.imports.items()}
         replayer.title = "a run's results"
-        for slot in plan.outputs:
-            memories[slot] = targets.get(slot) or replayer.allocate(plan.sizes[slot])
+        if plan.outputs:
+            with LOCK:  # Once for all of them: taking it anew costs two system calls.
+                for slot in plan.outputs:
+                    memories[slot] = targets.get(slot) or replayer.allocate(plan.sizes[slot])
         memory, last = (buffers, self._weights.evictions), bound.commands and bound.commands[0]
         is_same = last and last.plan.slots is plan.slots and last.memory == memory
         ranges = last.ranges.copy() if last and is_same else self._fixed_ranges(bound)
