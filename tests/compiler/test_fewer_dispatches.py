@@ -216,3 +216,38 @@ def test_a_table_of_positions_is_computed_once(device, second, dispatches):
     declared = {"x": ("f4", [2, 4, "n"])}
     stats, _ = checked(nodes, {"x": X}, device, constants, "y z", declared=declared)
     assert stats.dispatches == dispatches
+
+
+@pytest.mark.parametrize(("like", "searches"), [("x", 1), ("zeros", 1), ("wide", 2), ("sum", 2)])
+def test_a_mask_that_is_expanded_to_its_own_shape_is_searched_once(device, like, searches):
+    """As PyTorch writes `y[m] = x[m]`. Only the run shows whether `wide` has the shape of x."""
+    nodes = [
+        node("Greater", "x zero", "m"),
+        node("Shape", "x", "dims"),
+        node("ConstantOfShape", "dims", "zeros"),
+        node("Add", "x wide", "sum"),
+        node("Shape", like, "target"),
+        node("Expand", "m target", "expanded"),
+        node("NonZero", "m", "a"),
+        node("NonZero", "expanded", "b"),
+        node("Concat", "a b", "y", axis=1),
+    ]
+    inputs = {"x": noise(1, 9), "wide": noise(3, 9)}
+    declared = dict.fromkeys(inputs, (np.float32, (None, None)))
+    _, layers = checked(nodes, inputs, device, {"zero": np.float32(0)}, declared=declared)
+    assert layers.count("NonZero") == searches
+
+
+@pytest.mark.parametrize("has_second_product", [False, True])
+def test_heads_merge_after_a_product_without_a_copy(device, has_second_product):
+    nodes = [
+        node("Transpose", "v", "heads", perm=[0, 2, 1, 3]),
+        node("MatMul", "p heads", "first"),
+        node("MatMul", "p table", "second"),
+        node("Add", "first second", "sum"),
+        node("Transpose", "sum" if has_second_product else "first", "rows", perm=[0, 2, 1, 3]),
+        node("Reshape", "rows merged", "y"),
+    ]
+    inputs = {"p": noise(2, 3, 5, 7), "v": noise(2, 7, 3, 6), "table": noise(1, 1, 7, 6)}
+    stats, _ = checked(nodes, inputs, device, {"merged": np.array([2, 5, 18])})
+    assert stats.dispatches == 1 + has_second_product

@@ -1,22 +1,26 @@
 """Removes the layers that change nothing, which would hide patterns from fusion."""
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 from wgpu_runtime.compiler.graph import Graph, Placement, UseDef
 from wgpu_runtime.compiler.placement import reads_only_shape
 from wgpu_runtime.dtypes import COMPUTABLE
+from wgpu_runtime.graph import operator_name
 from wgpu_runtime.ops import FUSIBLE
 from wgpu_runtime.pytrees import key_of
 
+_SHAPED_LIKE_FIRST_INPUT = "Clip", "Identity", "ScatterElements", "ScatterND"
+
 
 def skip_identities(graph: Graph) -> None:
-    """Bypass Identity and no-op Cast layers, and the repeats of some others.
+    """Bypass Identity and no-op Cast and Expand layers, and the repeats of some others.
 
     PyTorch writes a Cast for every `x.to(dtype)`, a NonZero, which reads back, for every `x[mask]`,
     and the same tables of positions for every block. Sharing activations would keep them alive.
     """
     use_def = UseDef(graph)
+    like = _same_shapes(graph)
     origins: dict[str, str] = {}
     firsts: dict[Hashable, str] = {}
     for index, layer in enumerate(graph.layers):
@@ -27,7 +31,8 @@ def skip_identities(graph: Graph) -> None:
                 graph.placements[graph.layers[index]] = graph.placements[layer]
         inputs, result = graph.layers[index].inputs, layer.outputs[0]
         is_table = result in graph.static and use_def.is_gpu(layer, *FUSIBLE)
-        if use_def.is_gpu(layer, "Cast", "Identity"):
+        keeps_shape = use_def.is_gpu(layer, "Expand") and like(result) == like(layer.inputs[0])
+        if keeps_shape or use_def.is_gpu(layer, "Cast", "Identity"):
             source = inputs[0]
         elif is_table or use_def.is_gpu(layer, "NonZero"):
             key = layer.op_type, layer.opset, inputs, key_of(dict(layer.attributes))
@@ -36,6 +41,25 @@ def skip_identities(graph: Graph) -> None:
             continue
         if source != result and _can_replace(graph, use_def, result, source):
             origins[result] = source
+
+
+def _same_shapes(graph: Graph) -> Callable[[str], str]:
+    """Gives for each value the first one that is known to have its shape in every run."""
+    firsts: dict[str, str] = {}
+    #: For the results of Shape layers.
+    measured: dict[str, str] = {}
+    for layer in graph.layers:
+        kind, inputs = operator_name(layer), [firsts.get(x, x) for x in layer.inputs if x]
+        if kind == "Shape" and not layer.attributes:
+            measured[layer.outputs[0]] = inputs[0]
+        elif kind in _SHAPED_LIKE_FIRST_INPUT:
+            firsts[layer.outputs[0]] = inputs[0]
+        elif kind in FUSIBLE or kind in ("ConstantOfShape", "Expand"):
+            if kind not in FUSIBLE:
+                inputs[-1] = measured.get(layer.inputs[-1], layer.outputs[0])
+            if len(broadcast := {x for x in inputs if graph.rank(x) != 0}) == 1:
+                firsts[layer.outputs[0]] = broadcast.pop()
+    return lambda name: firsts.get(name, name)
 
 
 def _can_replace(graph: Graph, use_def: UseDef, result: str, source: str) -> bool:

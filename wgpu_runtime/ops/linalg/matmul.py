@@ -40,7 +40,8 @@ def product(ctx: Context, a: View, b: View, b_shape: Shape, own: Epilogue, fused
     shape = (*batch, *m, *n)
     epilogue, rest = own.split(fused, shape, a.dtype)
     compiled = epilogue.compile(a.dtype)
-    out = ctx.empty(shape, compiled.dtype)
+    order = None if ctx.prefers_dense else _order_of_heads(shape, b, *epilogue.operands)
+    out = ctx.empty(shape, compiled.dtype, order)
     if not out.size:
         return rest.finish(ctx, out)
     results = [view.broadcast(shape) for view in (out, *epilogue.operands)]
@@ -69,6 +70,14 @@ def product(ctx: Context, a: View, b: View, b_shape: Shape, own: Epilogue, fused
         b = b.permuted([axis for axis in range(b.ndim) if axis != rows])
     multiply_matrices(ctx, a, b, b_format, results[0], compiled, results[1:])
     return rest.finish(ctx, out)
+
+
+def _order_of_heads(shape: Shape, *operands: View) -> Shape | None:
+    """Heads that lie side by side in an operand do so in the result: merging them is then free."""
+    for x in operands if len(shape) == 4 else ():
+        if x.ndim == 4 and x.shape[1::2] == shape[1::2] and x.strides[1::2] == (shape[3], 1):
+            return 0, 2, 1, 3
+    return None
 
 
 def source_shape(weight: View) -> Shape:
