@@ -60,7 +60,8 @@
 # endmacro
 
 @compute @workgroup_size({{ tile.teams }})
-fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_id) local_id: vec3u) {
+    let thread = local_id.x;
     if group_index(group) >= p.groups { return; }
 {{ unravel("group_index(group)", "batch") }}
     let first = batch_at{{ params.batch - 1 }} * {{ tile.height }}u;

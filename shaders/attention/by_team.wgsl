@@ -48,7 +48,8 @@ var<workgroup> mail: array<array<vec4f, {{ tile.lanes }}>, {{ tile.height }}>;
 # endmacro
 
 @compute @workgroup_size({{ threads }})
-fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_id) local_id: vec3u) {
+    let thread = local_id.x;
     if group_index(group) >= p.groups { return; }
 {{ unravel("group_index(group)", "batch") }}
     let first = batch_at{{ params.batch - 1 }} * {{ tile.height }}u;

@@ -7,7 +7,8 @@
 fn main(i: u32) {
   # else
 @compute @workgroup_size(64)
-fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_id) local_id: vec3u) {
+    let thread = local_id.x;
     let i = group_index(group) * 64u + thread;
   # endif
     if i >= p.count { return; }

@@ -57,12 +57,13 @@ var<private> subgroup_count: u32;
 @compute @workgroup_size({{ team.threads }})
 fn main(
     @builtin(workgroup_id) group: vec3u,
-    @builtin(local_invocation_index) thread: u32,
+    @builtin(local_invocation_id) local_id: vec3u,
   # if by_subgroups
     @builtin(subgroup_id) subgroup: u32,
     @builtin(num_subgroups) count_of_subgroups: u32,
   # endif
 ) {
+    let thread = local_id.x;
   # if by_subgroups
     own_subgroup = subgroup;
     subgroup_count = count_of_subgroups;

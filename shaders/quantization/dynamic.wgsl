@@ -12,7 +12,8 @@ fn share(count: u32, index: u32) -> vec2u {
 }
 
 @compute @workgroup_size({{ threads }})
-fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_id) local_id: vec3u) {
+    let thread = local_id.x;
     let index = group_index(group);
     if index >= p.groups { return; }
     let searched = {{ "vec2u(0u, p.ends_count)" if "x" in operands else "share(p.ends_count, index)" }};

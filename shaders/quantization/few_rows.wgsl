@@ -18,7 +18,8 @@ var<workgroup> partial: array<array<vec4f, {{ threads }}>, {{ tile.rows }}>;
 # endif
 
 @compute @workgroup_size({{ threads }})
-fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_id) local_id: vec3u) {
+    let thread = local_id.x;
     let index = group_index(group);
     if index >= p.groups { return; }
     let vector = index * {{ tile.across }}u + thread % {{ tile.across }}u;

@@ -114,7 +114,8 @@ var<workgroup> scratch: array<{{ item }}, {{ [a_size + b_size, sums_size] | max 
 # endif
 
 @compute @workgroup_size({{ threads }})
-fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_id) local_id: vec3u) {
+    let thread = local_id.x;
     let index = group_index(group);
     if index >= p.groups { return; }
     // Neighbouring workgroups share their columns of B, which then stay in the cache.
