@@ -1,6 +1,7 @@
 {# gemm.wgsl for a few rows and a quantised weight, as in token decoding. The weight is read once, so
    a thread takes `run` codes at a time, uses all of each word, and scales only their sum. #}
 # import "elementwise/formula.wgsl" as formulas with context
+# from "linalg/gemm/store.wgsl" import store with context
 # set threads = tile.across * tile.slices
 # if formula.lines
 {{ formulas.library() }}
@@ -71,13 +72,6 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_id) local
 # for name, mode in modes
 {{ formulas.load_lanes(name, mode, "m * p.%s_row + n * p.%s_step" % (name, name), 4) }}
 # endfor
-        let result = {{ formulas.apply(modes, 4, "sum") }};
-# if operands.y.lanes == 4
-        store_y((m * p.y_row + n) / 4u, result);
-# else
-        for (var lane = 0u; lane < min(4u, p.n - n); lane++) {
-            store_y(m * p.y_row + (n + lane) * p.y_step, result[lane]);
-        }
-# endif
+{{ store("m * p.y_row") }}
     }
 }

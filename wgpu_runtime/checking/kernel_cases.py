@@ -69,6 +69,12 @@ def _linalg() -> None:
     function("linalg/qr", lambda xp, a: xp.matmul(*xp.linalg.qr(a)), noise(30, 7))
     function("linalg/fft", lambda xp, x: xp.fft.rfft(x), noise(3, 120))
 
+    @case("linalg/gated unit")
+    def gated_unit() -> None:
+        gate, up = noise(52, 21), noise(52, 21, seed=1)
+        unit = wr.compile(lambda x: abs(x @ gate) * (x @ up))
+        compare(unit(wr.tensor(MATRIX)), abs(MATRIX @ gate) * (MATRIX @ up), 2e-5)
+
 
 def _conv() -> None:
     same: Options = {"weights": [1], "pads": [1] * 4}

@@ -41,6 +41,7 @@ from wgpu_runtime.graph.streaming import (
     Packing,
     concatenated,
     has_rows_of,
+    interleaved,
     packed,
     pieces_of,
     rows_of,

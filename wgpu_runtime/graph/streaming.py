@@ -91,3 +91,26 @@ def concatenated(parts: Sequence[Constant], axis: int) -> Constant:
     return Constant.derive(
         ("joined", axis), shape, parts[0].dtype, lambda *x: np.concatenate(x, axis), parts, slicing
     )
+
+
+def interleaved(even: Constant, odd: Constant, axis: int) -> Constant:
+    """Two constants of one shape, which take turns along `axis`."""
+
+    def weave(*parts: Array) -> Array:
+        stacked = np.stack(parts, axis + 1)
+        return stacked.reshape(*stacked.shape[:axis], -1, *stacked.shape[axis + 2 :])
+
+    def slicing(along: int) -> Slicer | None:
+        if along != axis:
+            return None
+        slicers = even.slicer(axis), odd.slicer(axis)
+
+        def cut(span: range) -> Array:
+            pairs, skip = range(span.start // 2, ceil_div(span.stop, 2)), span.start % 2
+            woven = weave(*(read(pairs) for read in slicers))
+            return woven[(*[slice(None)] * axis, slice(skip, skip + len(span)))]
+
+        return cut
+
+    shape = *even.shape[:axis], 2 * even.shape[axis], *even.shape[axis + 1 :]
+    return Constant.derive(("interleaved", axis), shape, even.dtype, weave, (even, odd), slicing)

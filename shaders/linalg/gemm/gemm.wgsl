@@ -6,6 +6,7 @@
    which do the index arithmetic once, and `left(row, depth) -> vec`. #}
 # from "common/macros.wgsl" import unravel, offset with context
 # import "elementwise/formula.wgsl" as formulas with context
+# from "linalg/gemm/store.wgsl" import store with context
 # set threads = tile.across * tile.down * tile.slices
 # set vec = "vec4i" if left_codes else "vec4f"
 {# The types in which the operands wait for their multiplication. #}
@@ -73,20 +74,9 @@ struct Bases {
   # for name, mode in modes if name not in unchanging
 {{ formulas.load_lanes(name, mode, "bases.%s + m * p.%s_row + n * p.%s_step" % (name, name, name), 4) }}
   # endfor
-        store_vector(bases.y + m * p.y_row, n, {{ formulas.apply(modes, 4, "sum") }});
+{{ store("bases.y + m * p.y_row") }}
     }
 # endmacro
-
-fn store_vector(row: u32, n: u32, result: vec4<{{ operands.y.type }}>) {
-    let at = row + n * p.y_step;
-# if operands.y.lanes == 4
-    store_y(at / 4u, result);
-# else
-  # for lane in range(4)
-    if n + {{ lane }}u < p.n { store_y(at + {{ lane }}u * p.y_step, result[{{ lane }}]); }
-  # endfor
-# endif
-}
 
 {# Adds one quad to every accumulator. The caller gives row i's four values of A. #}
 # macro multiply()

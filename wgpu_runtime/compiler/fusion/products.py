@@ -13,7 +13,7 @@ from onnx import TensorProto
 from wgpu_runtime.compiler.graph import Graph, UseDef, other_input, sources_of
 from wgpu_runtime.compiler.placement import reads_only_shape
 from wgpu_runtime.dtypes import FLOAT32, FLOATS, INT32, INT64, DType
-from wgpu_runtime.graph import Constant, Layer, concatenated, operator_name
+from wgpu_runtime.graph import Constant, Layer, concatenated, interleaved, operator_name
 from wgpu_runtime.ops import FUSED, FUSIBLE
 
 #: Merged weights stay well within one buffer of any device.
@@ -207,6 +207,31 @@ def _merged(graph: Graph, group: Sequence[_Projection]) -> list[Layer]:
         result = then("Add", "sums", result, joined("biases", biases))
     outputs = [each.layers[-1].outputs[0] for each in group]
     return [*layers, _layer(like, "Split", (result,), outputs, axis=-1, split=tuple(widths))]
+
+
+def interleave_products(graph: Graph, use_def: UseDef, even: Layer, odd: Layer) -> Layer | None:
+    """One product with the columns of both in turn, if only their weights' values differ."""
+    packed = even.attributes.get("weight") if even.attributes.get("kind") == "MatMul" else None
+    if not packed and not (use_def.is_gpu(even, "MatMul") and graph.precision == "float32"):
+        return None
+    kinds = [(operator_name(x), x.attributes, x.inputs[0], any(x.inputs[2:])) for x in (even, odd)]
+    if kinds[0] != kinds[1] or any(even.inputs[2:]) or "epilogue" in even.attributes:
+        return None
+    # A weight that another layer reads too would be on the device twice.
+    a, b = (
+        len(use_def.readers[x.inputs[1]]) == 1 and graph.constants.get(x.inputs[1])
+        for x in (even, odd)
+    )
+    if not (a and b) or (a.shape, a.dtype) != (b.shape, b.dtype) or len(a.shape) != 2:
+        return None
+    if not 0 < 2 * a.nbytes <= _MAX_MERGED_BYTES:
+        return None
+    attributes = dict(even.attributes)
+    if packed:
+        attributes["weight"] = packed._replace(shape=(packed.shape[0], 2 * packed.shape[1]))
+    weights = graph.add_constant(f"{even.name}/weights", interleaved(a, b, 0 if packed else 1))
+    inputs = even.inputs[0], weights
+    return dataclasses.replace(even, inputs=inputs, attributes=MappingProxyType(attributes))
 
 
 def _by_column(scale: Constant, width: int) -> Constant:

@@ -23,7 +23,10 @@ ADD_BIAS = Formula.of("Add", Input(0), Input(1))
 
 
 class Epilogue(NamedTuple):
-    """A formula over a kernel's result, which is its first input, and further operands."""
+    """A formula over a kernel's result, which is its first input, and further operands.
+
+    That of a product may instead take two neighbouring columns, and nothing else: a gated unit.
+    """
 
     formula: Formula = IDENTITY
     operands: tuple[View, ...] = ()
@@ -31,8 +34,13 @@ class Epilogue(NamedTuple):
     def then(self, formula: Formula, operands: Sequence[View] = ()) -> "Epilogue":
         return Epilogue(self.formula.then(formula), (*self.operands, *operands))
 
+    @property
+    def columns_per_result(self) -> int:
+        return self.formula.arity - len(self.operands)
+
     def compile(self, dtype: DType) -> CompiledFormula:
-        return compile_formula(self.formula, (dtype, *(x.dtype for x in self.operands)))
+        own = [dtype] * self.columns_per_result
+        return compile_formula(self.formula, (*own, *(x.dtype for x in self.operands)))
 
     def split(self, fused: "Epilogue", shape: Shape, dtype: DType) -> tuple["Epilogue", "Epilogue"]:
         """Append `fused`, and split into the part that the kernel runs and the part for `finish`.

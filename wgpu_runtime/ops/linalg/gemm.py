@@ -115,13 +115,19 @@ def _multiply_halves(
     """Cut K in two, and run the epilogue on the sum of the two products."""
     dtype = widened(a.dtype)
     plain, parts = compile_formula(IDENTITY, (dtype,)), []
+    (*rows, n), step = out.shape, _columns_per_result(epilogue, extras)
     for start, count in halves(a.shape[-1]):
-        parts.append(ctx.empty(out.shape, dtype))
+        parts.append(ctx.empty((*rows, n * step), dtype))
         left = a.sliced(a.ndim - 1, start, count)
         right = b.sliced(b.ndim - 2, start, round_up(count, 4) if b_format.packed else count)
         multiply_matrices(ctx, left, right, b_format, parts[-1], plain, ())
     evaluate_into(ctx, Formula.over("Add", 2), parts, parts[0])
-    dispatch_formula(ctx, epilogue, [parts[0], *extras], out)
+    sums = (parts[0].sliced(len(rows), first, n, step) for first in range(step))
+    dispatch_formula(ctx, epilogue, [*sums, *extras], out)
+
+
+def _columns_per_result(epilogue: CompiledFormula, extras: Sequence[View]) -> int:
+    return len(epilogue.code.input_types) - len(extras)
 
 
 def multiply(
@@ -136,7 +142,7 @@ def multiply(
 ) -> None:
     """Dispatch `left @ b`. `b` is [batch..., K, N], or packed [batch..., panels, K, width]."""
     *batch, m, n = out.shape
-    rank, packed = len(batch), b_format.packed
+    rank, packed, step = len(batch), b_format.packed, _columns_per_result(epilogue, extras)
     if b.span_bytes > ctx.target.max_span:
         axis = widest_axis(b, rank + packed) if rank or packed else -1
         if 0 <= axis < rank and b.shape[axis] > 1 and b.strides[axis]:
@@ -148,7 +154,7 @@ def multiply(
                 right, *results = (view.sliced(axis, start, count) for view in (b, out, *extras))
                 multiply(ctx, part, k, right, b_format, results[0], epilogue, results[1:])
             return
-        axis, width = (rank, b.shape[-1]) if packed else (rank + 1, 1)
+        axis, width = (rank, b.shape[-1] // step) if packed else (rank + 1, 1)
         if b.shape[axis] > 1 and (packed or widest_axis(b) == axis):
             for start, count in halves(b.shape[axis]):
                 columns = min(count * width, n - start * width)
@@ -156,6 +162,7 @@ def multiply(
                 right = b.sliced(axis, start, count)
                 multiply(ctx, left, k, right, b_format, results[0], epilogue, results[1:])
             return
+    n *= step
     named = {f"x{index}": extra for index, extra in enumerate(extras, 1)}
     modes = lane_modes(named)
     layout = "panels" if packed else _layout_of(b)
@@ -212,10 +219,11 @@ def multiply(
         reads,
         {"y": out},
         params,
-        vectors=vectors + ["y"] * (n % 4 == 0 and out.has_vectors()),
+        vectors=vectors + ["y"] * (step == 1 and n % 4 == 0 and out.has_vectors()),
         fault=None,
-        flops=2 * out.size * k * (4 if codes else 1),
+        flops=2 * out.size * step * k * (4 if codes else 1),
         formula=epilogue.code,
+        columns_per_result=step,
         tile=tile,
         block=block,
         unchanging=unchanging(named, slice(rank, rank + 1)),

@@ -36,7 +36,7 @@ def product(ctx: Context, a: View, b: View, b_shape: Shape, own: Epilogue, fused
     if not a.ndim or not b_shape or a.shape[-1] != b_shape[-2 if len(b_shape) > 1 else 0]:
         raise InputError(f"the shapes {a.shape} and {b_shape} cannot be multiplied")
     batch = broadcast_shapes(a.shape[:-2], b_shape[:-2])
-    m, n = a.shape[-2:-1], b_shape[-1:] if len(b_shape) > 1 else ()
+    m, n = a.shape[-2:-1], (b_shape[-1] // fused.columns_per_result,) if len(b_shape) > 1 else ()
     shape = (*batch, *m, *n)
     epilogue, rest = own.split(fused, shape, a.dtype)
     compiled = epilogue.compile(a.dtype)
