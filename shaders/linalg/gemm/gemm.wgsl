@@ -168,7 +168,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_id) local
       # if tile.down == 1 and tile.rows > 4
         // Loops compile the epilogue a few times, not once a row. On llvmpipe, selects pick their
         // sums faster than an array does.
-        # set step = 5 if tile.rows % 8 else 8
+        # set step = 7 if tile.rows % 8 else 8
         for (var i = 0u; i < {{ tile.rows }}u; i += {{ step }}u) {
         # for r in range(step)
             var picked{{ r }} = sum{{ r }}_{{ j }};

@@ -48,20 +48,16 @@ _VECTOR = Tile(1, 1, 8, 1)
 _FEW_ROWS = Tile(4, 1, 8, 1)
 _TALL = Tile(16, 1, 8, 1)
 _TALL_BY_SUBGROUP = Tile(16, 1, 8, 1, sharing="subgroup")
-#: By their rows: a tile that is a tenth faster, and a wide one that gains as much again, which
-#: repays its compilation from so many multiplications on.
-_TALLER = {
-    rows: (Tile(rows, 1, 8, 1, sharing="subgroup"), Tile(rows, 2, 8, 1, sharing="subgroup"), work)
-    for rows, work in ((32, 1 << 27), (25, 1 << 25))
-}
+#: Each is up to a tenth faster than the last, and slower to compile.
+_TALLER = Tile(32, 1, 8, 1, sharing="subgroup")
+_WIDE = Tile(32, 2, 8, 1, sharing="subgroup")
+#: Its height divides the 7 × 7 pixels, times a power of four, of networks for 224² images.
+_FOR_PIXELS = Tile(49, 1, 8, 1, sharing="subgroup")
 #: For a K so long that one thread's loop could be cut short.
 _DEEP = Tile(4, 1, 1, 1, slices=256)
 SOFTWARE_TILES = (
     *(_VECTOR, _FEW_ROWS, Tile(8, 1, 8, 1), _TALL, _TALL_BY_SUBGROUP),
-    *(
-        Tile(16, 2, 8, 1, sharing="subgroup"),
-        *(tile for each in _TALLER.values() for tile in each[:2]),
-    ),
+    *(Tile(16, 2, 8, 1, sharing="subgroup"), _TALLER, _WIDE, _FOR_PIXELS),
 )
 
 # On hardware, the fewer results a product has, the more of its threads must spread along K to fill
@@ -121,17 +117,14 @@ def _software_tile(
         return _VECTOR if m == 1 else _FEW_ROWS
     if not _TALL_BY_SUBGROUP.suits(target):
         return _TALL
-    # 25 rows suit a network's last 49 or 196 pixels. A sequence's lengths would compile every tile.
-    heights, work = (32, 25, 16) if has_pixel_rows else (32, 16), batch * m * n * k
-    # A tile takes about as long as eight more rows, to load its columns.
-    rows = min(heights, key=lambda rows: ceil_div(m, rows) * (rows + 8))
-    if rows not in _TALLER or work < 1 << 21:
+    if (work := batch * m * n * k) < 1 << 21:
         return _TALL_BY_SUBGROUP
-    narrow, wide, least_work = _TALLER[rows]
-    is_wide = (
-        work >= least_work and k >= 64 and wide.padded_size(m, n) < 1.1 * narrow.padded_size(m, n)
-    )
-    return wide if is_wide else narrow
+    # A sequence's lengths would compile every tile, so it has fewer to choose from.
+    tiles = _TALLER, _TALL_BY_SUBGROUP, *[_FOR_PIXELS] * has_pixel_rows
+    # A tile takes about as long as eight more rows, to load its columns.
+    tile = min(tiles, key=lambda tile: ceil_div(m, tile.rows) * (tile.rows + 8))
+    pays = work >= 1 << 27 and k >= 64 and _WIDE.padded_size(m, n) < 1.1 * tile.padded_size(m, n)
+    return _WIDE if tile is _TALLER and pays else tile
 
 
 def _hardware_tile(batch: int, m: int, n: int, k: int) -> Tile:
