@@ -7,6 +7,8 @@ from samples import MINILM, sentences
 
 import wgpu_runtime as wr
 from wgpu_runtime.gpu import Tuning
+from wgpu_runtime.ops import cast_formula
+from wgpu_runtime.ops.elementwise.formula import compile_formula
 from wgpu_runtime.profiling import tuner
 
 #: A few roundings to float16, whose spacing is about 1e-3.
@@ -149,3 +151,15 @@ def test_every_float16_value_is_read_exactly(device):
     x = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
     (y,) = run(build([node("Cast", "x", "y", to=1)], {"x": x}), {"x": x}, device)
     assert_same(y, x.astype(np.float32), 0)
+
+
+def test_a_result_that_its_store_rounds_is_not_rounded_before(device):
+    """Ties, subnormals and overflow come out as if it were."""
+    x = np.float32([1 + 2**-11, 1 + 3 * 2**-11, 2**-25, 3 * 2**-25, 65519, 65520, -np.inf, 0])
+    nodes = [node("Neg", "x", "n"), node("Cast", "n", "y", to=10)]
+    with np.errstate(over="ignore"):
+        expected = (-x).astype(np.float16)
+    assert run(build(nodes, {"x": x}), {"x": x}, device)[0].tobytes() == expected.tobytes()
+    narrowing, types = cast_formula(expected.dtype), (x.dtype,)
+    assert compile_formula(narrowing, types, is_stored=True).code.result == "x0"
+    assert compile_formula(narrowing, types).code.result != "x0"

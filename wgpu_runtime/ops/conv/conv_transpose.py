@@ -25,7 +25,7 @@ from wgpu_runtime.ops.elementwise.epilogue import ADD_BIAS, Epilogue
 from wgpu_runtime.ops.elementwise.formula import IDENTITY, CompiledFormula, Formula
 from wgpu_runtime.ops.elementwise.kernel import THREADS, copy, lane_modes, reshape, vector_names
 from wgpu_runtime.ops.index.movement import integers
-from wgpu_runtime.ops.linalg.gemm import MatrixFormat, multiply_matrices
+from wgpu_runtime.ops.linalg.gemm import OperandFormats, multiply_matrices
 from wgpu_runtime.ops.linalg.matmul import source_shape
 from wgpu_runtime.ops.linalg.panels import Panels
 from wgpu_runtime.ops.reals import real_type
@@ -170,7 +170,7 @@ def _products(ctx: Context, x: View, w: View, out: View, channels: int) -> View:
             rows = copy(ctx, rows)
         left, result = (view.permuted((1, 0, 2)) for view in (rows, out))
         multiply_matrices(
-            ctx, left, w, MatrixFormat.of(w), result, Epilogue().compile(out.dtype), ()
+            ctx, left, w, OperandFormats.of(w), result, Epilogue().compile(out.dtype), ()
         )
     taps = reshape(ctx, out, (x.shape[0], *x.shape[2:], groups, columns // channels, channels))
     rank = x.ndim - 2

@@ -26,7 +26,7 @@ from wgpu_runtime.ops.elementwise.kernel import (
 )
 from wgpu_runtime.ops.linalg.gemm import (
     LeftOperand,
-    MatrixFormat,
+    OperandFormats,
     multiply,
     multiply_matrices,
 )
@@ -154,7 +154,7 @@ def _as_product(
     epilogue: CompiledFormula,
     results: Sequence[View],
 ) -> None:
-    b_format = MatrixFormat.of(w)._replace(prologue=prologue, has_pixel_rows=x.ndim > 3)
+    formats = OperandFormats.of(w)._replace(prologue=prologue, has_pixel_rows=x.ndim > 3)
     channels = x.shape[1] // groups
     out, *extras = (rows for view in results if (rows := _pixel_rows(view, groups)))
     assert len(extras) == len(results) - 1
@@ -164,7 +164,7 @@ def _as_product(
         w, out, *extras = (view.permuted(range(1, view.ndim)) for view in (w, out, *extras))
         matrix = matrix and matrix.permuted((1, 2))
     if matrix:
-        multiply_matrices(ctx, matrix, w, b_format, out, epilogue, extras)
+        multiply_matrices(ctx, matrix, w, formats, out, epilogue, extras)
         return
     has_vectors = channels % 4 == 0 and x.has_vectors(1)
     params: dict[str, Param] = {
@@ -176,7 +176,7 @@ def _as_product(
     left = LeftOperand(
         x, "rows_of_windows", has_vectors, (channels * x.strides[1],)[: groups - 1], params
     )
-    multiply(ctx, left, math.prod(window.kernel) * channels, w, b_format, out, epilogue, extras)
+    multiply(ctx, left, math.prod(window.kernel) * channels, w, formats, out, epilogue, extras)
 
 
 def _depthwise(

@@ -15,7 +15,7 @@ from wgpu_runtime.ops.conv.windows import SlidingWindow
 from wgpu_runtime.ops.elementwise.epilogue import finish_params, unchanging
 from wgpu_runtime.ops.elementwise.formula import IDENTITY, CompiledFormula, compile_formula
 from wgpu_runtime.ops.elementwise.kernel import THREADS, lane_modes, vector_names
-from wgpu_runtime.ops.linalg.gemm import MatrixFormat, multiply_matrices
+from wgpu_runtime.ops.linalg.gemm import OperandFormats, multiply_matrices
 from wgpu_runtime.ops.view import View
 from wgpu_runtime.sizes import ceil_div
 
@@ -24,7 +24,7 @@ _MIN_CHANNELS = 32
 _MIN_PATCHES = 32
 _MAX_FILTER_BYTES = 4 * MIB
 _CHUNK_BYTES = MIB
-_PANELS = MatrixFormat(packed=True)
+_PANELS = OperandFormats(packed=True)
 
 
 def _patches(x: View, window: SlidingWindow) -> Shape:
@@ -36,7 +36,7 @@ def is_faster(ctx: Context, window: SlidingWindow, x: View, w: View, out: View) 
     return (
         ctx.target.software
         and (window.kernel, window.strides, window.dilations) == ((3, 3), (1, 1), (1, 1))
-        and MatrixFormat.of(w) == _PANELS
+        and OperandFormats.of(w) == _PANELS
         and all(v.shape[1] >= _MIN_CHANNELS and v.shape[1] % 4 == 0 for v in (x, out))
         and x.has_vectors(1)
         and math.prod(_patches(x, window)) >= _MIN_PATCHES

@@ -40,7 +40,8 @@ class Epilogue(NamedTuple):
 
     def compile(self, dtype: DType) -> CompiledFormula:
         own = [dtype] * self.columns_per_result
-        return compile_formula(self.formula, (*own, *(x.dtype for x in self.operands)))
+        dtypes = *own, *(x.dtype for x in self.operands)
+        return compile_formula(self.formula, dtypes, is_stored=True)
 
     def split(self, fused: "Epilogue", shape: Shape, dtype: DType) -> tuple["Epilogue", "Epilogue"]:
         """Append `fused`, and split into the part that the kernel runs and the part for `finish`.

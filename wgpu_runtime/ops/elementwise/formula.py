@@ -187,9 +187,11 @@ class Writer:
 
 @functools.lru_cache(maxsize=4096)
 def compile_formula(
-    formula: Formula, dtypes: tuple[DType, ...], prefix: str = "s"
+    formula: Formula, dtypes: tuple[DType, ...], prefix: str = "s", is_stored: bool = False
 ) -> CompiledFormula:
     """Raises UnsupportedError for types that an instruction lacks. Uniforms start with `prefix`.
+
+    If the result `is_stored` in its type, the store does the rounding of a final Cast.
 
     Drivers simplify as if floats were real numbers: `x - x` to 0, `(a + b) - a` to `b`. So each
     instruction gets operands that look unrelated, as they would if it loaded them from memory.
@@ -214,6 +216,9 @@ def compile_formula(
         terms = [term(argument) for argument in instruction.arguments]
         results.append(writer.apply(instruction.op_type, *terms, **dict(instruction.attributes)))
     result = results[-1] if results else inputs[0]
+    source = terms[0] if is_stored and results and instruction.op_type == "Cast" else None
+    if source and {source.dtype, result.dtype} <= FLOATS:
+        result = Term(source.code, result.dtype)
     types = tuple(wgsl_type(dtype) for dtype in dtypes)
     libraries = tuple(sorted(writer.libraries))
     code = FormulaCode(types, tuple(writer.lines), result.code, wgsl_type(result.dtype), libraries)

@@ -32,7 +32,7 @@ def evaluate(ctx: Context, formula: Formula, *inputs: View, in_place: bool = Fal
     With `in_place`, the result may take the memory of an input that dies with this layer. Pass it
     only where the operator reads none of these inputs again.
     """
-    compiled = compile_formula(formula, tuple(x.dtype for x in inputs))
+    compiled = compile_formula(formula, tuple(x.dtype for x in inputs), is_stored=True)
     shape = broadcast_shapes((1,) * formula.rank, *(x.shape for x in inputs))
     size = math.prod(shape)
     views = [x.broadcast(shape) for x in inputs]

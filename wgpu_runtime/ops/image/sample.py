@@ -17,7 +17,7 @@ from wgpu_runtime.ops.elementwise.epilogue import ADD_BIAS, Epilogue
 from wgpu_runtime.ops.elementwise.kernel import THREADS, copy, evaluate, fill, reshape
 from wgpu_runtime.ops.index.movement import integers
 from wgpu_runtime.ops.linalg.exact_products import WIDE_INTEGERS
-from wgpu_runtime.ops.linalg.gemm import MatrixFormat, multiply_matrices
+from wgpu_runtime.ops.linalg.gemm import OperandFormats, multiply_matrices
 from wgpu_runtime.ops.reals import NO_FLOAT64, REALS, real_type, require_float64
 from wgpu_runtime.ops.registry import operator
 from wgpu_runtime.ops.view import View, halves, pieces, widest_axis
@@ -193,6 +193,6 @@ def deform_conv(
         ctx.dispatch("image/deform", groups, reads, {"y": left}, params, vectors=vectors)
         result, *extras = (v.sliced(0, first, count).permuted((1, 0, 2)) for v in (rows, *biases))
         multiply_matrices(
-            ctx, left.permuted((1, 0, 2)), right, MatrixFormat.of(right), result, epilogue, extras
+            ctx, left.permuted((1, 0, 2)), right, OperandFormats.of(right), result, epilogue, extras
         )
     return out

@@ -13,7 +13,7 @@ from wgpu_runtime.gpu import Param
 from wgpu_runtime.ops.context import Context
 from wgpu_runtime.ops.elementwise.formula import Formula, Input, Scalar, compile_formula
 from wgpu_runtime.ops.elementwise.kernel import THREADS, fill
-from wgpu_runtime.ops.linalg.gemm import MatrixFormat, multiply_matrices
+from wgpu_runtime.ops.linalg.gemm import OperandFormats, multiply_matrices
 from wgpu_runtime.ops.teams import choose_team
 from wgpu_runtime.ops.view import View
 from wgpu_runtime.sizes import ceil_div, round_up
@@ -73,7 +73,7 @@ def _add_product(
         left, right, total = (
             x.sliced(3, part, 1).permuted(range(3)) for x, part in ((a, i), (b, j), (out, i ^ j))
         )
-        multiply_matrices(ctx, left, right, MatrixFormat(False), total, epilogue, [total])
+        multiply_matrices(ctx, left, right, OperandFormats(False), total, epilogue, [total])
 
 
 def substitute(ctx: Context, a: View, b: View, *, lower: bool, unit: bool = False) -> None:

@@ -42,11 +42,13 @@ class LeftOperand(NamedTuple):
     params: Mapping[str, Param]
 
 
-class MatrixFormat(NamedTuple):
-    """How the right operand is stored. Kept apart, as slicing a `Packed` view gives a plain one."""
+class OperandFormats(NamedTuple):
+    """What the operands' views do not tell. Kept apart, as a slice of a `Packed` one is plain."""
 
+    #: The right operand lies in panels, perhaps of codes.
     packed: bool
     encoding: Encoding | None = None
+    #: Set if the left one has codes too.
     left_codes: LeftCodes | None = None
     #: Applied to each element of the left operand as it is read. It must map 0 to 0.
     prologue: Formula = IDENTITY
@@ -54,7 +56,7 @@ class MatrixFormat(NamedTuple):
     has_pixel_rows: bool = False
 
     @classmethod
-    def of(cls, b: View) -> "MatrixFormat":
+    def of(cls, b: View) -> "OperandFormats":
         if isinstance(b, QuantizedPanels):
             return cls(True, b.encoding, b.left_codes)
         return cls(isinstance(b, Packed))
@@ -64,14 +66,14 @@ def multiply_matrices(
     ctx: Context,
     a: View,
     b: View,
-    b_format: MatrixFormat,
+    formats: OperandFormats,
     out: View,
     epilogue: CompiledFormula,
     extras: Sequence[View],
 ) -> None:
     """`a` is [batch..., M, K]; `out` and `extras` are [batch..., M, N]. `b` is as in `multiply`."""
-    if _is_too_deep(ctx, a, b) and not b_format.encoding:
-        _multiply_halves(ctx, a, b, b_format, out, epilogue, extras)
+    if _is_too_deep(ctx, a, b) and not formats.encoding:
+        _multiply_halves(ctx, a, b, formats, out, epilogue, extras)
         return
     largest = max(a, out, *extras, key=lambda view: view.span_bytes)
     axis = widest_axis(largest, a.ndim - 1)
@@ -79,20 +81,20 @@ def multiply_matrices(
         for start, count in halves(a.shape[axis]):
             rows, *results = (view.sliced(axis, start, count) for view in (a, out, *extras))
             right = b.sliced(axis, start, count) if axis < a.ndim - 2 else b
-            multiply_matrices(ctx, rows, right, b_format, results[0], epilogue, results[1:])
+            multiply_matrices(ctx, rows, right, formats, results[0], epilogue, results[1:])
         return
     *batch_strides, row_stride, k_stride = a.strides
     has_vectors = a.shape[-1] % 4 == 0 and a.has_vectors()
     params = {"a_row": row_stride, "a_step": k_stride}
     left = LeftOperand(a, "rows_of_matrix", has_vectors, tuple(batch_strides), params)
-    multiply(ctx, left, a.shape[-1], b, b_format, out, epilogue, extras)
+    multiply(ctx, left, a.shape[-1], b, formats, out, epilogue, extras)
 
 
 def multiply_by_weights(ctx: Context, m: int, n: int, k: int) -> None:
     """A layer's float32 product on operands of its own, for timing. The result is the last."""
     a, b, out = (ctx.empty(shape, FLOAT32) for shape in ((m, k), panel_shape(k, n), (m, n)))
     plain = compile_formula(IDENTITY, (FLOAT32,))
-    multiply_matrices(ctx, a, b, MatrixFormat(packed=True), out, plain, ())
+    multiply_matrices(ctx, a, b, OperandFormats(packed=True), out, plain, ())
 
 
 def _is_too_deep(ctx: Context, a: View, b: View) -> bool:
@@ -107,7 +109,7 @@ def _multiply_halves(
     ctx: Context,
     a: View,
     b: View,
-    b_format: MatrixFormat,
+    formats: OperandFormats,
     out: View,
     epilogue: CompiledFormula,
     extras: Sequence[View],
@@ -119,8 +121,8 @@ def _multiply_halves(
     for start, count in halves(a.shape[-1]):
         parts.append(ctx.empty((*rows, n * step), dtype))
         left = a.sliced(a.ndim - 1, start, count)
-        right = b.sliced(b.ndim - 2, start, round_up(count, 4) if b_format.packed else count)
-        multiply_matrices(ctx, left, right, b_format, parts[-1], plain, ())
+        right = b.sliced(b.ndim - 2, start, round_up(count, 4) if formats.packed else count)
+        multiply_matrices(ctx, left, right, formats, parts[-1], plain, ())
     evaluate_into(ctx, Formula.over("Add", 2), parts, parts[0])
     sums = (parts[0].sliced(len(rows), first, n, step) for first in range(step))
     dispatch_formula(ctx, epilogue, [*sums, *extras], out)
@@ -135,14 +137,14 @@ def multiply(
     left: LeftOperand,
     k: int,
     b: View,
-    b_format: MatrixFormat,
+    formats: OperandFormats,
     out: View,
     epilogue: CompiledFormula,
     extras: Sequence[View],
 ) -> None:
     """Dispatch `left @ b`. `b` is [batch..., K, N], or packed [batch..., panels, K, width]."""
     *batch, m, n = out.shape
-    rank, packed, step = len(batch), b_format.packed, _columns_per_result(epilogue, extras)
+    rank, packed, step = len(batch), formats.packed, _columns_per_result(epilogue, extras)
     if b.span_bytes > ctx.target.max_span:
         axis = widest_axis(b, rank + packed) if rank or packed else -1
         if 0 <= axis < rank and b.shape[axis] > 1 and b.strides[axis]:
@@ -152,7 +154,7 @@ def multiply(
                     view=left.view.restrided(left.view.shape, left.view.strides, skip)
                 )
                 right, *results = (view.sliced(axis, start, count) for view in (b, out, *extras))
-                multiply(ctx, part, k, right, b_format, results[0], epilogue, results[1:])
+                multiply(ctx, part, k, right, formats, results[0], epilogue, results[1:])
             return
         axis, width = (rank, b.shape[-1] // step) if packed else (rank + 1, 1)
         if b.shape[axis] > 1 and (packed or widest_axis(b) == axis):
@@ -160,7 +162,7 @@ def multiply(
                 columns = min(count * width, n - start * width)
                 results = [view.sliced(rank + 1, start * width, columns) for view in (out, *extras)]
                 right = b.sliced(axis, start, count)
-                multiply(ctx, left, k, right, b_format, results[0], epilogue, results[1:])
+                multiply(ctx, left, k, right, formats, results[0], epilogue, results[1:])
             return
     n *= step
     named = {f"x{index}": extra for index, extra in enumerate(extras, 1)}
@@ -184,26 +186,26 @@ def multiply(
             params[f"{name}_batch"] = view.strides[:rank]
     reads = {"a": left.view, "b": b, **named}
     constants: dict[str, Hashable] = {"left": left.template, "right": layout, "modes": modes}
-    if codes := b_format.left_codes:
+    if codes := formats.left_codes:
         reads |= {"zero": codes.zero} if codes.zero else {}
     elif left.view.dtype in BEYOND_FLOAT32 or b.dtype == FLOAT64:
         multiply_exactly(ctx, reads, out, k, epilogue, params, constants)
         return
-    narrow = _narrow_arithmetic(ctx, left, b, b_format, extras) if ctx.is_mixed else ""
+    narrow = _narrow_arithmetic(ctx, left, b, formats, extras) if ctx.is_mixed else ""
     tile = choose_tile(
-        ctx.target, math.prod(batch), m, n, k, bool(codes), narrow, b_format.has_pixel_rows
+        ctx.target, math.prod(batch), m, n, k, bool(codes), narrow, formats.has_pixel_rows
     )
     constants |= {"native_halves": True} if ctx.is_mixed else {}
     if tile.arithmetic == "int8":
-        reads["a"], reads["a_scales"] = _quantize_rows(ctx, left.view, b_format, tile)
+        reads["a"], reads["a_scales"] = _quantize_rows(ctx, left.view, formats, tile)
     template = "linalg/gemm/gemm"
-    run = math.gcd(b_format.encoding.block, k, 32) if b_format.encoding and not codes else 0
+    run = math.gcd(formats.encoding.block, k, 32) if formats.encoding and not codes else 0
     if run >= 8 and m <= 4 and not rank and left.template == "rows_of_matrix" and left.has_vectors:
         slices = 1 if ctx.target.software and k <= 65536 else 16 if k <= 1024 else 32
         tile = Tile(1 if m == 1 else 4, 1, 8, 1, slices if m == 1 else min(slices, 16))
         template, constants["run"] = "quantization/few_rows", run
-    if b_format.prologue.instructions:
-        prologue = compile_formula(b_format.prologue, (FLOAT32,), "before")
+    if formats.prologue.instructions:
+        prologue = compile_formula(formats.prologue, (FLOAT32,), "before")
         constants["prologue"] = prologue.code
         params |= prologue.params
     quads = ceil_div(k, (_RUN if tile.arithmetic == "int8" else 4) * tile.slices)
@@ -227,21 +229,21 @@ def multiply(
         tile=tile,
         block=block,
         unchanging=unchanging(named, slice(rank, rank + 1)),
-        encoding=b_format.encoding,
+        encoding=formats.encoding,
         left_codes=codes and codes.dtype.name,
         **constants,
     )
 
 
 def _narrow_arithmetic(
-    ctx: Context, left: LeftOperand, b: View, b_format: MatrixFormat, extras: Sequence[View]
+    ctx: Context, left: LeftOperand, b: View, formats: OperandFormats, extras: Sequence[View]
 ) -> Arithmetic:
     """What `precision="mixed"` allows for these operands."""
-    a, encoding = left.view, b_format.encoding
+    a, encoding = left.view, formats.encoding
     if ctx.target.float16 and a.dtype == b.dtype == FLOAT16:
         return "float16"
     # With a zero point of its own, an 8-bit code would need nine bits.
-    if not encoding or b_format.left_codes or (encoding.bits == 8 and encoding.has_zeros):
+    if not encoding or formats.left_codes or (encoding.bits == 8 and encoding.has_zeros):
         return ""
     is_matrix = left.template == "rows_of_matrix" and left.has_vectors and a.ndim == 2
     is_in_runs = math.gcd(a.shape[-1], encoding.block) % _RUN == 0
@@ -249,7 +251,7 @@ def _narrow_arithmetic(
     return "int8" if is_matrix and is_in_runs and has_room and a.shape[0] > 4 else ""
 
 
-def _quantize_rows(ctx: Context, a: View, b_format: MatrixFormat, tile: Tile) -> tuple[View, View]:
+def _quantize_rows(ctx: Context, a: View, formats: OperandFormats, tile: Tile) -> tuple[View, View]:
     """Words of int8 codes, and a scale for each run. The tuner times it with its `tile`."""
     m, runs = a.shape[0], a.shape[1] // _RUN
     codes, scales = ctx.empty((m, runs, _RUN // 4), INT32), ctx.empty((m, runs), FLOAT32)
@@ -261,7 +263,7 @@ def _quantize_rows(ctx: Context, a: View, b_format: MatrixFormat, tile: Tile) ->
         {"count": scales.size, "runs": runs, "x_row": a.strides[0] // 4},
         vectors=("x", "y"),
         flops=0,
-        encoding=b_format.encoding,
+        encoding=formats.encoding,
         tile=tile,
     )
     return codes, scales

@@ -18,7 +18,7 @@ from wgpu_runtime.ops.elementwise.formula import (
 )
 from wgpu_runtime.ops.elementwise.kernel import copy, evaluate
 from wgpu_runtime.ops.linalg.exact_products import BEYOND_FLOAT32, WIDE_INTEGERS
-from wgpu_runtime.ops.linalg.gemm import MatrixFormat, multiply_matrices
+from wgpu_runtime.ops.linalg.gemm import OperandFormats, multiply_matrices
 from wgpu_runtime.ops.linalg.panels import MatrixPanels
 from wgpu_runtime.ops.reals import NO_FLOAT64, require_float64
 from wgpu_runtime.ops.registry import operator
@@ -49,15 +49,15 @@ def product(ctx: Context, a: View, b: View, b_shape: Shape, own: Epilogue, fused
         a, results = a.unsqueezed(0), [view.unsqueezed(len(batch)) for view in results]
     if not n:
         b, results = b.unsqueezed(1), [view.unsqueezed(view.ndim) for view in results]
-    b_format = MatrixFormat.of(b)
+    formats = OperandFormats.of(b)
     if (
-        not b_format.packed
+        not formats.packed
         and b.restrided(b.shape[-2:], b.strides[-2:]).span_bytes > ctx.target.max_span
     ):
         # A matrix is cut by columns, so they must lie one after another.
         by_columns = (*range(b.ndim - 2), b.ndim - 1, b.ndim - 2)
         b = b if b.has_order(by_columns) else copy(ctx, b, by_columns)
-    matrix = b.shape[-3:] if b_format.packed else b.shape[-2:]
+    matrix = b.shape[-3:] if formats.packed else b.shape[-2:]
     # To B, the rows of A are one more batch axis. Where B is the same for all, they merge.
     leading = results[0].shape[:-1]
     b = b.broadcast((*batch, *matrix)).unsqueezed(len(batch)).broadcast((*leading, *matrix))
@@ -68,7 +68,7 @@ def product(ctx: Context, a: View, b: View, b_shape: Shape, own: Epilogue, fused
         a, *results = (view.unsqueezed(rows) for view in (a, *results))
     else:
         b = b.permuted([axis for axis in range(b.ndim) if axis != rows])
-    multiply_matrices(ctx, a, b, b_format, results[0], compiled, results[1:])
+    multiply_matrices(ctx, a, b, formats, results[0], compiled, results[1:])
     return rest.finish(ctx, out)
 
 
