@@ -96,6 +96,8 @@ def _appended(q: Array, k: Array, v: Array, old_k: Array, old_v: Array, *_: Any)
 def _attention() -> None:
     q, k, v = noise(1, 4, 70, 16), noise(1, 2, 70, 16), noise(1, 2, 70, 16, seed=1)
     operator("attention/Attention", q, k, v, is_causal=1)
+    many = (noise(1, 1, 131, 64, seed=seed) for seed in range(3))  # They take a taller tile.
+    operator("attention/Attention of many queries", *many)
     token = (noise(1, 1, 16, seed=seed) for seed in range(3))
     cache = k[:, :1], v[:, :1], np.array([70], np.int32), np.int32(71)
     contrib: Options = {
