@@ -1,9 +1,10 @@
 {# The main loop of gemm.wgsl, without barriers. With "subgroup", the workgroup is one subgroup:
-   each thread loads its share of the rows, and the others get them by broadcast. #}
-# set shared = tile.sharing == "subgroup"
-# set own_rows = -(-tile.rows // tile.across) if shared else tile.rows
-# for i in range(own_rows)
-    let row{{ i }} = row_at(a_base, min(first_row + {{ "x + %du" % (i * tile.across) if shared else "y + %du" % (i * tile.down) }}, p.m - 1u));
+   each thread loads its share of the rows, and the others get them by broadcast. A row that is
+   left over is loaded by all, which is one plain load. #}
+# set shared = tile.rows // tile.across * tile.across if tile.sharing == "subgroup" else 0
+# set own_rows = (range(0, shared, tile.across) | list) + (range(shared, tile.rows) | list)
+# for i in own_rows
+    let row{{ i }} = row_at(a_base, min(first_row + {{ "x + %du" % i if i < shared else "y + %du" % (i * tile.down) }}, p.m - 1u));
 # endfor
 # for j in range(tile.vectors)
     let column{{ j }} = column_at(bases.b, first_vector + x + {{ j * tile.across }}u);
@@ -19,7 +20,7 @@
     # for j in range(tile.vectors)
         let b{{ d }}_{{ j }} = {{ as_type(mat, "right(column%d, quad + %du)" % (j, d * tile.slices)) }};
     # endfor
-    # for i in range(own_rows)
+    # for i in own_rows
         let own{{ d }}_{{ i }} = left(row{{ i }}, depth{{ d }});
     # endfor
   # endfor
@@ -27,7 +28,7 @@
       {
         {% for j in range(tile.vectors) %}let b{{ j }} = b{{ d }}_{{ j }}; {% endfor +%}
     # call(i) multiply()
-        {{ as_type(item, "subgroupBroadcast(own%d_%d, %du)" % (d, i // tile.across, i % tile.across) if shared else "own%d_%d" % (d, i)) }}
+        {{ as_type(item, "subgroupBroadcast(own%d_%d, %du)" % (d, i - i % tile.across, i % tile.across) if i < shared else "own%d_%d" % (d, i)) }}
     # endcall
       }
   # endfor
