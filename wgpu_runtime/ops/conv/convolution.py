@@ -198,7 +198,7 @@ def _depthwise(
     modes = lane_modes(named, 1, lanes)
     # A thread computes a strip of pixels, whose windows share most of their loads.
     height = window.output[0]
-    block = (ceil_div(height, ceil_div(height, 8)), 4) if ctx.target.software else (1, 2)
+    block = (ceil_div(height, ceil_div(height, 16)), 4) if ctx.target.software else (1, 2)
     blocks = (ceil_div(dim, size) for dim, size in zip(window.output, block, strict=True))
     shape = (x.shape[0], *blocks, x.shape[1] // lanes)
     params: dict[str, Param] = {
