@@ -1,12 +1,13 @@
 """Nothing can interrupt wgpu's own wait, so it is only for work that is known to end soon."""
 
+import dataclasses
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from graphs import assert_same, floats
 
 import wgpu_runtime as wr
-from wgpu_runtime.gpu import native, queue
+from wgpu_runtime.gpu import Gpu, native, queue
 
 
 @pytest.fixture
@@ -54,3 +55,11 @@ def test_work_is_polled_for_once_a_users_kernel_has_run(blocks, fresh_device):
         @compute @workgroup_size(1) fn main() { y[0] = 1.0; }""")
     kernel(y=wr.tensor(floats(0), fresh_device), threads=1)
     assert not blocks()
+
+
+def test_only_lavapipe_is_taken_to_run_one_batch_at_a_time(fresh_device):
+    """SwiftShader's submits return at once, so long work may lie behind a short batch."""
+    gpu = fresh_device._gpu
+    for name, waits in (("llvmpipe (LLVM 15.0.6, 256 bits)", True), ("SwiftShader Device", False)):
+        adapter = dataclasses.replace(gpu.adapter, summary=name, kind="software", backend="Vulkan")
+        assert Gpu(adapter, gpu.adapter.handle.request_device_sync())._queue._submits_wait is waits

@@ -49,8 +49,8 @@ class Gpu:
         with LOCK:
             self.handle = handle
             self.target = adapters.describe_target(adapter, handle, tuned)
-            # On lavapipe, a submit returns only when the one before it has run.
-            submits_wait = (adapter.kind, adapter.backend) == ("software", "Vulkan")
+            # On lavapipe, a submit returns only when the one before it has run. Not on SwiftShader.
+            submits_wait = "llvmpipe" in adapter.summary and adapter.backend == "Vulkan"
             try:
                 block = handle.create_buffer(size=uniform_bytes(submits_wait), usage=_UNIFORM)
                 # Vulkan's fences tell of a failure, so only there is work done when wgpu says so.
