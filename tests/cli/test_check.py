@@ -47,6 +47,7 @@ def faults(tmp_path, monkeypatch):
 def test_broken_shaders_and_a_crash_are_findings_and_the_rest_goes_on(faults):
     expected = {
         "attention/Attention": ("wrong", "with the tile 4 1 8 8, "),
+        "attention/Attention of many queries": ("wrong", "values differ"),
         "norm/Softmax of 52": ("wrong", "of 260 values differ"),
         "norm/LRN": ("crashed", "code 11. the driver's last words"),
         "index/GatherElements": ("failed", "did not compile"),
