@@ -214,8 +214,9 @@ def interleave_products(graph: Graph, use_def: UseDef, even: Layer, odd: Layer) 
     packed = even.attributes.get("weight") if even.attributes.get("kind") == "MatMul" else None
     if not packed and not (use_def.is_gpu(even, "MatMul") and graph.precision == "float32"):
         return None
-    kinds = [(operator_name(x), x.attributes, x.inputs[0], any(x.inputs[2:])) for x in (even, odd)]
-    if kinds[0] != kinds[1] or any(even.inputs[2:]) or "epilogue" in even.attributes:
+    kinds = [(operator_name(x), x.attributes, x.inputs[0]) for x in (even, odd)]
+    has_more = any(even.inputs[2:] + odd.inputs[2:]) or "epilogue" in even.attributes
+    if kinds[0] != kinds[1] or has_more:
         return None
     # A weight that another layer reads too would be on the device twice.
     a, b = (

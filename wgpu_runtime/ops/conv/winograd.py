@@ -68,8 +68,8 @@ def convolve(
     )
     patches, named = _patches(x, window), {f"x{i}": extra for i, extra in enumerate(extras, 1)}
     total, modes = math.prod(patches), lane_modes(named, 1)
-    chunk = min(total, max(_CHUNK_BYTES // (64 * (channels + filters)) // 32 * 32, 32))
-    chunk = ceil_div(total, ceil_div(total, chunk))
+    most = max(_CHUNK_BYTES // (64 * (channels + filters)) // 32 * 32, 32)
+    chunk = ceil_div(total, ceil_div(total, most))  # Even ones, so that all take the same tile.
     inputs, products = (ctx.empty((16, chunk, depth), FLOAT32) for depth in (channels, filters))
     plain = compile_formula(IDENTITY, (FLOAT32,))
 
