@@ -1,5 +1,6 @@
 """Times rivals turn about, and prints Markdown tables."""
 
+import multiprocessing
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -19,6 +20,11 @@ def turn_about(
     rivals: Mapping[str, Callable[[], object]], rounds: int = 5, turn_seconds: float = 0.1
 ) -> dict[str, list[float]]:
     """Each rival's times in ms. A turn repeats its work until `turn_seconds` have passed."""
+    from wgpu_runtime.gpu.affinity import spread_compute_threads  # A child may be another version.
+
+    # The rivals' drivers get what ours does, so that no ratio depends on the scheduler.
+    for process in ("self", *(child.pid for child in multiprocessing.active_children())):
+        spread_compute_threads(process)
     times: dict[str, list[float]] = {name: [] for name in rivals}
     for _ in range(rounds):
         for name, work in rivals.items():

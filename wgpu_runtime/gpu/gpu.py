@@ -14,6 +14,7 @@ import numpy as np
 from wgpu_runtime.dtypes import UINT32, Array
 from wgpu_runtime.errors import DeviceError, Error, OutOfMemoryError
 from wgpu_runtime.gpu import adapters, native
+from wgpu_runtime.gpu.affinity import spread_compute_threads
 from wgpu_runtime.gpu.buffer import Buffer, Range
 from wgpu_runtime.gpu.kernel import Dispatch, KernelKey, KernelOperand, Span, make_dispatch
 from wgpu_runtime.gpu.lifetime import Lifetime, hold_lock_during
@@ -67,6 +68,8 @@ class Gpu:
             self.shared = SharedBuffers(self.handle)
             self.lifetime = Lifetime(self.handle, self._queue, self.uniforms)
             weakref.finalize(self, LOCK.defer, self.lifetime.dispose).atexit = False
+        if "llvmpipe" in adapter.summary:
+            spread_compute_threads()
 
     def share(self) -> Any:
         """The wgpu device, for a user who may destroy it at any time."""
