@@ -12,6 +12,7 @@
 {# The types in which the operands wait for their multiplication. #}
 # set narrow = {"float16": ("vec4h", "mat4x4h"), "int8": ("Codes", "array<Codes, 4>")}
 # set item, mat = narrow.get(tile.arithmetic, (vec, "array<vec4i, 4>" if left_codes else "mat4x4f"))
+# set unpacks = left_codes and tile.sharing == "subgroup"
 # set span = tile.width // 4
 # set results = (modes | map("first") | list) + ["b", "y"]
 # if formula.lines or prologue is defined

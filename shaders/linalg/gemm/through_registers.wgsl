@@ -21,14 +21,19 @@
         let b{{ d }}_{{ j }} = {{ as_type(mat, "right(column%d, quad + %du)" % (j, d * tile.slices)) }};
     # endfor
     # for i in own_rows
-        let own{{ d }}_{{ i }} = left(row{{ i }}, depth{{ d }});
+        let own{{ d }}_{{ i }} = {{ "unpacked" if unpacks }}(left(row{{ i }}, depth{{ d }}));
     # endfor
   # endfor
   # for d in range(depth)
       {
         {% for j in range(tile.vectors) %}let b{{ j }} = b{{ d }}_{{ j }}; {% endfor +%}
     # call(i) multiply()
-        {{ as_type(item, "subgroupBroadcast(own%d_%d, %du)" % (d, i - i % tile.across, i % tile.across) if i < shared else "own%d_%d" % (d, i)) }}
+      # set broadcast = "subgroupBroadcast(own%d_%d@, %du)" % (d, i - i % tile.across, i % tile.across)
+      # if unpacks and i < shared
+        array({% for byte in range(4) %}{{ broadcast | replace("@", "[%d]" % byte) }}, {% endfor %})
+      # else
+        {{ as_type(item, broadcast | replace("@", "") if i < shared else "own%d_%d" % (d, i)) }}
+      # endif
     # endcall
       }
   # endfor

@@ -71,7 +71,10 @@ def to_code(
         return convert(writer, x, to, saturate)
     low, high = code_range(to)
     kept = f"select(clamp({x.code}, {low}.0, {high}.0), {low}.0, is_nan({x.code}))"
-    return convert(writer, writer.let(f"i32({kept})", INT32), to)
+    # Beside 1.5 × 2^23, a small whole number is a float's last bits. llvmpipe's own conversion
+    # goes lane by lane.
+    whole = f"bitcast<i32>({kept} + 12582912.0) - 0x4b400000"
+    return convert(writer, writer.let(whole, INT32), to)
 
 
 @rule("Rescale")
