@@ -10,7 +10,7 @@
 # set functions = (activations | length) // ways
 # set own_gates = {"reset": [1], "GRU after reset": [0, 2]}.get(phase, range(gates))
 {{ formulas.library() }}
-{{ define_real(formulas.require) }}
+{{ define_real() }}
 # if "integers" in operands
   # include "attention/integers.wgsl"
 # endif

@@ -33,7 +33,7 @@
 {%- endmacro %}
 
 {# Operands that would be stored in different types share a binding of plain words. #}
-# macro declare(binding, members, wide_words, native_halves)
+# macro declare(binding, members, wide_words, native_halves, has_epilogue)
   # set elements = []
   # for x in members
 {{ elements.append(element(x, wide_words) | trim) or "" }}
@@ -47,7 +47,7 @@ var<storage, {{ "read" if members[0].read_only else "read_write" }}> {{ memory }
   # for x in members
     # set own = element(x, wide_words and not mixed) | trim | replace("atomic<u32>", "u32")
 {{ raw_access(x, memory, own, mixed, atomic) }}
-{{ typed_access(x, memory, own, native_halves) }}
+{{ typed_access(x, memory, own, native_halves, has_epilogue) }}
   # endfor
 # endmacro
 
@@ -82,7 +82,7 @@ fn put_raw_{{ x.name }}(at: u32, v: {{ own }}) {
   # endif
 # endmacro
 
-# macro typed_access(x, memory, own, native_halves)
+# macro typed_access(x, memory, own, native_halves, has_epilogue)
   # set wide = own == "vec2<u64>"
   # set size = x.dtype.itemsize
   # set value = x.type if x.lanes == 1 else "vec4<" ~ x.type ~ ">"
@@ -113,7 +113,10 @@ fn load_{{ x.name }}(i: u32) -> {{ value }} {
 }
 
   # if x.written
-fn store_{{ x.name }}(i: u32, v: {{ value }}) {
+fn store_{{ x.name }}(i: u32, {{ "given" if has_epilogue else "v" }}: {{ value }}) {
+    # if has_epilogue
+    let v = {{ value }}({% for lane in "xyzw"[:x.lanes] %}finished(given{{ "." ~ lane if x.lanes == 4 }}), {% endfor %});
+    # endif
     let at = p.{{ x.name }}_base + i;
     # if wide
     let bits = bitcast<vec4u>(v);

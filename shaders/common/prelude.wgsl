@@ -46,8 +46,18 @@ const LOWEST = -0x1.fffffep+127f;
 # from "common/access.wgsl" import declare
 # set bindings = operands.values() | groupby("binding")
 # for binding, members in bindings
-{{ declare(binding + 1, members, wide_words, native_halves) }}
+{{ declare(binding + 1, members, wide_words, native_halves, on_store is defined) }}
 # endfor
+
+{# What `store_y` makes of each result, which it may get as bits. See ops/epilogues.py. #}
+# if on_store is defined
+  # import "elementwise/formula.wgsl" as formulas with context
+{{ formulas.library() }}
+{{ formulas.define("on_store", on_store) }}
+fn finished(y: {{ operands.y.type }}) -> {{ operands.y.type }} {
+    return bitcast<{{ operands.y.type }}>(on_store(bitcast<{{ on_store.type }}>(y), {% for _ in on_store.input_types[1:] %}load_scalar{{ loop.index0 }}(0u), {% endfor %}));
+}
+# endif
 
 # if reports_faults
 @group(0) @binding({{ bindings | length + 1 }}) var<storage, read_write> fault_word: atomic<u32>;

@@ -1,19 +1,14 @@
 {# Turns the `FormulaCode` of ops/elementwise/formula.py into WGSL. Import these `with context`. #}
 
-# macro library()
-  # include "elementwise/math.wgsl"
-  # include "elementwise/int64.wgsl"
-# endmacro
-
-{# Includes only the libraries that the formulas call, each once, to save compile time. #}
-# set included = []
-
+{# Includes only the libraries that the formulas call, each once in a shader. #}
 # macro require(libraries)
   # for library in libraries if library not in included
 {{ included.append(library) or "" }}
     # include "elementwise/" ~ library ~ ".wgsl"
   # endfor
 # endmacro
+
+{% macro library() %}{{ require(["math", "int64"]) }}{% endmacro %}
 
 # macro define(name, code)
 {{ require(code.libraries) }}

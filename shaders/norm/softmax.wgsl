@@ -1,9 +1,7 @@
 # from "common/team.wgsl" import define_total, for_each_row with context
 # include "norm/rows.wgsl"
-# include "elementwise/math.wgsl"
-# if logarithm
-  # include "elementwise/functions.wgsl"
-# endif
+# import "elementwise/formula.wgsl" as formulas with context
+{{ formulas.require(["math"] + ["functions"] * logarithm) }}
 {{ define_total("team_max", "f32", "max", "subgroupMax") }}
 
 # call for_each_row()

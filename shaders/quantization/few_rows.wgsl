@@ -1,7 +1,7 @@
 {# gemm.wgsl for a few rows and a quantised weight, as in token decoding. The weight is read once, so
    a thread takes `run` codes at a time, uses all of each word, and scales only their sum. #}
 # import "elementwise/formula.wgsl" as formulas with context
-# from "linalg/gemm/store.wgsl" import store with context
+# from "linalg/gemm/store.wgsl" import load_operand, store with context
 # set threads = tile.across * tile.slices
 # if formula.lines
 {{ formulas.library() }}
@@ -70,7 +70,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_id) local
         let sum = sums[m];
 # endif
 # for name, mode in modes
-{{ formulas.load_lanes(name, mode, "m * p.%s_row + n * p.%s_step" % (name, name), 4) }}
+{{ load_operand(name, mode, "m * p.%s_row" % name) }}
 # endfor
 {{ store("m * p.y_row") }}
     }

@@ -251,3 +251,35 @@ def test_heads_merge_after_a_product_without_a_copy(device, has_second_product):
     inputs = {"p": noise(2, 3, 5, 7), "v": noise(2, 7, 3, 6), "table": noise(1, 1, 7, 6)}
     stats, _ = checked(nodes, inputs, device, {"merged": np.array([2, 5, 18])})
     assert stats.dispatches == 1 + has_second_product
+
+
+@pytest.mark.parametrize(("strides", "count"), [(1, 1), (2, 2)])
+def test_pointwise_convolutions_of_one_sequence_merge_if_alike(device, strides, count):
+    nodes = [
+        node("Conv", "x wq bq", "q", strides=[1]),
+        node("Conv", "x wk bk", "k", strides=[strides]),
+        node("Transpose", "q", "t", perm=[0, 2, 1]),
+        node("MatMul", "t k", "y"),
+    ]
+    shapes = {"wq": (8, 12, 1), "wk": (8, 12, 1), "bq": (8,), "bk": (8,)}
+    constants = {name: noise(*x, seed=at) for at, (name, x) in enumerate(shapes.items())}
+    assert checked(nodes, {"x": noise(2, 12, 7)}, device, constants)[1].count("Conv") == count
+
+
+def test_a_scalar_from_a_shape_is_computed_on_the_host(device):
+    nodes = [
+        node("Size", "x", "count"),
+        node("Cast", "count", "real", to=1),
+        node("Sqrt", "real", "root"),
+        node("Div", "x root", "y"),
+        node("Mul", "x root", "z"),
+    ]
+    inputs, declared = {"x": noise(3, 5)}, {"x": (np.float32, ["n", 5])}
+    assert checked(nodes, inputs, device, outputs="y z", declared=declared)[0].dispatches == 2
+
+
+@pytest.mark.parametrize("keepdims", [0, 1])
+def test_the_largest_of_one_element_is_a_view(device, keepdims):
+    nodes = [node("Neg", "x", "minus"), node("ReduceMax", "minus axes", "y", keepdims=keepdims)]
+    stats, _ = checked(nodes, {"x": noise(1, 5)}, device, {"axes": ints(0)})
+    assert stats.dispatches == 1

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from conftest import open_device
-from graphs import assert_same, build, checked, node, noise, oracle
+from graphs import assert_same, build, checked, ints, node, noise, oracle
 
 import wgpu_runtime as wr
 from wgpu_runtime.graph import Constant, interleaved
@@ -100,3 +100,65 @@ def test_any_slice_of_an_interleaved_constant(axis):
     for span in (range(8), range(1, 4), range(3, 7), range(7, 8)):
         np.testing.assert_array_equal(read(span), whole.take(span, axis))
     np.testing.assert_array_equal(woven.array(), whole)
+
+
+END = np.iinfo(np.int64).max
+GATE = [node("Sigmoid", "b", "s"), node("Sub", "a s", "y")]
+
+
+def halves(kind, n, cut="Split", k=12):
+    """A formula over the halves of one product with a bias, and its constants."""
+    axis = -1 if kind == "MatMul" else 1
+    nodes = [node("MatMul", "x w", "p"), node("Add", "p bias", "r")]
+    constants = {"w": noise(k, 2 * n) / k**0.5, "bias": noise(2 * n, seed=1)}
+    if kind == "Conv":
+        nodes = [node("Conv", "x w bias", "p", pads=[1, 1]), node("Relu", "p", "r")]
+        constants["w"] = noise(2 * n, k, 3) / k**0.5
+    if cut == "Split":
+        return [*nodes, node("Split", "r", "a b", axis=axis, num_outputs=2), *GATE], constants
+    constants |= {"zero": ints(0), "n": ints(n), "end": ints(END), "axis": ints(axis)}
+    nodes += [
+        node("Slice", "r zero end zero one", "all"),
+        node("Slice", "all n end axis", "a"),
+        node("Slice", "all zero n axis one", "b"),
+    ]
+    return [*nodes, *GATE], constants | {"one": ints(1)}
+
+
+@pytest.mark.parametrize("n", [1, 7, 40])
+@pytest.mark.parametrize("cut", ["Split", "Slice"])
+@pytest.mark.parametrize("kind", ["MatMul", "Conv"])
+def test_the_halves_of_one_product(device, kind, cut, n):
+    nodes, constants = halves(kind, n, cut)
+    assert checked(nodes, {"x": noise(3, 12, 12)}, device, constants)[1] == [kind]
+
+
+@pytest.mark.parametrize(
+    ("cut", "outputs", "more", "given"),
+    [
+        ("Split", "y a", {}, {}),
+        ("Split", "y r", {}, {}),
+        ("Split", "y", {"bias": noise(12, 12)}, {}),
+        ("Split", "y", {}, {"bias": noise(12)}),
+        ("Slice", "y", {"axis": ints(1)}, {}),
+        ("Slice", "y", {"n": ints(1)}, {}),
+        ("Slice", "y", {}, {"n": ints(6)}),
+    ],
+    ids=["a half", "the whole", "a matrix", "an input", "rows", "unequal", "a given bound"],
+)
+def test_other_halves_stay_apart(device, cut, outputs, more, given):
+    nodes, constants = halves("MatMul", 6, cut)
+    constants = {name: x for name, x in (constants | more).items() if name not in given}
+    _, layers = checked(nodes, {"x": noise(3, 12, 12), **given}, device, constants, outputs)
+    assert cut in layers
+
+
+@pytest.mark.parametrize("kind", ["MatMul", "Conv"])
+def test_a_budget_and_a_binding_cut_the_halves_in_pairs(kind, tmp_path):
+    x, (nodes, constants) = noise(1, 32, 32), halves(kind, 301, k=32)
+    proto = build(nodes, {"x": x}, constants=constants)
+    expected, device = oracle(proto, {"x": x})[0], open_device(poison=True)
+    onnx.save(proto, path := tmp_path / "halves.onnx", save_as_external_data=True)
+    assert_same(result(wr.load(path), x, device=device, budget_bytes=60_000)[0], expected)
+    device._gpu.target = dataclasses.replace(device._gpu.target, max_binding=32768)
+    assert_same(result(wr.load(path), x, device=device)[0], expected)

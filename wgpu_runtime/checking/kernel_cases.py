@@ -44,6 +44,11 @@ def _elementwise() -> None:
         wide = noise(9, 9, dtype=np.float64)
         compare(wr.exp(wr.tensor(wide)) @ wr.tensor(wide), np.exp(wide) @ wide, 1e-12)
 
+    @case("elementwise/within a store")
+    def within_a_store() -> None:
+        halved = wr.compile(lambda x: wr.cumulative_sum(x, axis=1) / 2 - 1)
+        compare(halved(wr.tensor(MATRIX)), MATRIX.cumsum(1) / 2 - 1, 2e-5)
+
     @case("elementwise/random")
     def random() -> None:
         draws = wr.random.default_rng(0).random(100_000).numpy()
@@ -74,6 +79,14 @@ def _linalg() -> None:
         gate, up = noise(52, 21), noise(52, 21, seed=1)
         unit = wr.compile(lambda x: abs(x @ gate) * (x @ up))
         compare(unit(wr.tensor(MATRIX)), abs(MATRIX @ gate) * (MATRIX @ up), 2e-5)
+
+    @case("linalg/halves of a product")
+    def halves_of_a_product() -> None:
+        def unit(x: Any) -> Any:
+            both = x @ noise(52, 42) + noise(42)
+            return abs(both[:, :21]) * both[:, 21:]
+
+        compare(wr.compile(unit)(wr.tensor(MATRIX)), unit(MATRIX), 2e-5)
 
 
 def _conv() -> None:

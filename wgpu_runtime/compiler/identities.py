@@ -3,10 +3,12 @@
 import dataclasses
 from collections.abc import Callable, Hashable
 
+import numpy as np
+
 from wgpu_runtime.compiler.graph import Graph, Placement, UseDef
 from wgpu_runtime.compiler.placement import reads_only_shape
-from wgpu_runtime.dtypes import COMPUTABLE
-from wgpu_runtime.graph import operator_name
+from wgpu_runtime.dtypes import COMPUTABLE, INT64
+from wgpu_runtime.graph import Layer, operator_name
 from wgpu_runtime.ops import FUSIBLE
 from wgpu_runtime.pytrees import key_of
 
@@ -14,7 +16,7 @@ _SHAPED_LIKE_FIRST_INPUT = "Clip", "Identity", "ScatterElements", "ScatterND"
 
 
 def skip_identities(graph: Graph) -> None:
-    """Bypass Identity and no-op Cast and Expand layers, and the repeats of some others.
+    """Bypass Identity and no-op Cast, Expand and Slice layers, and the repeats of some others.
 
     PyTorch writes a Cast for every `x.to(dtype)`, a NonZero, which reads back, for every `x[mask]`,
     and the same tables of positions for every block. Sharing activations would keep them alive.
@@ -32,7 +34,11 @@ def skip_identities(graph: Graph) -> None:
         inputs, result = graph.layers[index].inputs, layer.outputs[0]
         is_table = result in graph.static and use_def.is_gpu(layer, *FUSIBLE)
         keeps_shape = use_def.is_gpu(layer, "Expand") and like(result) == like(layer.inputs[0])
-        if keeps_shape or use_def.is_gpu(layer, "Cast", "Identity"):
+        if (
+            keeps_shape
+            or _takes_all(graph, use_def, layer)
+            or use_def.is_gpu(layer, "Cast", "Identity")
+        ):
             source = inputs[0]
         elif is_table or use_def.is_gpu(layer, "NonZero"):
             key = layer.op_type, layer.opset, inputs, key_of(dict(layer.attributes))
@@ -41,6 +47,15 @@ def skip_identities(graph: Graph) -> None:
             continue
         if source != result and _can_replace(graph, use_def, result, source):
             origins[result] = source
+
+
+def _takes_all(graph: Graph, use_def: UseDef, layer: Layer) -> bool:
+    """Whether it is what `x[:]` exports as."""
+    if not use_def.is_gpu(layer, "Slice") or len(layer.inputs) != 5:
+        return False
+    start, end, axis, step = map(graph.scalar, layer.inputs[1:])
+    is_axis = axis is not None and 0 <= axis < (graph.rank(layer.inputs[0]) or 0)
+    return bool(is_axis and start == 0 and step == 1 and end == np.iinfo(INT64).max)
 
 
 def _same_shapes(graph: Graph) -> Callable[[str], str]:

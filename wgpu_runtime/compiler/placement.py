@@ -50,11 +50,13 @@ def _place(
         reason = why_no_shader(graph, layer) if on_gpu else "the backend is the CPU"
         is_control = graph.control(layer) is not None
         is_static = not is_control and not graph.static.isdisjoint(layer.outputs)
-        # Index arithmetic and masks are cheaper on the host. Floats would be uploaded at each run.
+        # Index arithmetic and masks are cheaper on the host. Floats would be uploaded at each run,
+        # which only for a scalar costs less than a dispatch.
         if is_static and (
             reason
             or not wanted_on_host.isdisjoint(layer.outputs)
             or graph.dtype(layer.outputs[0]) not in FLOATS
+            or graph.rank(layer.outputs[0]) == 0
         ):
             graph.placements[layer] = Placement.STATIC
         elif reason:

@@ -185,6 +185,7 @@ def render(kernel: KernelKey, target: Target) -> str:
         "wide_words": target.wide_words,
         "native_halves": target.native_halves,
         "exact_division": target.exact_division,
+        "included": [],
         **dict(kernel.constants),
     }
     body = _render_jobs if "jobs" in names else render_template

@@ -45,6 +45,7 @@ from wgpu_runtime.graph.streaming import (
     packed,
     pieces_of,
     rows_of,
+    sliced,
     spans,
 )
 from wgpu_runtime.graph.weights import HostWeights, Weight, read_tensor, values_of

@@ -1,5 +1,6 @@
 """Reads and rearranges weights piece by piece, so that the host never has a second whole copy."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Protocol
@@ -91,6 +92,16 @@ def concatenated(parts: Sequence[Constant], axis: int) -> Constant:
     return Constant.derive(
         ("joined", axis), shape, parts[0].dtype, lambda *x: np.concatenate(x, axis), parts, slicing
     )
+
+
+def sliced(whole: Constant, axis: int, kept: range) -> Constant:
+    def slicing(along: int) -> Slicer | None:
+        read = whole.slicer(axis) if along == axis else None
+        return read and (lambda span: read(kept[span.start : span.stop]))
+
+    shape = *whole.shape[:axis], len(kept), *whole.shape[axis + 1 :]
+    take = functools.partial(np.take, indices=kept, axis=axis)
+    return Constant.derive(("sliced", axis, kept), shape, whole.dtype, take, [whole], slicing)
 
 
 def interleaved(even: Constant, odd: Constant, axis: int) -> Constant:

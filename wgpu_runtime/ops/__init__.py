@@ -19,7 +19,7 @@ from wgpu_runtime.ops.cutting.demand import (
 )
 from wgpu_runtime.ops.cutting.lookups import is_lookup, on_picked_rows
 from wgpu_runtime.ops.elementwise.casts import cast_formula
-from wgpu_runtime.ops.elementwise.epilogue import MAX_EPILOGUE_OPERANDS
+from wgpu_runtime.ops.elementwise.epilogue import ADD_BIAS, MAX_EPILOGUE_OPERANDS
 from wgpu_runtime.ops.elementwise.formula import (
     IDENTITY,
     Argument,
@@ -42,6 +42,7 @@ from wgpu_runtime.ops.elementwise.kernel import (
     fill,
 )
 from wgpu_runtime.ops.elementwise.operators import FUSIBLE
+from wgpu_runtime.ops.epilogues import WITH_EPILOGUE
 from wgpu_runtime.ops.host.evaluator import HostOperator
 from wgpu_runtime.ops.index.addresses import out_of_range
 from wgpu_runtime.ops.index.movement import distinct_axes

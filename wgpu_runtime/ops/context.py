@@ -9,6 +9,7 @@ from wgpu_runtime.dtypes import UINT32, Array, DType
 from wgpu_runtime.errors import UnsupportedError
 from wgpu_runtime.gpu import (
     ALIGNMENT,
+    MAX_STORAGE_BUFFERS,
     VECTOR_BYTES,
     Dispatch,
     KernelOperand,
@@ -61,6 +62,8 @@ class Context:
     read: Callable[[View], Array]
     #: Within `together`, the dispatches so far, each as its jobs.
     _jobs: list[list[Job]] | None = None
+    #: The latest job, and where its dispatches start.
+    _latest: tuple[Job, int] | None = None
 
     def __init__(self, target: Target, inputs: int = 0) -> None:
         self.target = target
@@ -181,7 +184,26 @@ class Context:
         for jobs in groups:
             self._note(merged(jobs))
 
+    def amend(
+        self, y: View, reads: Mapping[str, View], params: Mapping[str, Param], **constants: Hashable
+    ) -> bool:
+        """Add these to the latest dispatch, if that alone wrote `y`, and has room for them."""
+        if self._latest is None:
+            return False
+        job, first = self._latest
+        earlier = [span.memory for x in self.dispatches[:first] for span in x.spans]
+        writes = [(name, x.data, x.size, x.dtype.itemsize) for name, x in job.writes.items()]
+        if writes != [("y", y.data, y.size, y.dtype.itemsize)] or y.data.number in earlier:
+            return False
+        if len(job.views) + len(reads) + bool(job.fault) > MAX_STORAGE_BUFFERS:
+            return False
+        del self.dispatches[first:]
+        more = {**job.reads, **reads}, {**job.params, **params}, {**job.constants, **constants}
+        self._note(job._replace(reads=more[0], params=more[1], constants=more[2]))
+        return True
+
     def _note(self, job: Job) -> None:
+        self._latest = job, len(self.dispatches)
         template, groups, reads, writes, params, vectors, fault, flops, constants = job
         views = {**reads, **writes}
         bindings: dict[Span, int] = {}

@@ -6,7 +6,7 @@
    which do the index arithmetic once, and `left(row, depth) -> vec`. #}
 # from "common/macros.wgsl" import unravel, offset with context
 # import "elementwise/formula.wgsl" as formulas with context
-# from "linalg/gemm/store.wgsl" import store with context
+# from "linalg/gemm/store.wgsl" import load_operand, store with context
 # set threads = tile.across * tile.down * tile.slices
 # set vec = "vec4i" if left_codes else "vec4f"
 {# The types in which the operands wait for their multiplication. #}
@@ -59,7 +59,7 @@ struct Bases {
     {
         let n = 4u * ({{ vector }}){{ " + after_prefetches()" if prefetches }};
   # for name, mode in modes if name in unchanging
-{{ formulas.load_lanes(name, mode, "bases.%s + select(0u, n, n < p.n) * p.%s_step" % (name, name), 4) }}
+{{ load_operand(name, mode, "bases." ~ name, "select(0u, n, n < p.n)") }}
   # endfor
   # if left_codes
         let excess = zero_point_term(column_at(bases.b, n / 4u));
@@ -73,7 +73,7 @@ struct Bases {
         let m = {{ row }};
         let sum = {{ products }}{{ " - excess" if left_codes }};
   # for name, mode in modes if name not in unchanging
-{{ formulas.load_lanes(name, mode, "bases.%s + m * p.%s_row + n * p.%s_step" % (name, name, name), 4) }}
+{{ load_operand(name, mode, "bases.%s + m * p.%s_row" % (name, name)) }}
   # endfor
 {{ store("bases.y + m * p.y_row") }}
     }

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from wgpu_runtime.compiler.placement import reads_only_shape
 from wgpu_runtime.dtypes import FLOAT32, FLOATS, INT32, INT64, DType
 from wgpu_runtime.graph import Constant, Layer, concatenated, interleaved, operator_name
 from wgpu_runtime.ops import FUSED, FUSIBLE
+from wgpu_runtime.pytrees import key_of
 
 #: Merged weights stay well within one buffer of any device.
 _MAX_MERGED_BYTES = 64 << 20
@@ -54,6 +55,12 @@ def _integers(graph: Graph, hint: str, values: Sequence[int]) -> str:
 def _matrix(graph: Graph, name: str) -> Constant | None:
     weight = graph.constants.get(name)
     return weight if weight and len(weight.shape) == 2 and weight.dtype in FLOATS else None
+
+
+def is_1d_convolution(graph: Graph, layer: Layer) -> bool:
+    """With constant filters in one group, so that it has no faster kernel than a product."""
+    is_conv = operator_name(layer) == "Conv" and layer.attributes.get("group", 1) == 1
+    return is_conv and layer.inputs[1] in graph.constants and graph.rank(layer.inputs[1]) == 3
 
 
 def reshape_before_gemm(graph: Graph) -> None:
@@ -104,14 +111,15 @@ def merge_projections(graph: Graph) -> None:
     for layer in graph.layers:
         if layer not in graph.placements and (found := _projection(graph, use_def, layer)):
             # Merge only results that feed one layer: they are live together, so the peak stays.
-            meeting = _destination(use_def, found.layers[-1])
-            packed = layer.attributes.get("weight")
-            kind = (
-                (packed.encoding, packed.shape[0], packed.dtype)
-                if packed
-                else found.weight.shape[0]
-            )
+            meeting: Hashable = _destination(use_def, found.layers[-1])
+            kind: Hashable = found.weight.shape[0]
             shared = layer.op_type, layer.inputs[0], layer.inputs[2:3], found.input_scale
+            if packed := layer.attributes.get("weight"):
+                kind = packed.encoding, packed.shape[0], packed.dtype
+            elif layer.op_type == "Conv":
+                # Relative positions spread the attention of speech models over several layers.
+                shared, meeting = ("Conv", layer.inputs[0], (), ""), None
+                kind = found.weight.shape[1:], key_of(dict(layer.attributes))
             siblings[shared, meeting, kind, found.weight.dtype].append(found)
     replacements: dict[Layer, list[Layer]] = {}
     for group in siblings.values():
@@ -137,6 +145,12 @@ def _projection(graph: Graph, use_def: UseDef, product: Layer) -> _Projection | 
         weight = _matrix(graph, product.inputs[1])
         if weight and weight.shape[1] % 4 == 0:
             found = _Projection([product], weight, weight.shape[1])
+    elif is_1d_convolution(graph, product):
+        weight, bias = (graph.constants.get(x) for x in (*product.inputs, "")[1:3])
+        assert weight is not None
+        has_bias = bias is not None and bias.shape == weight.shape[:1]
+        if weight.shape[0] % 4 == 0 and weight.shape[2] == 1 and has_bias:
+            found = _Projection([product], weight, weight.shape[0], bias=bias)
     elif operator_name(product) in _PACKED and (packed := product.attributes.get("weight")):
         if packed.shape[-1] % 4:
             return None
@@ -148,8 +162,9 @@ def _projection(graph: Graph, use_def: UseDef, product: Layer) -> _Projection | 
     if found is None:
         return None
     add = use_def.match_reader(result := found.layers[-1].outputs[0], "Add")
-    bias = add and graph.constants.get(other_input(add, result))
-    if add and bias and (bias.shape, bias.dtype) == ((found.width,), graph.dtype(result)):
+    bias = graph.constants.get(other_input(add, result)) if add else None
+    is_bias = bias and (bias.shape, bias.dtype) == ((found.width,), graph.dtype(result))
+    if add and is_bias and product.op_type != "Conv":
         found, result = found._replace(layers=[*found.layers, add], bias=bias), add.outputs[0]
     # Merging would lose a fused epilogue, or add a copy of a graph output.
     has_more_work = any(reader.op_type in FUSIBLE for reader in use_def.readers[result])
@@ -195,18 +210,21 @@ def _merged(graph: Graph, group: Sequence[_Projection]) -> list[Layer]:
         bound = max(each.layers[0].attributes["weight"].max_l1_norm for each in group)
         shape = packed.shape[0], sum(widths)
         attributes["weight"] = packed._replace(shape=shape, max_l1_norm=bound)
-    weights = joined("weights", [each.weight for each in group], 0 if packed else 1)
+    is_conv = first.op_type == "Conv"
+    weights = joined("weights", [each.weight for each in group], 0 if packed or is_conv else 1)
+    biases = [each.bias or _zeros(each.width, dtype) for each in group]
     result = graph.new_value(f"{first.name}/products", INT32 if group[0].scale else dtype)
-    inputs, frozen = (first.inputs[0], weights, *first.inputs[2:3]), MappingProxyType(attributes)
+    third = [joined("biases", biases)] if is_conv else first.inputs[2:3]
+    inputs, frozen = (first.inputs[0], weights, *third), MappingProxyType(attributes)
     layers.append(dataclasses.replace(like, inputs=inputs, outputs=(result,), attributes=frozen))
     if scales := [_by_column(each.scale, each.width) for each in group if each.scale]:
         factor = then("Mul", "factors", group[0].input_scale, joined("scales", scales))
         result = then("Mul", "scaled", then("Cast", "floats", result, to=TensorProto.FLOAT), factor)
-    if any(each.bias for each in group):
-        biases = [each.bias or _zeros(each.width, dtype) for each in group]
+    if any(each.bias for each in group) and not is_conv:
         result = then("Add", "sums", result, joined("biases", biases))
     outputs = [each.layers[-1].outputs[0] for each in group]
-    return [*layers, _layer(like, "Split", (result,), outputs, axis=-1, split=tuple(widths))]
+    axis = 1 if is_conv else -1
+    return [*layers, _layer(like, "Split", (result,), outputs, axis=axis, split=tuple(widths))]
 
 
 def interleave_products(graph: Graph, use_def: UseDef, even: Layer, odd: Layer) -> Layer | None:

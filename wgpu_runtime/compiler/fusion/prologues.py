@@ -26,15 +26,15 @@ def fuse_prologues(graph: Graph) -> None:
     replacements: dict[Layer, list[Layer]] = {}
     for layer in graph.layers:
         reader = layer.outputs and use_def.match_reader(layer.outputs[0], *_REDUCTIONS)
-        source = reader and reader.inputs[0] == layer.outputs[0] and _formula(graph, use_def, layer)
-        if reader and source:
+        is_reduced = reader and reader.inputs[0] == layer.outputs[0]
+        if reader and is_reduced and (source := formula_layer(graph, use_def, layer)):
             replacements[reader] = [_reduction(graph, source, reader)]
         elif use_def.is_gpu(layer, *_RECTIFIERS):
             replacements |= _into_convolutions(graph, use_def, layer)
     graph.replace(replacements)
 
 
-def _formula(graph: Graph, use_def: UseDef, layer: Layer) -> Layer | None:
+def formula_layer(graph: Graph, use_def: UseDef, layer: Layer) -> Layer | None:
     """The layer as a fused formula that has inputs, if it is elementwise."""
     if use_def.is_gpu(layer, *FUSIBLE) and None not in map(graph.dtype, reads_of(layer)):
         layer = as_formula(graph, layer) or layer

@@ -79,7 +79,7 @@ def conv(
     epilogue: Formula = IDENTITY,
     prologue: Formula = IDENTITY,
 ) -> View:
-    """The compiler gives a `prologue` only to float32 layers that run as a plain product."""
+    """Only float32 layers that run as a plain product get a `prologue`, or are gated units."""
     filters = source_shape(w)
     window = make_window(x, filters[2:], strides, dilations, pads, auto_pad)
     if group < 1 or x.shape[1] != filters[1] * group or filters[0] % group:
@@ -93,8 +93,9 @@ def conv(
         if bias.shape != filters[:1]:
             raise InputError(f"its bias must have the shape {filters[:1]}")
         own = own.then(ADD_BIAS, [reshape(ctx, bias, (filters[0], *[1] * (x.ndim - 2)))])
-    shape = (x.shape[0], filters[0], *window.output)
-    inline, rest = own.split(Epilogue(epilogue, extras), shape, x.dtype)
+    fused = Epilogue(epilogue, extras)
+    shape = (x.shape[0], filters[0] // fused.columns_per_result, *window.output)
+    inline, rest = own.split(fused, shape, x.dtype)
     compiled = inline.compile(x.dtype)
     order = channels_last(x.ndim)
     out = ctx.empty(shape, compiled.dtype, order)

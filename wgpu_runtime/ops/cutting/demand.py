@@ -75,6 +75,11 @@ class Demand:
             if isinstance(x, View) and -x.ndim <= own < x.ndim and x.shape[own] == self.shape[axis]:
                 self.reads[at][own % x.ndim] = part
 
+    def link_pairs(self, axis: int, own: int) -> None:
+        """In a gated unit, each position of `axis` reads two along the weight's `own` axis."""
+        if (part := self.wanted.get(axis)) and self._inputs[1].shape[own] == 2 * self.shape[axis]:
+            self.made[axis], self.reads[1][own] = part, range(2 * part.start, 2 * part.stop)
+
     def broadcast(self, inputs: Iterable[int] | None = None, but: Collection[int] = ()) -> None:
         """Link all axes `but` some to these inputs, or to all, as broadcasting aligns them."""
         rank, chosen = len(self.shape), range(len(self._inputs)) if inputs is None else [*inputs]

@@ -37,18 +37,12 @@ def _scaled(it: Demand, x: View, scale: View, *_: Any, axis: int = 1, **more: An
 # Products.
 
 
-def _link_pairs(it: Demand, weight: View, axis: int) -> None:
-    """Where each result of a gated unit comes from two of the columns, which lie along `axis`."""
-    if (part := it.wanted.get(len(it.shape) - 1)) and weight.shape[axis] == 2 * it.shape[-1]:
-        it.reads[1][axis] = range(2 * part.start, 2 * part.stop)
-
-
 @cut_rule("MatMul")
 def _matmul(it: Demand, a: View, b: View, *_: Any, **__: Any) -> None:
     if min(a.ndim, b.ndim) > 1:
         it.broadcast([0], but=[-1])
         it.broadcast([1], but=[-2])
-        _link_pairs(it, b, b.ndim - 1)
+        it.link_pairs(len(it.shape) - 1, b.ndim - 1)
         it.epilogue(2)
 
 
@@ -73,7 +67,7 @@ def _quantized(
     it.broadcast([0], but=[-1])
     axis, last = 0 if more.get("transB") else 1, len(it.shape) - 1
     it.link(last, (1, 0))
-    _link_pairs(it, words, 0)
+    it.link_pairs(last, 0)
     if part := it.reads[1].get(0):
         shape = (*weight.shape[:axis], len(part), *weight.shape[axis + 1 :])
         it.attributes["weight"] = weight._replace(shape=shape)

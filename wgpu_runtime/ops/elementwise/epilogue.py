@@ -25,7 +25,7 @@ ADD_BIAS = Formula.of("Add", Input(0), Input(1))
 class Epilogue(NamedTuple):
     """A formula over a kernel's result, which is its first input, and further operands.
 
-    That of a product may instead take two neighbouring columns, and nothing else: a gated unit.
+    That of a product may instead take two neighbouring columns first: a gated unit.
     """
 
     formula: Formula = IDENTITY

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -75,20 +75,33 @@ class Formula:
     def then(self, after: "Formula") -> "Formula":
         """Feed the result to the first input of `after`, whose other inputs follow these."""
         result = Intermediate(len(self.instructions) - 1) if self.instructions else Input(0)
+        arity = self.arity + after.arity - 1
+        moved = after.on([result, *map(Input, range(self.arity, arity))], len(self.instructions))
+        return Formula(arity, self.instructions + moved.instructions, max(self.rank, after.rank))
+
+    def twice_then(self, after: "Formula") -> "Formula":
+        """`after` on its results for two first inputs. Each one's other inputs follow the two."""
+        others, instructions, results = self.arity - 1, list[Instruction](), list[Argument]()
+        for at in (0, 1):
+            inputs = map(Input, (at, *range(2 + at * others, 2 + (at + 1) * others)))
+            instructions += self.on([*inputs], len(instructions)).instructions
+            results.append(Intermediate(len(instructions) - 1) if instructions else Input(at))
+        instructions += after.on(results, len(instructions)).instructions
+        return Formula(2 * self.arity, tuple(instructions), max(self.rank, after.rank))
+
+    def on(self, inputs: Sequence[Argument], start: int = 0) -> "Formula":
+        """With these in place of its inputs, and its results numbered from `start`."""
 
         def moved(argument: Argument) -> Argument:
-            if isinstance(argument, Input):
-                return Input(argument.index - 1 + self.arity) if argument.index else result
             if isinstance(argument, Intermediate):
-                return Intermediate(argument.index + len(self.instructions))
-            return argument
+                return Intermediate(argument.index + start)
+            return inputs[argument.index] if isinstance(argument, Input) else argument
 
         instructions = (
             Instruction(x.op_type, tuple(map(moved, x.arguments)), x.attributes)
-            for x in after.instructions
+            for x in self.instructions
         )
-        arity = self.arity + after.arity - 1
-        return Formula(arity, (*self.instructions, *instructions), max(self.rank, after.rank))
+        return Formula(self.arity, tuple(instructions), self.rank)
 
 
 IDENTITY = Formula()

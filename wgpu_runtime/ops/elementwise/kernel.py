@@ -134,10 +134,9 @@ def lane_modes(
     """How each operand yields `lanes` neighbours along `axis`: see `load_lanes` in formula.wgsl."""
     if lanes == 1:
         return tuple((name, "same") for name in views)
-    return tuple(
-        (name, "vector" if x.has_vectors(axis) else "strided" if x.strides[axis] else "same")
-        for name, x in views.items()
-    )
+    modes = {name: "strided" if x.strides[axis] else "same" for name, x in views.items()}
+    modes |= {name: "vector" for name, x in views.items() if lanes == 4 and x.has_vectors(axis)}
+    return tuple(modes.items())
 
 
 def vector_names(modes: Sequence[tuple[str, str]]) -> list[str]:

@@ -166,7 +166,7 @@ def multiply(
             return
     n *= step
     named = {f"x{index}": extra for index, extra in enumerate(extras, 1)}
-    modes = lane_modes(named)
+    modes = lane_modes(named, lanes=4 // step)
     layout = "panels" if packed else _layout_of(b)
     params: dict[str, Param] = {
         "m": m,

@@ -67,6 +67,9 @@ def _reduce_operator(
 def _plain(
     reduction: Reduction, ctx: Context, x: View, axes: Sequence[int], keepdims: bool
 ) -> View:
+    picks = reduction in (Reduction("Max"), Reduction("Min")) and not isinstance(x, Computed)
+    if picks and all(x.shape[axis] == 1 for axis in axes):  # As over a batch of one.
+        return x if keepdims else x.permuted([axis for axis in range(x.ndim) if axis not in axes])
     return reduce(ctx, reduction, x, axes, keepdims)
 
 
