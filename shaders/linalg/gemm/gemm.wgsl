@@ -79,13 +79,26 @@ struct Bases {
     }
 # endmacro
 
-{# Adds one quad to every accumulator. The caller gives row i's four values of A. #}
-# macro multiply()
-  # for i in range(tile.rows)
-        let a{{ i }} = {{ caller(i) | trim }};
-    # for j in range(tile.vectors)
+{# Adds one quad to the accumulators of row i. #}
+# macro multiply_row(i)
+  # for j in range(tile.vectors)
         sum{{ i }}_{{ j }} = accumulate(sum{{ i }}_{{ j }}, a{{ i }}, b{{ j }});
-    # endfor
+  # endfor
+# endmacro
+
+{# For the main loops in which each thread loads its own columns of B. #}
+# macro find_columns()
+  # for j in range(tile.vectors)
+    let column{{ j }} = column_at(bases.b, first_vector + x + {{ j * tile.across }}u);
+    # if prefetches
+    let panel{{ j }} = column_at(bases.b, first_vector + {{ j * tile.across }}u);
+    # endif
+  # endfor
+# endmacro
+
+# macro prefetch_columns()
+  # for j in range(tile.vectors) if prefetches
+        prefetch(panel{{ j }} + 4u * quad * p.b_width);
   # endfor
 # endmacro
 
@@ -136,11 +149,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_id) local
     let begin = 0u;
     let quads = all_quads;
 # endif
-# if tile.sharing == "workgroup"
-  # include "linalg/gemm/through_workgroup.wgsl"
-# else
-  # include "linalg/gemm/through_registers.wgsl"
-# endif
+# include "linalg/gemm/through_%s.wgsl" % ("registers" if tile.sharing == "none" else tile.sharing)
 # if block
 {{ for_each_sum("total@ += sum@; sum@ = vec4f();") }}
   }

@@ -54,9 +54,10 @@
         let at{{ j }} = {{ a_size + j * tile.across }}u + quad * {{ 4 * span }}u + x;
         let b{{ j }} = {{ mat }}({% for k in range(4) %}scratch[at{{ j }} + {{ k * span }}u], {% endfor %});
   # endfor
-  # call(i) multiply()
-        scratch[(y + {{ i * tile.down }}u) * {{ tile.depth + 1 }}u + quad]
-  # endcall
+  # for i in range(tile.rows)
+        let a{{ i }} = scratch[(y + {{ i * tile.down }}u) * {{ tile.depth + 1 }}u + quad];
+{{ multiply_row(i) }}
+  # endfor
       }
 # endfor
         workgroupBarrier();
