@@ -18,8 +18,7 @@
         let {{ name }}{{ j }}_{{ d }} = {{ "subgroupBroadcast(%s%d_own%d, %du)" % (name, j, d - lane, lane) if d < shared[name] else "%s%d_own%d" % (name, j, d) }};
 # endmacro
 
-{# Adds `count` keys from `key` on to the sums, which fade once for all of them. Each load is a
-   branch on llvmpipe, so no arithmetic lies between them. #}
+{# Adds `count` keys from `key` on to the sums, which fade once for all of them. #}
 # macro attend(count)
   # for j in range(count)
 {{ load_row("k", j, key_vectors) }}
@@ -84,7 +83,10 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_id) local
     for (var start = 0u; start < keys; start += block) {
       {% for r in range(tile.rows) %}let earlier{{ r }} = peak{{ r }}; {% endfor +%}
       var key = start;
-# for count in ((4, 1) if tile.rows == 4 else (1,))
+{# More keys in a round share its fading. But beyond 1,024 multiplications, the loop outgrows a
+   CPU's cache of decoded instructions. #}
+# set most = 256 // (tile.rows * (key_vectors + value_vectors)) if tile.rows > 1 else 1
+# for count in [[most or 1, 4] | min, 1] | unique
       for (; key + {{ count }}u <= min(start + block, keys); key += {{ count }}u) {
 {{ attend(count) }}
       }
