@@ -157,6 +157,12 @@ EXAMPLES = {
     ),
     "onnx.reference wraps": single("Optional", noise(3), opset=28),
     "onnx.reference joins": loop(),
+    "ONNX does not say where": single(
+        "GridSample", noise(1, 1, 8, 2), floats(np.nan, 1, 0, 0).reshape(1, 1, 2, 2), mode="cubic"
+    ),
+    "Unless it is asked": single(
+        "TopK", floats(2, 0.75, -2.75, 1.875, -0.75), ints(2), outputs=2, sorted=0
+    ),
     "onnx.reference cuts": single("GridSample", CODES.reshape(1, 1, 8, 8), noise(1, 3, 3, 2) / 3),
 }
 

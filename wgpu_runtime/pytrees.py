@@ -82,6 +82,8 @@ def key_of(value: Any, override: Callable[[Any], Hashable | None] | None = None)
     kind: Any = type(value)
     if kind is int or kind is str or value is None:
         return value
+    if kind is np.ndarray and not override:
+        return kind, value.dtype, value.shape, _content(value)
     if kind is tuple or kind is list:
         return kind, *[x if type(x) is int else key_of(x, override) for x in value]
     if kind is float:

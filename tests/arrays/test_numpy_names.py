@@ -183,6 +183,7 @@ def test_a_write_to_a_slice_that_is_lost_gets_a_warning(write):
         (lambda x: wr.sum(x, out=x), r"float32\[\], which cannot be stored in place of float32\[3"),
         (lambda x: wr.sqrt(x, out=x.astype(wr.int32)), "cannot be stored"),
         (lambda x: wr.var(x, correction=1, ddof=1), "only one"),
+        (lambda x: wr.var(x, correction=1j), "a real number"),
         (lambda x: wr.einsum(x, [0]), "must be a string"),
         (lambda x: wr.einsum("ij", x), "does not suit"),
         (lambda x: wr.pad(x, -1), "0 or more"),

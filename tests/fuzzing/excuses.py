@@ -403,6 +403,18 @@ def _(it):
 
 @rule("GridSample")
 def _(it):
+    """ONNX does not say where a NaN coordinate samples."""
+    return it.differs_only(lambda *_: np.isnan(it.operands[1]).any(-1)[:, None])
+
+
+@rule("TopK")
+def _(it):
+    """Unless it is asked to sort, ONNX Runtime gives the same elements in another order."""
+    return not it.attribute("sorted", 1) and it.reference_agrees
+
+
+@rule("GridSample")
+def _(it):
     """onnx.reference cuts the weights of a blend to the integer type of the pixels."""
     pixels = it.operands[0]
     if not (it.by_reference and pixels.dtype.kind in "iu"):

@@ -251,7 +251,9 @@ def tidy_device(world):
 @step(STEPS, 1)
 def index_out_of_range(world):
     held = world.held(lambda held: held.shape)
-    index = world.pick([held.shape[0], -held.shape[0] - 1, (0,) * 5, np.array([held.shape[0]])])
+    too_many = (0,) * (len(held.shape) + 1)
+    index = world.pick([held.shape[0], -held.shape[0] - 1, too_many, np.array([held.shape[0]])])
+    world.note(f"{held.tensor!r}[{index!r}]")
     must_fail(world, lambda: np.asarray(held.tensor[index]), held)
 
 

@@ -2,6 +2,7 @@
 
 import builtins
 import math
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,6 @@ from wgpu_runtime.arrays.arguments import (
     as_integer,
     computable,
     ints,
-    is_number,
     is_real,
 )
 from wgpu_runtime.arrays.creation import DTypeLike, astype, full
@@ -147,8 +147,8 @@ def _variance(x: Tensor, axis: Axes, correction: float, ddof: float, keepdims: b
     if ddof != 0 and correction != 0:
         raise InputError("ddof is another name for correction, so give only one")
     correction = correction if ddof == 0 else ddof
-    if not is_number(correction) and not isinstance(correction, np.number):
-        raise InputError(f"correction is {correction!r}, but it must be a number")
+    if not isinstance(correction, numbers.Real):
+        raise InputError(f"correction is {correction!r}, but it must be a real number")
     x = astype(x, FLOAT32 if x.dtype in FLOATS else x.dtype, copy=False)
     count = math.prod(x.shape[each] for each in as_axes(axis, x.ndim))
     deviations = x - mean(x, axis, keepdims=True)

@@ -33,25 +33,22 @@ from wgpu_runtime.pytrees import key_of
 _MAX_COMPARED_BYTES = 1 << 16
 
 
-class ByValue:
-    """An input that the operator reads on the host, so that its elements are part of the key."""
+class ByValue(tuple[Hashable]):
+    """An input that the operator reads on the host. It compares as the key of its elements."""
 
-    __slots__ = ("_hash", "_key", "_source")
+    _source: Any
 
-    def __init__(self, source: Any) -> None:
-        is_large = isinstance(source, Constant) and source.nbytes > _MAX_COMPARED_BYTES
+    def __new__(cls, source: Any) -> "ByValue":
+        if not isinstance(source, Constant):
+            key = key_of(source)
+        else:
+            key = source if source.nbytes > _MAX_COMPARED_BYTES else key_of(source.array())
+        self = tuple.__new__(cls, (key,))
         self._source = source
-        self._key: Hashable = source if is_large else key_of(self.get())
-        self._hash = hash(self._key)
+        return self
 
     def get(self) -> Any:
         return self._source.array() if isinstance(self._source, Constant) else self._source
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, ByValue) and other._key == self._key
 
 
 class ByShape(NamedTuple):
