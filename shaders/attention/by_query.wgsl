@@ -83,10 +83,9 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_id) local
     for (var start = 0u; start < keys; start += block) {
       {% for r in range(tile.rows) %}let earlier{{ r }} = peak{{ r }}; {% endfor +%}
       var key = start;
-{# More keys in a round share its fading. But beyond 1,024 multiplications, the loop outgrows a
-   CPU's cache of decoded instructions. #}
-# set most = 256 // (tile.rows * (key_vectors + value_vectors)) if tile.rows > 1 else 1
-# for count in [[most or 1, 4] | min, 1] | unique
+{# The keys of a round share its fading. But a loop of more than about 1,024 multiplications runs
+   slower on llvmpipe. #}
+# for count in ((4 if key_vectors + value_vectors <= 16 else 2, 1) if tile.rows == 4 else (1,))
       for (; key + {{ count }}u <= min(start + block, keys); key += {{ count }}u) {
 {{ attend(count) }}
       }

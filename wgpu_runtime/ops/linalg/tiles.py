@@ -169,8 +169,9 @@ def choose_attention_tile(
     target: Target, batch: int, queries: int, keys: int, size: int
 ) -> AttentionTile:
     if target.software:
-        rows = 1 if queries <= 8 or size > 128 else 2 if queries < 128 else 4
-        default = AttentionTile(rows, 1, 8)
+        # The time to compile grows with both the rows and their size.
+        rows = 1 if queries <= 8 else 2 if queries < 128 else 4
+        default = AttentionTile(rows // ceil_div(size or 1, 64) or 1, 1, 8)
     elif batch * queries >= 8192 and queries >= 64 and size <= 128:
         default = next(tile for tile in _MANY_QUERIES if tile.suits(target))
     else:
