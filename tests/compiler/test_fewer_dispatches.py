@@ -278,6 +278,17 @@ def test_a_scalar_from_a_shape_is_computed_on_the_host(device):
     assert checked(nodes, inputs, device, outputs="y z", declared=declared)[0].dispatches == 2
 
 
+def test_a_scalar_from_a_table_of_floats_is_not(device):
+    nodes = [
+        node("Shape", "x", "shape"),
+        node("ConstantOfShape", "shape", "table"),
+        node("ReduceSum", "table", "total", keepdims=0),
+        node("Exp", "total", "y"),
+    ]
+    inputs, declared = {"x": noise(3, 5)}, {"x": (np.float32, ["n", 5])}
+    assert checked(nodes, inputs, device, declared=declared)[0].dispatches == 1
+
+
 @pytest.mark.parametrize("keepdims", [0, 1])
 def test_the_largest_of_one_element_is_a_view(device, keepdims):
     nodes = [node("Neg", "x", "minus"), node("ReduceMax", "minus axes", "y", keepdims=keepdims)]

@@ -42,6 +42,7 @@ def _place(
 ) -> dict[Layer, str]:
     """Place the layers from last to first. Returns those that cannot run, with their reasons."""
     refused: dict[Layer, str] = {}
+    scalars = _scalars_from_integers(graph)
     for layer in reversed(graph.layers):
         for body in reversed(list(graph.subgraphs.get(layer, {}).values())):
             pairs = zip(body.outputs, layer.outputs, strict=False)
@@ -50,13 +51,12 @@ def _place(
         reason = why_no_shader(graph, layer) if on_gpu else "the backend is the CPU"
         is_control = graph.control(layer) is not None
         is_static = not is_control and not graph.static.isdisjoint(layer.outputs)
-        # Index arithmetic and masks are cheaper on the host. Floats would be uploaded at each run,
-        # which only for a scalar costs less than a dispatch.
+        # Index arithmetic and masks are cheaper on the host. Floats would be uploaded at each run.
         if is_static and (
             reason
             or not wanted_on_host.isdisjoint(layer.outputs)
             or graph.dtype(layer.outputs[0]) not in FLOATS
-            or graph.rank(layer.outputs[0]) == 0
+            or layer.outputs[0] in scalars
         ):
             graph.placements[layer] = Placement.STATIC
         elif reason:
@@ -73,6 +73,16 @@ def _place(
                 graph.host_reasons.pop(layer, None)
         wanted_on_host.update(host_reads(graph, layer))
     return refused
+
+
+def _scalars_from_integers(graph: Graph) -> set[str]:
+    """Such as the root of a length: uploading one costs less than a dispatch."""
+    found: set[str] = set()
+    for layer in graph.layers:
+        floats = (x for x in layer.inputs if x not in graph.constants and graph.dtype(x) in FLOATS)
+        if found.issuperset(floats):
+            found.update(x for x in layer.outputs if graph.rank(x) == 0)
+    return found
 
 
 def why_no_shader(graph: Graph, layer: Layer) -> str | None:
