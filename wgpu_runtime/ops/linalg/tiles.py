@@ -36,6 +36,9 @@ class Tile(NamedTuple):
     def groups(self, m: int, n: int) -> int:
         return ceil_div(m, self.height) * ceil_div(n, self.width)
 
+    def padded_size(self, m: int, n: int) -> int:
+        return self.groups(m, n) * self.height * self.width
+
     def suits(self, target: Target) -> bool:
         return self.sharing != "subgroup" or target.subgroup_size == self.across
 
@@ -45,15 +48,16 @@ _VECTOR = Tile(1, 1, 8, 1)
 _FEW_ROWS = Tile(4, 1, 8, 1)
 _TALL = Tile(16, 1, 8, 1)
 _TALL_BY_SUBGROUP = Tile(16, 1, 8, 1, sharing="subgroup")
-#: Up to a tenth faster, and slower to compile.
+#: Each is up to a tenth faster than the last, and slower to compile.
 _TALLER = Tile(32, 1, 8, 1, sharing="subgroup")
+_WIDE = Tile(32, 2, 8, 1, sharing="subgroup")
 #: Its height divides the 7 × 7 pixels, times a power of four, of networks for 224² images.
 _FOR_PIXELS = Tile(49, 1, 8, 1, sharing="subgroup")
 #: For a K so long that one thread's loop could be cut short.
 _DEEP = Tile(4, 1, 1, 1, slices=256)
 SOFTWARE_TILES = (
     *(_VECTOR, _FEW_ROWS, Tile(8, 1, 8, 1), _TALL, _TALL_BY_SUBGROUP),
-    *(_TALL_BY_SUBGROUP._replace(vectors=2), _TALLER, _TALLER._replace(vectors=2), _FOR_PIXELS),
+    *(Tile(16, 2, 8, 1, sharing="subgroup"), _TALLER, _WIDE, _FOR_PIXELS),
 )
 
 # On hardware, the fewer results a product has, the more of its threads must spread along K to fill
@@ -113,12 +117,14 @@ def _software_tile(
         return _VECTOR if m == 1 else _FEW_ROWS
     if not _TALL_BY_SUBGROUP.suits(target):
         return _TALL
-    if batch * m * n * k < 1 << 21:
+    if (work := batch * m * n * k) < 1 << 21:
         return _TALL_BY_SUBGROUP
     # A sequence's lengths would compile every tile, so it has fewer to choose from.
     tiles = _TALLER, _TALL_BY_SUBGROUP, *[_FOR_PIXELS] * has_pixel_rows
     # A tile takes about as long as eight more rows, to load its columns.
-    return min(tiles, key=lambda tile: ceil_div(m, tile.rows) * (tile.rows + 8))
+    tile = min(tiles, key=lambda tile: ceil_div(m, tile.rows) * (tile.rows + 8))
+    pays = work >= 1 << 27 and k >= 64 and _WIDE.padded_size(m, n) < 1.1 * tile.padded_size(m, n)
+    return _WIDE if tile is _TALLER and pays else tile
 
 
 def _hardware_tile(batch: int, m: int, n: int, k: int) -> Tile:
