@@ -163,25 +163,24 @@ class UseDef:
     def is_output(self, name: str) -> bool:
         return name in self._outputs
 
+    def is_private(self, name: str, readers: int = 1) -> bool:
+        """Whether it has exactly so many readers, and is no graph output."""
+        return len(self.readers[name]) == readers and not self.is_output(name)
+
     def is_gpu(self, layer: Layer, *op_types: str) -> bool:
         """Whether the layer is one of these standard operators, and runs on the GPU."""
         is_match = layer.domain == "" and layer.op_type in op_types
         return is_match and self._graph.placement(layer) is Placement.GPU
 
     def match_producer(self, name: str, *op_types: str, readers: int = 1) -> Layer | None:
-        """The producer of `name`, if it is one of `op_types` on the GPU and can be fused away.
-
-        For that, `name` must have exactly `readers` readers and be no graph output.
-        """
-        layer = self.producers.get(name)
-        is_private = len(self.readers[name]) == readers and not self.is_output(name)
+        """The producer of a private `name`, if it is one of `op_types` on the GPU."""
+        layer, is_private = self.producers.get(name), self.is_private(name, readers)
         return layer if layer and is_private and self.is_gpu(layer, *op_types) else None
 
     def match_reader(self, name: str, *op_types: str) -> Layer | None:
         """The only reader of `name`, on the same conditions as `match_producer`."""
         readers = self.readers[name]
-        is_private = len(readers) == 1 and not self.is_output(name)
-        return readers[0] if is_private and self.is_gpu(readers[0], *op_types) else None
+        return readers[0] if self.is_private(name) and self.is_gpu(readers[0], *op_types) else None
 
 
 def sources_of(layers: Sequence[Layer]) -> tuple[str, ...]:

@@ -198,8 +198,8 @@ class Context:
         if len(job.views) + len(reads) + bool(job.fault) > MAX_STORAGE_BUFFERS:
             return False
         del self.dispatches[first:]
-        more = {**job.reads, **reads}, {**job.params, **params}, {**job.constants, **constants}
-        self._note(job._replace(reads=more[0], params=more[1], constants=more[2]))
+        job = job._replace(reads={**job.reads, **reads}, params={**job.params, **params})
+        self._note(job._replace(constants={**job.constants, **constants}))
         return True
 
     def _note(self, job: Job) -> None:

@@ -13,19 +13,18 @@ def fuse_epilogues(graph: Graph) -> None:
     use_def = UseDef(graph)
     replacements: dict[Layer, list[Layer]] = {}
     for layer in graph.layers:
-        if (
-            kind := (layer.domain, layer.op_type)
-        ) not in WITH_EPILOGUE or layer in graph.placements:
+        kind = layer.domain, layer.op_type
+        if kind not in WITH_EPILOGUE or layer in graph.placements:
             continue
         inputs = [*layer.inputs, *[""] * (OPERATORS[kind].arity - len(layer.inputs))]
         parts, epilogue, result = [layer], IDENTITY, layer.outputs[0]
         # Picking elements and a formula can change places.
-        is_picked = layer.op_type == "GatherND" and _is_private(use_def, inputs[0])
+        is_picked = layer.op_type == "GatherND" and use_def.is_private(inputs[0])
         before = use_def.producers.get(inputs[0]) if is_picked else None
         if before and before not in replacements and (found := _unary(graph, use_def, before)):
             (inputs[0], *scalars), epilogue = found
             inputs, parts = inputs + scalars, [before, layer]
-        after = use_def.readers[result][0] if _is_private(use_def, result) else None
+        after = use_def.readers[result][0] if use_def.is_private(result) else None
         found = _unary(graph, use_def, after) if after else None
         # The layer may write over its own inputs, so none of them can be a scalar too.
         if after and found and found[0][0] == result and {*found[0]}.isdisjoint(layer.inputs):
@@ -41,10 +40,6 @@ def fuse_epilogues(graph: Graph) -> None:
     graph.replace(replacements)
 
 
-def _is_private(use_def: UseDef, name: str) -> bool:
-    return len(use_def.readers[name]) == 1 and not use_def.is_output(name)
-
-
 def _unary(graph: Graph, use_def: UseDef, layer: Layer) -> tuple[list[str], Formula] | None:
     """Its inputs, with the one tensor first, and its formula, if that keeps the type and shape."""
     source = formula_layer(graph, use_def, layer)
@@ -54,4 +49,4 @@ def _unary(graph: Graph, use_def: UseDef, layer: Layer) -> tuple[list[str], Form
     dtypes = {graph.dtype(name) for name in (*inputs, *source.outputs)}
     if len(dtypes) > 1 or any(graph.rank(name) != 0 for name in inputs[1:]):
         return None
-    return inputs, formula.on([Input(inputs.index(name)) for name in source.inputs])
+    return inputs, formula.substitute([Input(inputs.index(name)) for name in source.inputs])

@@ -58,9 +58,9 @@ def _matrix(graph: Graph, name: str) -> Constant | None:
 
 
 def is_1d_convolution(graph: Graph, layer: Layer) -> bool:
-    """With constant filters in one group, so that it has no faster kernel than a product."""
+    """In one group, so that it has no faster kernel than a product."""
     is_conv = operator_name(layer) == "Conv" and layer.attributes.get("group", 1) == 1
-    return is_conv and layer.inputs[1] in graph.constants and graph.rank(layer.inputs[1]) == 3
+    return is_conv and graph.rank(layer.inputs[1]) == 3
 
 
 def reshape_before_gemm(graph: Graph) -> None:
@@ -147,9 +147,8 @@ def _projection(graph: Graph, use_def: UseDef, product: Layer) -> _Projection | 
             found = _Projection([product], weight, weight.shape[1])
     elif is_1d_convolution(graph, product):
         weight, bias = (graph.constants.get(x) for x in (*product.inputs, "")[1:3])
-        assert weight is not None
-        has_bias = bias is not None and bias.shape == weight.shape[:1]
-        if weight.shape[0] % 4 == 0 and weight.shape[2] == 1 and has_bias:
+        has_bias = weight and bias and bias.shape == weight.shape[:1]
+        if weight and has_bias and weight.shape[0] % 4 == 0 and weight.shape[2] == 1:
             found = _Projection([product], weight, weight.shape[0], bias=bias)
     elif operator_name(product) in _PACKED and (packed := product.attributes.get("weight")):
         if packed.shape[-1] % 4:

@@ -7,6 +7,7 @@ import numpy as np
 
 from wgpu_runtime.compiler.fragments import literal
 from wgpu_runtime.compiler.fusion.elementwise import as_formula
+from wgpu_runtime.compiler.fusion.products import is_1d_convolution
 from wgpu_runtime.compiler.graph import Graph, UseDef, fused_layer, sources_of
 from wgpu_runtime.dtypes import FLOAT32, INT64
 from wgpu_runtime.graph import Layer, operator_name, reads_of
@@ -75,5 +76,4 @@ def _into_convolutions(graph: Graph, use_def: UseDef, layer: Layer) -> dict[Laye
 
 def _is_plain_product(graph: Graph, conv: Layer, name: str) -> bool:
     """Whether it reads `name` only as its images, and has no faster kernel than a product."""
-    is_1d = graph.rank(conv.inputs[1]) == 3
-    return is_1d and conv.attributes.get("group", 1) == 1 and name not in conv.inputs[1:]
+    return is_1d_convolution(graph, conv) and name not in conv.inputs[1:]

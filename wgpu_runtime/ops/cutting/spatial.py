@@ -45,12 +45,12 @@ def _slide(it: Demand, x: View, window: SlidingWindow) -> bool:
 
 @cut_rule("Conv")
 def convolution(
-    it: Demand, x: View, w: View | QuantizedWeight, *rest: Any, group: int = 1, **more: Any
+    it: Demand, x: View, w: View | QuantizedWeight, *_: Any, group: int = 1, **more: Any
 ) -> None:
     if _slide(it, x, make_window(x, w.shape[2:], *_geometry(more))):
-        if it.layer.op_type == "Conv" and group == 1 and w.shape[0] == it.shape[1]:
-            it.link(1, (1, 0), (2, 0))
-        elif "epilogue" in more and more["epilogue"].arity > 1 + len(rest[1:]):
+        if it.layer.op_type == "Conv" and group == 1:
+            if w.shape[0] == it.shape[1]:
+                it.link(1, (1, 0), (2, 0))
             it.link_pairs(1, 0)
         it.epilogue(3)
 

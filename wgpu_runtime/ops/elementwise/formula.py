@@ -76,7 +76,9 @@ class Formula:
         """Feed the result to the first input of `after`, whose other inputs follow these."""
         result = Intermediate(len(self.instructions) - 1) if self.instructions else Input(0)
         arity = self.arity + after.arity - 1
-        moved = after.on([result, *map(Input, range(self.arity, arity))], len(self.instructions))
+        moved = after.substitute(
+            [result, *map(Input, range(self.arity, arity))], len(self.instructions)
+        )
         return Formula(arity, self.instructions + moved.instructions, max(self.rank, after.rank))
 
     def twice_then(self, after: "Formula") -> "Formula":
@@ -84,12 +86,12 @@ class Formula:
         others, instructions, results = self.arity - 1, list[Instruction](), list[Argument]()
         for at in (0, 1):
             inputs = map(Input, (at, *range(2 + at * others, 2 + (at + 1) * others)))
-            instructions += self.on([*inputs], len(instructions)).instructions
+            instructions += self.substitute([*inputs], len(instructions)).instructions
             results.append(Intermediate(len(instructions) - 1) if instructions else Input(at))
-        instructions += after.on(results, len(instructions)).instructions
+        instructions += after.substitute(results, len(instructions)).instructions
         return Formula(2 * self.arity, tuple(instructions), max(self.rank, after.rank))
 
-    def on(self, inputs: Sequence[Argument], start: int = 0) -> "Formula":
+    def substitute(self, inputs: Sequence[Argument], start: int = 0) -> "Formula":
         """With these in place of its inputs, and its results numbered from `start`."""
 
         def moved(argument: Argument) -> Argument:
