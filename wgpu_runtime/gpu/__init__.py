@@ -25,7 +25,7 @@ from wgpu_runtime.gpu.native import Signal
 from wgpu_runtime.gpu.observers import notify, observers
 from wgpu_runtime.gpu.opening import open_gpu, why_closed
 from wgpu_runtime.gpu.pipelines import BindGroupLayout, Pipeline
-from wgpu_runtime.gpu.queue import BoundDispatch, Clear, Copy
+from wgpu_runtime.gpu.queue import BoundDispatch, Clear, Command, Copy
 from wgpu_runtime.gpu.shared import RENDER_USAGE, SharedBuffer, owner_of_buffer
 from wgpu_runtime.gpu.stopwatch import stopwatch
 from wgpu_runtime.gpu.target import (

@@ -249,6 +249,10 @@ class Gpu:
                 self.check_alive()
                 raise
 
+    def encode_ahead(self, commands: list[Command]) -> None:
+        """See `Queue.encode_ahead`. Call it under the lock."""
+        self._queue.encode_ahead(commands)
+
     def write(self, place: Range, data: Array, keep_tail: bool = False) -> None:
         """Upload bytes. The rest of their last word is zeroed, unless `keep_tail`."""
         self.check()

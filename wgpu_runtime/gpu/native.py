@@ -156,11 +156,8 @@ def write(device: Any, buffer: Any, offset: int, data: Array | bytes) -> None:
     _api.libf.wgpuQueueWriteBuffer(queue, buffer._internal, offset, source, len(source))
 
 
-_queue_submit = counts_as("submits")(lib.wgpuQueueSubmit)
-
-
-def submit(device: Any, encode: Callable[[Any], object]) -> None:
-    """Submit what `encode` adds to a new encoder, with the functions below."""
+def command_buffer(device: Any, encode: Callable[[Any], object]) -> Any:
+    """What `encode` adds to a new encoder, with the functions below. It can be submitted once."""
     encoder = lib.wgpuDeviceCreateCommandEncoder(device._internal, ffi.NULL)
     try:
         encode(encoder)
@@ -168,8 +165,12 @@ def submit(device: Any, encode: Callable[[Any], object]) -> None:
         commands = _api.libf.wgpuCommandEncoderFinish(encoder, ffi.NULL)
     finally:
         lib.wgpuCommandEncoderRelease(encoder)
-    _queue_submit(device.queue._internal, 1, [commands])
-    lib.wgpuCommandBufferRelease(commands)
+    return ffi.gc(commands, lib.wgpuCommandBufferRelease)
+
+
+@counts_as("submits")
+def submit(device: Any, commands: Any) -> None:
+    lib.wgpuQueueSubmit(device.queue._internal, 1, [commands])
 
 
 def encode_pass(

@@ -1,5 +1,7 @@
 """Collects commands and submits them in batches."""
 
+import contextlib
+import functools
 import itertools
 import operator
 from collections.abc import Sequence
@@ -97,6 +99,8 @@ class Queue:
         self.ends_soon = False
         #: What the uniform buffer holds.
         self._last_uniforms = b""
+        #: What the next batch is expected to be, and its command buffer.
+        self._ahead: tuple[list[Command], Any] | None = None
         self._start_batch()
 
     def _start_batch(self) -> None:
@@ -109,9 +113,12 @@ class Queue:
         """The larger of its shares of a batch's uniforms and work, so that one sum bounds both."""
         return max(len(dispatch.uniforms) / self._max_bytes, dispatch.work / self._max_work)
 
+    def _has_room(self, commands: Sequence[Command], share: float) -> bool:
+        return self._filled + share <= 1 and len(self._pending) + len(commands) <= _BATCH_COMMANDS
+
     def push(self, commands: Sequence[Command]) -> None:
         share = sum(map(_share_of, commands))
-        if self._filled + share > 1 or len(self._pending) + len(commands) > _BATCH_COMMANDS:
+        if not self._has_room(commands, share):
             if half := len(commands) // 2:
                 self.push(commands[:half])
                 return self.push(commands[half:])
@@ -120,7 +127,7 @@ class Queue:
         self._pending += commands
         self._used.update(*map(_buffers_of, commands))
 
-    def write(self, buffer: Buffer, offset: int, data: Array) -> None:
+    def write(self, buffer: Buffer, offset: int, data: Array | bytes) -> None:
         # wgpu puts a write ahead of all commands of the next submit, so earlier ones go first.
         if buffer in self._used:
             self.flush()
@@ -136,15 +143,30 @@ class Queue:
         if not (self._pending or self._has_writes):
             return
         try:
-            native.submit(self._device, self._encode)
+            # An error at submit aborts the process, so this one is caught here instead.
+            for buffer in self._used:
+                if buffer.handle is None:
+                    raise DeviceError("it uses a buffer that was destroyed")
+            if self._ahead and self._ahead[0] == self._pending and not running.get():
+                native.submit(self._device, self._ahead[1])
+            else:
+                native.submit(self._device, self._command_buffer(self._pending))
             self.ends_soon = self._submits_wait and sum(map(_work_of, self._pending)) <= MAX_WORK
         except (native.WgpuError, DeviceError) as error:
             raise DeviceError(f"The device refused a batch of work: {error}") from error
         finally:
+            self._ahead = None
             self._start_batch()
         if self.receipts:
             self.receipts.submitted()
         self._last_batch = None
+
+    def encode_ahead(self, commands: list[Command]) -> None:
+        """Encode the batch that is likely to be next, while the device works on the last."""
+        is_timeless = not (self.receipts or running.get())  # Those belong to one batch alone.
+        if is_timeless and self._has_room(commands, sum(map(_share_of, commands))):
+            with contextlib.suppress(native.WgpuError):  # The flush will meet it again.
+                self._ahead = commands, self._command_buffer(commands)
 
     def in_the_way(self) -> native.Signal | None:
         """Where a submit waits for the one before it: the end of that one."""
@@ -152,17 +174,16 @@ class Queue:
             self._last_batch = native.when_work_is_done(self._device)
         return self._last_batch
 
-    def _encode(self, encoder: Any) -> None:
-        # An error at submit aborts the process, so this one is caught here instead.
-        for buffer in self._used:
-            if buffer.handle is None:
-                raise DeviceError("it uses a buffer that was destroyed")
+    def _command_buffer(self, batch: list[Command]) -> Any:
+        return native.command_buffer(self._device, functools.partial(self._encode, batch))
+
+    def _encode(self, batch: list[Command], encoder: Any) -> None:
         blocks: list[bytes] = []
         start, receipts = 0, self.receipts
         if receipts:
             receipts.begin_batch()
         encode_pass = receipts.encode_pass if receipts else native.encode_pass
-        for kind, run in itertools.groupby(self._pending, type):
+        for kind, run in itertools.groupby(batch, type):
             commands: list[Any] = list(run)
             if kind is Copy:
                 native.encode_copies(encoder, commands)
@@ -179,7 +200,7 @@ class Queue:
         if not self._last_uniforms.startswith(uniforms):
             # Earlier submits are ordered before this write, so one buffer serves them all.
             self._last_uniforms = b""
-            native.write(self._device, self._uniforms.handle, 0, uniforms)
+            self.write(self._uniforms, 0, uniforms)
             self._last_uniforms = uniforms
         if receipts:
             receipts.end_batch(encoder)
@@ -195,4 +216,4 @@ class Queue:
 
     def close(self) -> None:
         """Let go of the wgpu objects that would keep a released device alive."""
-        self.receipts = self._timer = None
+        self.receipts = self._timer = self._ahead = None

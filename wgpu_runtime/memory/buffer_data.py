@@ -15,7 +15,7 @@ from wgpu_runtime.memory.allocation import Allocation, Owner, allocate
 from wgpu_runtime.memory.arrays import as_shape
 from wgpu_runtime.memory.data import TensorData
 from wgpu_runtime.memory.device import Device, device_or_default
-from wgpu_runtime.memory.readback import Readback
+from wgpu_runtime.memory.readback import Readback, Staging
 
 
 class BufferTensorData(TensorData):
@@ -82,7 +82,7 @@ class BufferTensorData(TensorData):
     def _start_read(self, count: int) -> Readback:
         with LOCK:
             memory, nbytes = self._memory, count * self._dtype.itemsize
-            return Readback(memory.pool, [(memory, nbytes)], memory.faults, may_wait=False)
+            return Readback(Staging(memory.pool, [(memory, nbytes)], memory.faults), may_wait=False)
 
     def _read(self, count: int) -> Array:
         scheduled, self._scheduled = self._scheduled, None

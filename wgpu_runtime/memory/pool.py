@@ -220,6 +220,9 @@ class Pool:
         self._mapped[lease] = mapped, weakref.ref(reader)
         return mapped
 
+    def is_mapped(self, lease: Lease) -> bool:
+        return lease in self._mapped
+
     def unmap(self, lease: Lease) -> None:
         """Once its mapping is done."""
         mapped, _ = self._mapped.pop(lease)

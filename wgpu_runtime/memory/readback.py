@@ -14,40 +14,46 @@ from wgpu_runtime.sizes import round_up
 _SHARED_BYTES = 1 << 20
 
 
-class Readback:
-    """The first bytes of some allocations as they are now, whatever is queued later.
+class Staging:
+    """Buffers for the first bytes of some allocations, and the copies that fill them.
 
-    Poll it, wait for it or await it. Dropping it gives the staging buffers back.
+    It serves one readback at a time. Dropping it gives the buffers back.
     """
 
     def __init__(
-        self,
-        pool: Pool,
-        sources: Sequence[tuple[Allocation, int]],
-        faults: FaultWord | None = None,
-        may_wait: bool = True,
+        self, pool: Pool, sources: Sequence[tuple[Allocation, int]], faults: FaultWord | None = None
     ) -> None:
-        """Without `may_wait`, a submit that would have to wait is left to a later poll."""
+        self.gpu, self.faults = pool.gpu, faults
         sources = [*sources, (faults.allocation, 4)] if faults else sources
-        self._gpu, self._faults = pool.gpu, faults
-        self._sizes = [nbytes for _, nbytes in sources]
-        #: Each buffer with the bytes that it is to map, and the place of each source in one.
-        self._staging: list[tuple[Lease, int]] = []
-        self._places: list[Range] = []
+        self.sizes = [nbytes for _, nbytes in sources]
+        #: Each with the bytes that it is to map.
+        self.leases: list[tuple[Lease, int]] = []
+        if observers:
+            for allocation, _ in sources:
+                notify("read_back", allocation)
+        words, places = [allocation.words(nbytes) for allocation, nbytes in sources if nbytes], []
+        for parts, nbytes in _packed(words, min(_SHARED_BYTES, self.gpu.target.max_buffer)):
+            lease = pool.lease(nbytes, "staging", "A readback", mappable=True)
+            self.leases.append((lease, nbytes))
+            places += [lease.range.part(start, size) for start, size in parts]
+        self.copies = list(map(Copy, words, places))
+
+    @property
+    def is_mapped(self) -> bool:
+        return any(lease.pool.is_mapped(lease) for lease, _ in self.leases)
+
+
+class Readback:
+    """Bytes as they are now, whatever is queued later. Poll it, wait for it or await it."""
+
+    def __init__(self, staging: Staging, may_wait: bool = True) -> None:
+        """Without `may_wait`, a submit that would have to wait is left to a later poll."""
+        self._staging, self._gpu, self._faults = staging, staging.gpu, staging.faults
         #: None until the copies are submitted.
         self._mapped: list[native.Signal] | None = None
         self._arrived: list[Array] | None = None
         with LOCK:
-            self._gpu.check()
-            if observers:
-                for allocation, _ in sources:
-                    notify("read_back", allocation)
-            words = [allocation.words(nbytes) for allocation, nbytes in sources if nbytes]
-            for parts, nbytes in _packed(words, min(_SHARED_BYTES, self._gpu.target.max_buffer)):
-                lease = pool.lease(nbytes, "staging", "A readback", mappable=True)
-                self._staging.append((lease, nbytes))
-                self._places += [lease.range.part(start, size) for start, size in parts]
-            self._gpu.push(list(map(Copy, words, self._places)))
+            self._gpu.push(staging.copies)
             if may_wait or self._gpu.can_submit():
                 self._submit()
 
@@ -56,7 +62,7 @@ class Readback:
             with LOCK:
                 self._gpu.flush()
                 self._gpu.check_alive()
-                self._mapped = [lease.pool.map(lease, size, self) for lease, size in self._staging]
+                self._mapped = [x.pool.map(x, size, self) for x, size in self._staging.leases]
         return self._mapped
 
     def poll(self) -> bool:
@@ -70,13 +76,16 @@ class Readback:
         with LOCK:
             if self._arrived is None:
                 self._gpu.check_alive()  # After a loss, asking for the bytes aborts.
-                copied = (native.copy_mapped(x.handle, n, start) for x, start, n in self._places)
+                staging = self._staging
+                copied = (
+                    native.copy_mapped(x.handle, n, at) for _, (x, at, n), _ in staging.copies
+                )
                 self._arrived = [
-                    next(copied)[:size] if size else np.empty(0, np.uint8) for size in self._sizes
+                    next(copied)[:size] if size else np.empty(0, np.uint8) for size in staging.sizes
                 ]
-                for lease, _ in self._staging:
+                for lease, _ in staging.leases:
                     lease.pool.unmap(lease)
-                self._staging, self._places = [], []
+                del self._staging
         if self._faults is None:
             return self._arrived
         self._faults.check(self._arrived[-1])

@@ -1,6 +1,7 @@
 """`Value`: what a name of the graph stands for during a run."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,6 +42,10 @@ class Value(NamedTuple):
                 "Check the model and its inputs."
             )
         return self.host.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
     @property
     def is_tensor(self) -> bool:

@@ -2,21 +2,21 @@
 
 import copy
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from wgpu_runtime.dtypes import Array
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.memory import (
     Allocation,
     Owner,
+    Readback,
     Tensor,
     allocation_of,
     check_writable,
     shares_memory,
 )
-from wgpu_runtime.ops import COPY_INTO, Value
+from wgpu_runtime.ops import COPY_INTO, TensorSpec, Value
 from wgpu_runtime.runtime.plan import Plan
 from wgpu_runtime.runtime.scope import Scope
 
@@ -114,26 +114,32 @@ class Targets:
             scope.release(name, "set_output()")
 
 
-class Results:
+class Results(NamedTuple):
     """The outputs of a run as they are now, whatever is run next, on their way to the host."""
 
-    def __init__(self, scope: Scope, names: Sequence[str]) -> None:
-        self._outputs: dict[str, Any] = {}
-        on_device = {}
+    #: Copies of those on the host, and the specs of those that the readback brings, in its order.
+    outputs: Mapping[str, Any]
+    readback: Readback | None
+
+    @classmethod
+    def of(cls, scope: Scope, names: Sequence[str]) -> "Results":
+        outputs: dict[str, Any] = {}
+        on_device = []
         for name in names:
             value = scope.get(name)
             if value.spec is not None and value.host is None:
-                self._outputs[name], on_device[name] = None, scope.device.whole(value)
+                outputs[name] = value.spec
+                on_device.append(scope.device.whole(value))
             else:
                 host = scope.download(value)
                 is_array = isinstance(host, np.ndarray)
-                self._outputs[name] = np.array(host, order="C") if is_array else copy.deepcopy(host)
-        self._layouts = [(name, value.dtype, value.shape) for name, value in on_device.items()]
-        self._readback = scope.replayer and scope.replayer.start_reading(list(on_device.values()))
+                outputs[name] = np.array(host, order="C") if is_array else copy.deepcopy(host)
+        return cls(outputs, scope.device.start_reading(on_device) if scope.replayer else None)
 
     def wait(self) -> dict[str, Any]:
         """The arrays by name. Blocks until they arrive."""
-        arrived: list[Array] = self._readback.wait() if self._readback else []
-        for (name, dtype, shape), raw in zip(self._layouts, arrived, strict=True):
-            self._outputs[name] = raw.view(dtype).reshape(shape)
-        return self._outputs
+        arrived = iter(self.readback.wait() if self.readback else ())
+        return {
+            name: next(arrived).view(x.dtype).reshape(x.shape) if type(x) is TensorSpec else x
+            for name, x in self.outputs.items()
+        }

@@ -6,7 +6,7 @@ from typing import Any
 
 from wgpu_runtime.gpu import observers
 from wgpu_runtime.graph import Layer
-from wgpu_runtime.memory import Readback, Tensor
+from wgpu_runtime.memory import Readback, Staging, Tensor
 from wgpu_runtime.runtime.replay import RunCounter
 from wgpu_runtime.runtime.run import Mode, Run
 from wgpu_runtime.runtime.storage import ModelStorage, latest_run
@@ -51,7 +51,7 @@ def rehearsal(storage: ModelStorage) -> Iterator[None]:
     state, counter = dict(vars(prepared.state)), prepared.counter.copy()
     memories = [x.data for x in prepared.state.values.values() if x.data is not None]
     # The run may write over them.
-    contents = Readback(prepared.pool, [(x, x.nbytes) for x in memories]).wait()
+    contents = Readback(Staging(prepared.pool, [(x, x.nbytes) for x in memories])).wait()
     yield
     for memory, content in zip(memories, contents, strict=True):
         memory.write(content)

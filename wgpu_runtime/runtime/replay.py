@@ -1,7 +1,6 @@
 """Replay: queues recorded work on the device, and places its memory from the pool."""
 
 import functools
-import math
 import secrets
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -17,6 +16,7 @@ from wgpu_runtime.memory import (
     Owner,
     Pool,
     Readback,
+    Staging,
     Tensor,
     allocate,
     allocation_of,
@@ -234,15 +234,12 @@ class Replayer:
             part = raw[start : start + step]
             where = data.words().part(start, round_up(part.size, 4))
             chunk = Allocation(data.device, data.lease, where, part.size, data.owner)
-            (part[:],) = Readback(pool, [(chunk, part.size)]).wait()
+            (part[:],) = Readback(Staging(pool, [(chunk, part.size)])).wait()
         return array
 
     def start_reading(self, values: Sequence[Value]) -> Readback:
         """For values that are whole."""
-        sizes = (math.prod(value.shape) * value.dtype.itemsize for value in values)
-        return Readback(
-            self.pool, list(zip([x.data for x in values], sizes, strict=True)), self.faults
-        )
+        return Readback(Staging(self.pool, [(x.data, x.nbytes) for x in values], self.faults))
 
     def wait(self) -> None:
         """Block until the queued work is done, and raise its faults."""

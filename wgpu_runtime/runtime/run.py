@@ -12,6 +12,7 @@ from wgpu_runtime.errors import Error, OutOfMemoryError, UnsupportedError
 from wgpu_runtime.gpu import notify, observers
 from wgpu_runtime.memory import Allocation, Owner, Tensor, TensorAllocator, allocation_of, is_owned
 from wgpu_runtime.ops import Value
+from wgpu_runtime.runtime.capture import Capture, can_capture
 from wgpu_runtime.runtime.cursor import Cursor
 from wgpu_runtime.runtime.fitting.cuts import padded
 from wgpu_runtime.runtime.fitting.foresight import SPILLING_NOTE
@@ -20,7 +21,7 @@ from wgpu_runtime.runtime.fitting.schedule import Schedule
 from wgpu_runtime.runtime.fitting.search import Ends
 from wgpu_runtime.runtime.fitting.tiling import Tiling
 from wgpu_runtime.runtime.inputs import check_together
-from wgpu_runtime.runtime.outputs import Targets, separate
+from wgpu_runtime.runtime.outputs import Results, Targets, separate
 from wgpu_runtime.runtime.plan_cache import BoundPlan
 from wgpu_runtime.runtime.planner import Bindings
 from wgpu_runtime.runtime.prepared import Prepared
@@ -63,6 +64,10 @@ class Run:
         self.scope = Scope(program, replayer, inputs)
         #: The tensors of `set_output`, once the outputs are in them.
         self.written: dict[str, Tensor] = {}
+        #: If the next `Worker.run` can repeat this one.
+        self.capture: Capture | None = None
+        #: The plan of the model's one segment, if that was replayed in one go.
+        self._replayed: BoundPlan | None = None
         self._inputs, self._thrift = inputs, thrift
         self._is_whole = mode in (Mode.READ_BACK, Mode.ON_DEVICE)
         self._targets: Targets | None = None
@@ -159,8 +164,14 @@ class Run:
                 self._inputs.pop(name, None)
         return result
 
+    def try_capture(self, inputs: Mapping[str, Any], results: Results) -> None:
+        if self._replayed and not self.prepared.state.pairs:
+            commands = self._replayed.commands[0]
+            if can_capture(self.scope, commands, inputs):
+                self.capture = Capture(self.scope, commands, inputs, results)
+
     def close(self, reason: str, allocator: TensorAllocator) -> None:
-        self._cursor = self._targets = self._epoch = None
+        self._cursor = self._targets = self._epoch = self._replayed = self.capture = None
         self.written = {}
         self.scope.close(reason, allocator)
         if self.scope.replayer is not None and self.prepared.plans is not None:
@@ -181,12 +192,14 @@ class Run:
             scope.bind(name, value)
         for name in segment.consumed:
             scope.release(name, "the end of its last reader")
+        if scope is self.scope and len(scope.program.segments) == 1:
+            self._replayed = bound
         return True
 
     def enter(self, segment: Segment) -> Cursor | Tiling:
         """The cursor over this segment of the model."""
         if self._cursor is None or self._cursor.segment is not segment:
-            self._cursor = self.cursor(self.scope, segment)
+            self.capture, self._cursor = None, self.cursor(self.scope, segment)
         return self._cursor
 
     def cursor(self, scope: Scope, segment: Segment) -> Cursor | Tiling:

@@ -83,10 +83,20 @@ class ModelStorage(TensorStore):
     def submit(self, inputs: Any, outputs: Sequence[str] | None = None) -> Results:
         """Queue a run on these inputs, and the readback of its results: see `Worker.run`."""
         prepared = self._prepared
+        inputs = named_inputs(prepared.model, inputs)
+        is_plain = outputs is None and not (self._loose or observers or self._has_hooks())
+        if is_plain and self._run.capture and self._run.capture.fits(inputs):
+            self._allocator.post_layer_cleanup()
+            return self._run.capture.repeat(inputs)
         names = prepared.results if outputs is None else as_names(outputs, "outputs")
-        given = self._accept(named_inputs(prepared.model, inputs), snapshot=False)
+        given = self._accept(inputs, snapshot=False)
         program = prepared.program_for(given, None if outputs is None else names)
-        return self._run_all(Mode.READ_BACK, program, given, lambda run: Results(run.scope, names))
+        results = self._run_all(
+            Mode.READ_BACK, program, given, lambda x: Results.of(x.scope, names)
+        )
+        if is_plain:
+            self._run.try_capture(given, results)
+        return results
 
     def execute_all(self, inputs: Any = None) -> None:
         """Queue a run whose outputs stay on the device: see `Worker.execute`."""

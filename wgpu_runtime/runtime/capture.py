@@ -1,0 +1,62 @@
+"""Graph capture: `Worker.run` repeats its latest run on new arrays, with no look-up of a plan."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from wgpu_runtime.dtypes import Array, as_bytes
+from wgpu_runtime.gpu import LOCK, Clear, Command
+from wgpu_runtime.memory import Owner, Readback, Staging
+from wgpu_runtime.ops import RUN_COUNTER
+from wgpu_runtime.runtime.outputs import Results
+from wgpu_runtime.runtime.plan_cache import Commands
+from wgpu_runtime.runtime.scope import Scope
+
+
+def can_capture(scope: Scope, commands: Commands, inputs: Mapping[str, Any]) -> bool:
+    """Whether the run was these commands alone, as one on other values of its arrays would be."""
+    outputs, device = scope.values, scope.device
+    return (
+        not (scope.program.segments[0].by_value or RUN_COUNTER in commands.plan.users)
+        and not (device.gpu.poison or device.pool.budget_bytes is not None)
+        and all(type(x) is np.ndarray for x in inputs.values())
+        and outputs.keys() == scope.program.output_set
+        and all(x.data is not None and x.data.owner is Owner.ARENA for x in outputs.values())
+    )
+
+
+class Capture:
+    """A repeat writes to the same places, so the finished run's scope shows the new results."""
+
+    def __init__(
+        self, scope: Scope, commands: Commands, inputs: Mapping[str, Array], results: Results
+    ) -> None:
+        self._scope, self._outputs = scope, results.outputs
+        self._inputs = {name: (x.dtype, x.shape) for name, x in inputs.items()}
+        self._uploads = [(commands.ranges[slot], x) for slot, x in commands.plan.uploads.items()]
+        self._commands: list[Command] = [*commands.in_order]
+        self._dispatches = len(commands.in_order)
+        if faults := scope.device.faults:
+            self._commands.insert(0, Clear(faults.allocation.words()))
+        self._staging: Staging | None = None
+        self._sources = [(scope.values[x].data, scope.values[x].nbytes) for x in self._outputs]
+
+    def fits(self, inputs: Mapping[str, Any]) -> bool:
+        """The inputs are alike, and user code holds none of the results and has removed none."""
+        alike = {name: type(x) is np.ndarray and (x.dtype, x.shape) for name, x in inputs.items()}
+        is_untouched = not self._scope.shown and len(self._scope.values) == len(self._outputs)
+        return is_untouched and alike == self._inputs
+
+    def repeat(self, inputs: Mapping[str, Array]) -> Results:
+        device = self._scope.device
+        with LOCK:
+            for place, source in self._uploads:
+                array = inputs[source] if isinstance(source, str) else source
+                device.gpu.write(place, as_bytes(array))
+            device.gpu.push(self._commands, self._dispatches)
+            if self._staging is None or self._staging.is_mapped:
+                self._staging = Staging(device.pool, self._sources, device.faults)
+            readback = Readback(self._staging)
+            device.gpu.encode_ahead([*self._commands, *self._staging.copies])
+        return Results(self._outputs, readback)
