@@ -7,7 +7,7 @@ import pytest
 from array_checks import as_onnx
 
 import wgpu_runtime as wr
-from wgpu_runtime.memory import Readback
+from wgpu_runtime.memory import Staging
 from wgpu_runtime.pytrees import flatten
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -135,9 +135,9 @@ def test_a_loop_of_known_length_reads_nothing_back(fresh_device, monkeypatch, co
         return wr.scan(lambda x, _: (x + 1, x), x, rows if has_rows else None, 70)
 
     x, rows, read = wr.tensor(X, fresh_device), wr.zeros(70, device=fresh_device), []
-    start = Readback.__init__
+    start = Staging.__init__
     with monkeypatch.context() as patch:
-        patch.setattr(Readback, "__init__", lambda *x, **y: read.extend(x[2]) or start(*x, **y))
+        patch.setattr(Staging, "__init__", lambda *x: read.extend(x[2]) or start(*x))
         last, _ = (wr.compile(function) if compiles else function)(x, rows)
         assert not read
         assert np.array_equal(last, X + 70) and read

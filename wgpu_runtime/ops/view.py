@@ -7,7 +7,7 @@ strides. So a convolution can leave its result channels-last without any layout 
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -122,11 +122,12 @@ class View:
             )
         )
 
-    def restrided(self, shape: Sequence[int], strides: Sequence[int], skip: int = 0) -> "View":
+    def restrided(self, shape: Iterable[int], strides: Iterable[int], skip: int = 0) -> "View":
         return View(self.data, self.dtype, tuple(shape), tuple(strides), self.offset + skip)
 
     def permuted(self, axes: Sequence[int]) -> "View":
-        return self.restrided([self.shape[a] for a in axes], [self.strides[a] for a in axes])
+        shape, strides = map(self.shape.__getitem__, axes), map(self.strides.__getitem__, axes)
+        return self.restrided(shape, strides)
 
     def transposed(self) -> "View":
         """With its last two axes swapped."""
@@ -230,29 +231,26 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     return tuple(result)
 
 
-def coalesce(views: Sequence[View], axes: int | None = None) -> list[View]:
-    """Merge the first `axes` axes, which all the views share, into as few as possible (not 0)."""
-    axes = views[0].ndim if axes is None else axes
-    shape: list[int] = []
-    columns: list[list[int]] = []
-    for axis, dim in enumerate(views[0].shape[:axes]):
-        if dim == 1:
+def coalesce(views: Sequence[View], axes: int | None = None, order: Shape = ()) -> list[View]:
+    """Merge the first `axes` axes, which all the views share, into as few as possible (not 0).
+
+    They are taken in `order`, if that is given.
+    """
+    dims, shape, kept = views[0].shape[:axes], list[int](), list[int]()
+    for axis in order or range(len(dims)):
+        if (dim := dims[axis]) == 1:
             continue
-        column = [view.strides[axis] for view in views]
-        if columns and columns[-1] == [stride * dim for stride in column]:
+        if kept and all(x.strides[kept[-1]] == x.strides[axis] * dim for x in views):
             shape[-1] *= dim
-            columns[-1] = column
+            kept[-1] = axis
         else:
             shape.append(dim)
-            columns.append(column)
-    if not shape:
-        shape, columns = [1], [[1] * len(views)]
-    return [
-        view.restrided(
-            (*shape, *view.shape[axes:]), (*(column[i] for column in columns), *view.strides[axes:])
-        )
-        for i, view in enumerate(views)
-    ]
+            kept.append(axis)
+    rest, merged = len(dims), []
+    for x in views:
+        strides = *(map(x.strides.__getitem__, kept) if kept else [1]), *x.strides[rest:]
+        merged.append(View(x.data, x.dtype, (*(shape or [1]), *x.shape[rest:]), strides, x.offset))
+    return merged
 
 
 def halves(length: int, multiple: int = 4) -> list[tuple[int, int]]:
@@ -272,13 +270,14 @@ def pieces(views: Sequence[View], limit: int, axes: int | None = None) -> Iterat
 
     What cannot be cut small enough is yielded as it is, for the dispatch to refuse.
     """
-    largest = max(views, key=lambda view: view.span_bytes)
-    axis = widest_axis(largest, axes)
-    if largest.span_bytes <= limit or largest.shape[axis] == 1 or not largest.strides[axis]:
-        yield views
-        return
-    for start, count in halves(largest.shape[axis]):
-        yield from pieces([view.sliced(axis, start, count) for view in views], limit, axes)
+    if large := [view for view in views if view.data.nbytes > limit]:
+        largest = max(large, key=lambda view: view.span_bytes)
+        axis = widest_axis(largest, axes)
+        if largest.span_bytes > limit and largest.shape[axis] != 1 and largest.strides[axis]:
+            for start, count in halves(largest.shape[axis]):
+                yield from pieces([view.sliced(axis, start, count) for view in views], limit, axes)
+            return
+    yield views
 
 
 def normalize_axis(axis: int, rank: int) -> int:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from cachetools import LRUCache
+from cachetools.keys import hashkey
 
 from wgpu_runtime.compiler import Program, Segment
 from wgpu_runtime.dtypes import as_bytes, stand_in
@@ -256,7 +257,8 @@ class PlanCache:
 
 def plan_key(segment: Segment, imports: Mapping[str, Value], bindings: Bindings) -> tuple[Any, ...]:
     shapes = [x.spec or (x.dtype, x.shape) for x in imports.values()]
-    return segment, bindings, *shapes, *[key_of(imports[name].host) for name in segment.by_value]
+    values = [key_of(imports[name].host) for name in segment.by_value]
+    return hashkey(segment, bindings, *shapes, *values)  # It is hashed once.
 
 
 def abstract(segment: Segment, name: str, value: Value) -> Value:

@@ -5,8 +5,6 @@ only the classes of layers whose inputs changed are recorded again.
 """
 
 import dataclasses
-import itertools
-import operator
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
@@ -302,27 +300,26 @@ class Planner:
     ) -> _Draft:
         """Give the draft's plan these recordings, and room for the tensors of those `resized`."""
         old = draft.plan
-        sizes, uploads = list(old.sizes), dict(old.uploads)
+        changes, uploads = dict[int, int](), dict(old.uploads)
         for name, slot in draft.uploaded.items():
             array = draft.value_of(name).host
             if array.nbytes > self._target.max_span:
                 label = f"The tensor {name!r} {array.dtype}{list(array.shape)}"
                 check_size(label, array.nbytes, self._target.max_buffer)
-            sizes[slot] = array.nbytes
+            changes[slot] = array.nbytes
             uploads[slot] = name if name in self._segment.imported else array
         for position in resized:
             recording, slots = recordings[position], old.layer_slots[position]
-            if count := len(recording.sizes):
-                sizes[slots[-count] : slots[-count] + count] = recording.sizes
-                for memory, array in recording.uploads:
-                    uploads[slots[memory]] = array
-        places, buffer_sizes = old.slots, old.buffer_sizes
-        grown = itertools.compress(
-            zip(sizes, places, strict=True), map(operator.gt, sizes, old.sizes)
-        )
+            changes.update(zip(slots[recording.inputs :], recording.sizes, strict=True))
+            for memory, array in recording.uploads:
+                uploads[slots[memory]] = array
+        sizes, places, buffer_sizes, overflows = list(old.sizes), old.slots, old.buffer_sizes, False
+        for slot, size in changes.items():
+            sizes[slot] = size
+            overflows |= size > places[slot].capacity and places[slot].buffer is not None
         if draft.congruence is None:
             places, buffer_sizes = self._lay_out(places, sizes, sizes)
-        elif any(size > slot.capacity and slot.buffer is not None for size, slot in grown):
+        elif overflows:
             places, buffer_sizes = self._lay_out(places, sizes, old.sizes)
         plan = dataclasses.replace(
             old,

@@ -67,8 +67,7 @@ def copy_into(ctx: Context, source: View, out: View) -> None:
     """The strided copy. It moves bits, so it serves every type, and `source` may broadcast."""
     if source.dtype != out.dtype:
         raise InputError(f"its inputs must have one type, and are {out.dtype} and {source.dtype}")
-    order = out.memory_order()
-    views = coalesce([view.permuted(order) for view in (source.broadcast(out.shape), out)])
+    views = coalesce([source.broadcast(out.shape), out], order=out.memory_order())
     source, out = _as_words(views) or [as_bits(view) for view in views]
     dispatch_formula(ctx, compile_formula(IDENTITY, (out.dtype,)), [source], out)
 
@@ -149,8 +148,7 @@ def dispatch_formula(
     """Run a compiled formula into `out`. The inputs must already have its shape."""
     if out.size == 0:
         return
-    order = out.memory_order()
-    whole = coalesce([view.permuted(order) for view in (*inputs, out)])
+    whole = coalesce([*inputs, out], order=out.memory_order())
     limit = ctx.target.max_span
     if out.data.nbytes > limit and any(x.data is out.data for x in inputs):
         limit = limit // 2 - ALIGNMENT  # A source that overlaps the target shares its binding.
