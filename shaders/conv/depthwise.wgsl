@@ -1,5 +1,6 @@
 {# Each thread moves down `p.rows` rows of a strip that is `width` pixels wide, for one channel or
-   four. It keeps the pixels that the next row's windows need too. w is [taps, channels]. #}
+   four. It adds each pixel to all the windows that it is in, so the sums of the next `open_rows`
+   rows are under way together. w is [taps, channels]. #}
 # from "common/macros.wgsl" import for_each_item, unravel with context
 # set lanes = operands.x.lanes
 # from "conv/finish.wgsl" import define_epilogue, load_unchanging, finish with context
@@ -33,26 +34,33 @@ fn pixel(image: u32, channel: u32, row: u32, column: u32) -> Item {
     let w{{ tap }} = load_w({{ tap }}u * p.shape_3 + shape_at3);
   # endfor
 {{ load_unchanging() }}
-  # for y in ys if y + stride[0] in ys
-    # for x in xs
-    var pixel{{ y }}_{{ x }} = pixel(image, channel, top + {{ y }}u, left + {{ x }}u);
-    # endfor
-  # endfor
-    for (var down = first_row; down < first_row + p.rows; down++) {
-  # for y in ys if y + stride[0] not in ys
+  # set open_rows = ys[-1] // stride[0] + 1 if stride[0] % dilation[0] == 0 else 1
+  # macro add_row(y)
     # for x in xs
         let pixel{{ y }}_{{ x }} = pixel(image, channel, top + {{ y }}u, left + {{ x }}u);
     # endfor
-  # endfor
-  # for c in range(width)
-        var sum{{ c }} = Item(0.0);
-    # for tap in range(kernel[0] * kernel[1])
-        sum{{ c }} = fma(pixel{{ ys[tap // kernel[1]] }}_{{ c * stride[1] + tap % kernel[1] * dilation[1] }}, w{{ tap }}, sum{{ c }});
+    # for r in range(open_rows) if y - r * stride[0] in ys
+      # for tap in range(kernel[1])
+        {% for c in range(width) %}sum{{ r }}_{{ c }} = fma(pixel{{ y }}_{{ c * stride[1] + tap * dilation[1] }}, w{{ ys.index(y - r * stride[0]) * kernel[1] + tap }}, sum{{ r }}_{{ c }}); {% endfor +%}
+      # endfor
     # endfor
-{{ finish("down", "first_column + %du" % c, "sum%d" % c) }}
+  # endmacro
+  # for r in range(open_rows)
+    {% for c in range(width) %}var sum{{ r }}_{{ c }} = Item(); {% endfor +%}
   # endfor
   # for y in ys if y + stride[0] in ys
-        {% for x in xs %}pixel{{ y }}_{{ x }} = pixel{{ y + stride[0] }}_{{ x }}; {% endfor +%}
+{{ add_row(y) }}
+  # endfor
+    for (var down = first_row; down < first_row + p.rows; down++) {
+        {% for c in range(width) %}sum{{ open_rows - 1 }}_{{ c }} = Item(); {% endfor +%}
+  # for y in ys if y + stride[0] not in ys
+{{ add_row(y) }}
+  # endfor
+  # for c in range(width)
+{{ finish("down", "first_column + %du" % c, "sum0_%d" % c) }}
+  # endfor
+  # for r in range(1, open_rows)
+        {% for c in range(width) %}sum{{ r - 1 }}_{{ c }} = sum{{ r }}_{{ c }}; {% endfor +%}
   # endfor
         top += {{ stride[0] }}u;
     }

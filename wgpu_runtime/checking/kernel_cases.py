@@ -93,6 +93,7 @@ def _conv() -> None:
     same: Options = {"weights": [1], "pads": [1] * 4}
     operator("conv/Conv", IMAGE, noise(10, 8, 3, 3), noise(10), strides=[2, 1], **same)
     operator("conv/Conv of many channels", noise(1, 32, 13, 14), noise(32, 32, 3, 3), **same)
+    operator("conv/Conv of many pixels", noise(1, 3, 49, 47), noise(36, 3, 3, 3), **same)
     operator("conv/Conv by depth", IMAGE, noise(8, 1, 3, 3), group=8, **same)
     operator("conv/ConvTranspose", IMAGE, noise(8, 4, 3, 3), strides=[2, 2], **same)
     operator("conv/MaxPool", IMAGE, kernel_shape=[3, 2], strides=[2, 2])

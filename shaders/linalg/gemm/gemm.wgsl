@@ -40,7 +40,7 @@ fn as_left(v: vec4f) -> vec4f { return vec4f(before(v.x), before(v.y), before(v.
 fn as_left(values: vec4f) -> vec4f { return values; }
   # endif
 # endif
-# set prefetches = wide_words and tile.sharing != "workgroup" and tile.slices == 1 and right == "panels" and not encoding and not left_codes
+# set prefetches = wide_words and tile.sharing in ("none", "subgroup") and tile.slices == 1 and right == "panels" and not encoding and not left_codes
 # if prefetches
   # include "linalg/gemm/prefetch.wgsl"
 # endif
@@ -68,8 +68,8 @@ struct Bases {
     }
 # endmacro
 
-# macro finish(row, products)
-    if ({{ row }} < p.m) & (n < p.n) {
+# macro finish(row, products, is_inside=false)
+    {{ "" if is_inside else "if (%s < p.m) & (n < p.n)" % row }} {
         let m = {{ row }};
         let sum = {{ products }}{{ " - excess" if left_codes }};
   # for name, mode in modes if name not in unchanging
@@ -122,9 +122,11 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_id) local
     let thread = local_id.x;
     let index = group_index(group);
     if index >= p.groups { return; }
-    // Neighbouring workgroups share their columns of B, which then stay in the cache.
-    let first_row = index % p.tiles_1 * {{ tile.height }}u;
-    let first_vector = index / p.tiles_1 % p.tiles_0 * {{ span }}u;
+    // Neighbouring workgroups share their columns of B, which then stay in the cache. Where A is
+    // the larger, those of a subgroup share its rows instead.
+    let by_rows = {{ "p.m > p.n" if tile.sharing in ("subgroup", "stationary") else "false" }};
+    let first_row = select(index, index / p.tiles_0, by_rows) % p.tiles_1 * {{ tile.height }}u;
+    let first_vector = select(index / p.tiles_1, index, by_rows) % p.tiles_0 * {{ span }}u;
 # if "batch" in params
 {{ unravel("index / (p.tiles_0 * p.tiles_1)", "batch") }}
     let a_base = {{ offset("batch", "a_batch") }};
@@ -137,6 +139,9 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_id) local
     let x = thread % {{ tile.across }}u;
     let y = {{ "thread / %du %% %du" % (tile.across, tile.down) if tile.down > 1 else "0u" }};
     let slice = {{ "thread / %du" % (tile.across * tile.down) if tile.slices > 1 else "0u" }};
+# if tile.sharing == "stationary"
+  # include "linalg/gemm/stationary.wgsl"
+# else
     let all_quads = {{ "p.k / 16u" if tile.arithmetic == "int8" else "(p.k + 3u) / 4u" }};
 {{ for_each_sum("var sum@ = %s();" % vec) }}
 
@@ -203,5 +208,6 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_id) local
       # endif
     # endcall
   # endfor
+# endif
 # endif
 }

@@ -101,7 +101,28 @@ def test_every_tile_multiplies_and_convolves(fresh_device, monkeypatch, tile):
     check(build(nodes, inputs, constants=constants), inputs, fresh_device)
 
 
-@pytest.mark.parametrize(("stride", "dilation"), [(1, 1), (2, 1), (2, 2), (1, 3)])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize(
+    ("channels", "filters", "side", "groups"), [(3, 36, 3, 1), (20, 41, 1, 1), (64, 24, 1, 2)]
+)
+def test_a_short_sum_for_each_of_many_pixels(
+    software_device, dtype, channels, filters, side, groups
+):
+    """Its rows, columns and quads all have ragged ends."""
+    nodes = [
+        node("Conv", "x w b", "c", pads=[side // 2] * 4, group=groups),
+        node("Add", "c r", "y"),
+    ]
+    inputs = {"x": noise(2, channels, 39, 37), "r": noise(2, filters, 39, 37)}
+    constants = {"w": noise(filters, channels // groups, side, side), "b": noise(filters)}
+    inputs, constants = (
+        {k: x.astype(dtype) for k, x in each.items()} for each in (inputs, constants)
+    )
+    tolerance = 1e-5 if dtype is np.float32 else 2e-3
+    check(build(nodes, inputs, constants=constants), inputs, software_device, tolerance)
+
+
+@pytest.mark.parametrize(("stride", "dilation"), [(1, 1), (2, 1), (2, 2), (1, 3), (3, 2), (5, 1)])
 def test_a_depthwise_convolution_of_several_strips(device, stride, dilation):
     options = {"group": 8, "strides": [stride, 1], "dilations": [dilation, 1], "pads": [2, 1, 0, 1]}
     nodes = [node("Conv", "x w b", "c", **options), node("Mul", "c by_image", "y")]

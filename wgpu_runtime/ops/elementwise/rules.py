@@ -193,11 +193,11 @@ RULES["Min"] = functools.partial(_extreme, False)
 def clip(
     writer: Writer, x: Term, low: Term | None = None, high: Term | None = None, **limits: float
 ) -> Term:
+    # Else compilers make a min or max of each step, which hides a NaN.
+    guard = "" if x.dtype in INTEGERS else f" & !{is_nan(writer, x).code}"
     for bound, name, comparison in ((low, "min", "Less"), (high, "max", "Greater")):
         if bound := writer.scalar(limits[name], x.dtype) if name in limits else bound:
-            beyond = writer.apply(comparison, x, bound).code
-            # Else compilers make a min or max of this, which hides a NaN.
-            beyond += "" if x.dtype in INTEGERS else f" & !{is_nan(writer, x).code}"
+            beyond = writer.apply(comparison, x, bound).code + guard
             x = writer.let(f"select({x.code}, {bound.code}, {beyond})", x.dtype)
     return x
 

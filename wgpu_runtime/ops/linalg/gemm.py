@@ -195,6 +195,8 @@ def multiply(
     tile = choose_tile(
         ctx.target, math.prod(batch), m, n, k, bool(codes), narrow, formats.has_pixel_rows
     )
+    # That tile may store a result twice.
+    assert tile.sharing != "stationary" or all(x.data is not out.data for x in extras)
     constants |= {"native_halves": True} if ctx.is_mixed else {}
     if tile.arithmetic == "int8":
         reads["a"], reads["a_scales"] = _quantize_rows(ctx, left.view, formats, tile)

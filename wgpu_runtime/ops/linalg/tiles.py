@@ -18,8 +18,9 @@ class Tile(NamedTuple):
     across: int
     down: int
     slices: int = 1
-    #: How threads share the operands that several of them need.
-    sharing: Literal["none", "subgroup", "workgroup"] = "none"
+    #: How threads share the operands that several of them need. "stationary" is by subgroup too,
+    #: but keeps B in registers instead, and passes through its `rows`.
+    sharing: Literal["none", "subgroup", "stationary", "workgroup"] = "none"
     #: The vec4s along K in one iteration. With "workgroup", also the depth of the shared tile.
     depth: int = 1
     #: The type in which the operands are multiplied, if not float32. The sums stay float32.
@@ -40,7 +41,7 @@ class Tile(NamedTuple):
         return self.groups(m, n) * self.height * self.width
 
     def suits(self, target: Target) -> bool:
-        return self.sharing != "subgroup" or target.subgroup_size == self.across
+        return self.sharing in ("none", "workgroup") or target.subgroup_size == self.across
 
 
 # On a software adapter loads and barriers are slow, so tiles are tall and share no memory.
@@ -53,6 +54,8 @@ _TALLER = Tile(32, 1, 8, 1, sharing="subgroup")
 _WIDE = Tile(32, 2, 8, 1, sharing="subgroup")
 #: Its height divides the 7 × 7 pixels, times a power of four, of networks for 224² images.
 _FOR_PIXELS = Tile(49, 1, 8, 1, sharing="subgroup")
+#: Each depth is one more kernel to compile, and a longer K gains too little for that.
+_STATIONARY, _MAX_STATIONARY_K = Tile(196, 1, 8, 1, sharing="stationary"), 32
 #: For a K so long that one thread's loop could be cut short.
 _DEEP = Tile(4, 1, 1, 1, slices=256)
 SOFTWARE_TILES = (
@@ -119,6 +122,8 @@ def _software_tile(
         return _TALL
     if (work := batch * m * n * k) < 1 << 21:
         return _TALL_BY_SUBGROUP
+    if has_pixel_rows and k <= _MAX_STATIONARY_K:
+        return _STATIONARY._replace(depth=ceil_div(k, 4))
     # A sequence's lengths would compile every tile, so it has fewer to choose from.
     tiles = _TALLER, _TALL_BY_SUBGROUP, *[_FOR_PIXELS] * has_pixel_rows
     # A tile takes about as long as eight more rows, to load its columns.
