@@ -6,8 +6,8 @@ from wgpu_runtime.compiler.folding import drop_dead_layers
 from wgpu_runtime.compiler.fusion.attention import fuse_attention
 from wgpu_runtime.compiler.fusion.elementwise import fuse_elementwise
 from wgpu_runtime.compiler.fusion.epilogues import fuse_epilogues
+from wgpu_runtime.compiler.fusion.gated_units import fuse_gated_units
 from wgpu_runtime.compiler.fusion.grouped_query import fuse_grouped_query
-from wgpu_runtime.compiler.fusion.halves import fuse_halves
 from wgpu_runtime.compiler.fusion.normalization import fold_batch_norm, fuse_normalization
 from wgpu_runtime.compiler.fusion.products import merge_projections, reshape_before_gemm
 from wgpu_runtime.compiler.fusion.prologues import fuse_prologues
@@ -45,7 +45,13 @@ _PATTERNS = (
     fuse_rotary_embeddings,
     fuse_slice_updates,
 )
-_FORMULAS = fuse_shape_arithmetic, fuse_elementwise, fuse_halves, fuse_requantization, fuse_siblings
+_FORMULAS = (
+    fuse_shape_arithmetic,
+    fuse_elementwise,
+    fuse_gated_units,
+    fuse_requantization,
+    fuse_siblings,
+)
 
 
 def run_passes(graph: Graph, *, on_gpu: bool, host_fallback: bool, optimize: bool) -> None:

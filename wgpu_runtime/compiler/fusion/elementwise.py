@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 from types import MappingProxyType
 
-from wgpu_runtime.compiler.fusion.products import interleave_products
 from wgpu_runtime.compiler.graph import Graph, Placement, UseDef, fused_layer, sources_of
 from wgpu_runtime.dtypes import FLOAT32, FLOATS
 from wgpu_runtime.graph import Layer, reads_of
@@ -58,9 +57,7 @@ def fuse_elementwise(graph: Graph) -> None:
             for name in group.inputs
             if (p := _epilogue_producer(graph, use_def, group, name, group.layers))
         ]
-        if gated := _gated_unit(graph, use_def, group, producers):
-            replacements[group.layers[-1]] = [gated]
-        elif producers:
+        if producers:
             producer = max(producers, key=positions.__getitem__)
             replacements[group.layers[-1]] = [
                 _with_epilogue(graph, producer, group, producer.outputs[0])
@@ -117,26 +114,6 @@ def _epilogue_producer(
         and graph.dtype(group.layers[-1].outputs[0]) in FLOATS
     )
     return layer if fits else None
-
-
-def _gated_unit(
-    graph: Graph, use_def: UseDef, group: _Group, producers: Sequence[Layer]
-) -> Layer | None:
-    """A formula over two products of one input, as in SwiGLU: the epilogue of a single product."""
-    # Its results are stored one by one, which for narrower types would take atomics.
-    types = {graph.dtype(name) for name in (*group.inputs, *group.layers[-1].outputs)}
-    if len(group.inputs) != 2 or len(producers) != 2 or types != {FLOAT32}:
-        return None
-    formula = _formula(graph, group.layers, group.inputs)
-    product = formula.rank <= 1 and interleave_products(graph, use_def, *producers)
-    if not product:
-        return None
-    return dataclasses.replace(
-        product,
-        outputs=group.layers[-1].outputs,
-        attributes=MappingProxyType({**product.attributes, "epilogue": formula}),
-        sources=sources_of([*producers, *group.layers]),
-    )
 
 
 def _before_transpose(graph: Graph, use_def: UseDef, group: _Group) -> list[Layer]:

@@ -13,12 +13,12 @@ from onnx import TensorProto
 from wgpu_runtime.compiler.graph import Graph, UseDef, other_input, sources_of
 from wgpu_runtime.compiler.placement import reads_only_shape
 from wgpu_runtime.dtypes import FLOAT32, FLOATS, INT32, INT64, DType
-from wgpu_runtime.graph import Constant, Layer, concatenated, interleaved, operator_name
+from wgpu_runtime.graph import Constant, Layer, concatenated, operator_name
 from wgpu_runtime.ops import FUSED, FUSIBLE
 from wgpu_runtime.pytrees import key_of
 
 #: Merged weights stay well within one buffer of any device.
-_MAX_MERGED_BYTES = 64 << 20
+MAX_MERGED_BYTES = 64 << 20
 _MAX_DISTANCE = 16
 _PACKED = "MatMulInteger", f"{FUSED}.QuantizedProduct"
 #: For standard layers that are made beside a fused one.
@@ -117,13 +117,15 @@ def merge_projections(graph: Graph) -> None:
             if packed := layer.attributes.get("weight"):
                 kind = packed.encoding, packed.shape[0], packed.dtype
             elif layer.op_type == "Conv":
-                # Relative positions spread the attention of speech models over several layers.
-                shared, meeting = ("Conv", layer.inputs[0], (), ""), None
+                # Relative positions spread the attention of speech models over several layers. Its
+                # projections are no wider than their input, so holding them costs little.
+                meeting = None if found.width <= found.weight.shape[1] else meeting
+                shared = "Conv", layer.inputs[0], (), ""
                 kind = found.weight.shape[1:], key_of(dict(layer.attributes))
             siblings[shared, meeting, kind, found.weight.dtype].append(found)
     replacements: dict[Layer, list[Layer]] = {}
     for group in siblings.values():
-        if len(group) > 1 and sum(each.weight.nbytes for each in group) <= _MAX_MERGED_BYTES:
+        if len(group) > 1 and sum(each.weight.nbytes for each in group) <= MAX_MERGED_BYTES:
             replacements.update({layer: [] for each in group for layer in each.layers})
             replacements[group[0].layers[0]] = _merged(graph, group)
     graph.replace(replacements)
@@ -224,32 +226,6 @@ def _merged(graph: Graph, group: Sequence[_Projection]) -> list[Layer]:
     outputs = [each.layers[-1].outputs[0] for each in group]
     axis = 1 if is_conv else -1
     return [*layers, _layer(like, "Split", (result,), outputs, axis=axis, split=tuple(widths))]
-
-
-def interleave_products(graph: Graph, use_def: UseDef, even: Layer, odd: Layer) -> Layer | None:
-    """One product with the columns of both in turn, if only their weights' values differ."""
-    packed = even.attributes.get("weight") if even.attributes.get("kind") == "MatMul" else None
-    if not packed and not (use_def.is_gpu(even, "MatMul") and graph.precision == "float32"):
-        return None
-    kinds = [(operator_name(x), x.attributes, x.inputs[0]) for x in (even, odd)]
-    has_more = any(even.inputs[2:] + odd.inputs[2:]) or "epilogue" in even.attributes
-    if kinds[0] != kinds[1] or has_more:
-        return None
-    # A weight that another layer reads too would be on the device twice.
-    a, b = (
-        len(use_def.readers[x.inputs[1]]) == 1 and graph.constants.get(x.inputs[1])
-        for x in (even, odd)
-    )
-    if not (a and b) or (a.shape, a.dtype) != (b.shape, b.dtype) or len(a.shape) != 2:
-        return None
-    if not 0 < 2 * a.nbytes <= _MAX_MERGED_BYTES:
-        return None
-    attributes = dict(even.attributes)
-    if packed:
-        attributes["weight"] = packed._replace(shape=(packed.shape[0], 2 * packed.shape[1]))
-    weights = graph.add_constant(f"{even.name}/weights", interleaved(a, b, 0 if packed else 1))
-    inputs = even.inputs[0], weights
-    return dataclasses.replace(even, inputs=inputs, attributes=MappingProxyType(attributes))
 
 
 def _by_column(scale: Constant, width: int) -> Constant:

@@ -1,4 +1,7 @@
-"""Makes a gated unit of a formula over the two halves of one product, as in GLU and WaveNet."""
+"""Makes a gated unit: one product with interleaved columns, whose epilogue takes them in pairs.
+
+SwiGLU writes it as a formula over two products, and GLU and WaveNet over the halves of one.
+"""
 
 import dataclasses
 import functools
@@ -6,20 +9,62 @@ from types import MappingProxyType
 
 import numpy as np
 
-from wgpu_runtime.compiler.fusion.products import is_1d_convolution
+from wgpu_runtime.compiler.fusion.products import MAX_MERGED_BYTES, is_1d_convolution
 from wgpu_runtime.compiler.graph import Graph, UseDef, sources_of
 from wgpu_runtime.dtypes import FLOAT32
 from wgpu_runtime.graph import Constant, Layer, interleaved, operator_name, sliced
 from wgpu_runtime.ops import ADD_BIAS, FUSED, IDENTITY, MAX_EPILOGUE_OPERANDS, Formula
 
 
-def fuse_halves(graph: Graph) -> None:
-    use_def = UseDef(graph)
-    gates = (x for x in graph.layers if operator_name(x) == f"{FUSED}.Elementwise")
-    graph.replace({x: [unit] for x in gates if (unit := _gated_unit(graph, use_def, x))})
+def fuse_gated_units(graph: Graph) -> None:
+    use_def, replacements = UseDef(graph), {}
+    for layer in graph.layers:
+        is_formula = operator_name(layer) == f"{FUSED}.Elementwise"
+        if is_formula or "epilogue" in layer.attributes:
+            # Its results are stored one by one, which for narrower types would take atomics.
+            is_wide = {graph.dtype(x) for x in (layer.inputs[0], *layer.outputs)} == {FLOAT32}
+            if unit := is_wide and (_of_halves if is_formula else _of_two)(graph, use_def, layer):
+                replacements[layer] = [unit]
+    graph.replace(replacements)
 
 
-def _gated_unit(graph: Graph, use_def: UseDef, gate: Layer) -> Layer | None:
+def _of_two(graph: Graph, use_def: UseDef, even: Layer) -> Layer | None:
+    """For a product whose epilogue takes another, which differs only in its weight's values."""
+    attributes = dict(even.attributes)
+    formula, packed = attributes.pop("epilogue"), attributes.get("weight")
+    is_floats = use_def.is_gpu(even, "MatMul") and graph.precision == "float32"
+    if not (is_floats or (packed and attributes.get("kind") == "MatMul")) or formula.rank > 1:
+        return None
+    *own, other = even.inputs
+    odd = formula.arity == 2 and use_def.is_private(other) and use_def.producers.get(other)
+    if not odd or any([*own[2:], *odd.inputs[2:]]) or graph.dtype(other) != FLOAT32:
+        return None
+    if (operator_name(odd), odd.attributes, odd.inputs[0]) != (
+        operator_name(even),
+        attributes,
+        own[0],
+    ):
+        return None
+    # A weight that another layer reads too would be on the device twice.
+    a, b = (
+        len(use_def.readers[x]) == 1 and graph.constants.get(x) for x in (own[1], odd.inputs[1])
+    )
+    if not (a and b) or (a.shape, a.dtype) != (b.shape, b.dtype) or len(a.shape) != 2:
+        return None
+    if not 0 < 2 * a.nbytes <= MAX_MERGED_BYTES:
+        return None
+    if packed:
+        attributes["weight"] = packed._replace(shape=(packed.shape[0], 2 * packed.shape[1]))
+    weights = graph.add_constant(f"{even.name}/weights", interleaved(a, b, 0 if packed else 1))
+    return dataclasses.replace(
+        even,
+        inputs=(own[0], weights),
+        attributes=MappingProxyType({**attributes, "epilogue": formula}),
+        sources=sources_of([odd, even]),
+    )
+
+
+def _of_halves(graph: Graph, use_def: UseDef, gate: Layer) -> Layer | None:
     cuts = [cut for x in gate.inputs if (cut := use_def.match_producer(x, "Slice", "Split"))]
     if len(gate.inputs) != 2 or len(cuts) != 2 or cuts[0].inputs[0] != cuts[1].inputs[0]:
         return None
@@ -28,8 +73,7 @@ def _gated_unit(graph: Graph, use_def: UseDef, gate: Layer) -> Layer | None:
         return None
     is_conv = is_1d_convolution(graph, product)
     is_matrix = product.op_type == "MatMul" and len(weight.shape) == 2
-    # Its results are stored one by one, which for narrower types would take atomics.
-    types = {graph.dtype(x) for x in (*product.inputs, *gate.inputs, *gate.outputs) if x}
+    types = {graph.dtype(x) for x in product.inputs if x}
     if not (is_conv or is_matrix) or types != {FLOAT32} or graph.precision != "float32":
         return None
     before, operands = _epilogue(graph, product)
