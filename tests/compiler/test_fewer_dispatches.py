@@ -266,6 +266,15 @@ def test_pointwise_convolutions_of_one_sequence_merge_if_alike(device, strides, 
     assert checked(nodes, {"x": noise(2, 12, 7)}, device, constants)[1].count("Conv") == count
 
 
+def test_wide_convolutions_that_are_never_alive_together_stay_apart(device):
+    nodes = [node("Conv", f"x w{at} b{at}", f"c{at}") for at in "01"]
+    nodes += [node("GlobalMaxPool", f"c{at}", f"m{at}") for at in "01"]
+    shapes = {"w0": (256, 4, 1), "w1": (256, 4, 1), "b0": (256,), "b1": (256,)}
+    constants = {name: noise(*x, seed=at) for at, (name, x) in enumerate(shapes.items())}
+    stats, _ = checked(nodes, {"x": noise(1, 4, 1000)}, device, constants, "m0 m1")
+    assert stats.activation_bytes < 1.5 * 256 * 1000 * 4
+
+
 def test_a_scalar_from_a_shape_is_computed_on_the_host(device):
     nodes = [
         node("Size", "x", "count"),
