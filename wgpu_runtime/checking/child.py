@@ -22,6 +22,7 @@ _WITH_VARIANTS = (
     "attention/Attention",
     "linalg/MatMul in float16",
     "linalg/MatMul of weights",
+    "quantization/MatMulInteger",
     "quantization/MatMul by int4 in int8",
     "quantization/MatMul by int8 in int8",
 )

@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from wgpu_runtime.errors import DeviceError, InputError
 from wgpu_runtime.gpu.lock import LOCK
 from wgpu_runtime.gpu.target import ALIGNMENT, BASELINE_LIMITS, MAX_WORK, Target
@@ -196,6 +198,8 @@ def describe_target(adapter: Adapter, device: Any, tuned: bool = True) -> Target
     max_binding = min(device.limits["max-storage-buffer-binding-size"], LARGEST_BINDING)
     has_immediates = adapter.backend == "Vulkan" and "immediates" in device.features
     for_llvmpipe = bool(llvmpipe) and software
+    wide_words = for_llvmpipe and "shader-int64" in device.features
+    cpu_features = np.show_config("dicts")["SIMD Extensions"].get("found", ())
     # Stored tunings name their setup without immediates, which change no choice of tile.
     options = ["software" if software else "hardware", *sorted({*device.features} - {"immediates"})]
     setup = f"{adapter.summary}; {adapter.driver}; {' '.join(options)}"
@@ -212,7 +216,8 @@ def describe_target(adapter: Adapter, device: Any, tuned: bool = True) -> Target
         native_halves=for_llvmpipe,
         float16="shader-f16" in device.features,
         fast_math=not for_llvmpipe,
-        wide_words=for_llvmpipe and "shader-int64" in device.features,
+        wide_words=wide_words,
+        wide_products=wide_words and "AVX512_ICL" in cpu_features,
         float64={"shader-f64", "shader-int64"} <= set(device.features),
         max_loop_rounds=_LLVMPIPE_LOOP_ROUNDS if llvmpipe else None,
         max_work=_MAX_WORK.get(adapter.kind, MAX_WORK),

@@ -58,6 +58,8 @@ class Target:
     subgroup_size: int = 0
     #: Move vectors as two 64-bit words: llvmpipe pays for each component, whatever its width.
     wide_words: bool = False
+    #: The CPU under llvmpipe multiplies and adds eight such words at once, with AVX-512 IFMA.
+    wide_products: bool = False
     #: Its own float division rounds correctly, as a CPU's does.
     exact_division: bool = False
     #: Its own conversion from float16 is known to keep subnormals.

@@ -12,7 +12,7 @@
 {# The types in which the operands wait for their multiplication. #}
 # set narrow = {"float16": ("vec4h", "mat4x4h"), "int8": ("Codes", "array<Codes, 4>")}
 # set item, mat = narrow.get(tile.arithmetic, (vec, "array<vec4i, 4>" if left_codes else "mat4x4f"))
-# set unpacks = left_codes and tile.sharing == "subgroup"
+# set unpacks = left_codes and tile.sharing in ("subgroup", "pairs")
 # set span = tile.width // 4
 # set results = (modes | map("first") | list) + ["b", "y"]
 # if formula.lines or prologue is defined
@@ -40,7 +40,8 @@ fn as_left(v: vec4f) -> vec4f { return vec4f(before(v.x), before(v.y), before(v.
 fn as_left(values: vec4f) -> vec4f { return values; }
   # endif
 # endif
-# set prefetches = wide_words and tile.sharing in ("none", "subgroup") and tile.slices == 1 and right == "panels" and not encoding and not left_codes
+# set has_plain_panels = right == "panels" and not encoding and not left_codes
+# set prefetches = tile.sharing == "pairs" or (wide_words and has_plain_panels and tile.sharing in ("none", "subgroup") and tile.slices == 1)
 # if prefetches
   # include "linalg/gemm/prefetch.wgsl"
 # endif
@@ -124,7 +125,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_id) local
     if index >= p.groups { return; }
     // Neighbouring workgroups share their columns of B, which then stay in the cache. Where A is
     // the larger, those of a subgroup share its rows instead.
-    let by_rows = {{ "p.m > p.n" if tile.sharing in ("subgroup", "stationary") else "false" }};
+    let by_rows = {{ "p.m > p.n" if tile.sharing not in ("none", "workgroup") else "false" }};
     let first_row = select(index, index / p.tiles_0, by_rows) % p.tiles_1 * {{ tile.height }}u;
     let first_vector = select(index / p.tiles_1, index, by_rows) % p.tiles_0 * {{ span }}u;
 # if "batch" in params

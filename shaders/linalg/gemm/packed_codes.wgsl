@@ -28,7 +28,13 @@ fn zero_point_term(column: Column) -> vec4i {
     return (zero_point() + {{ flip }}) * word_of(column, p.k + 1u);
 }
 
-# if unpacks
+# if tile.sharing == "pairs"
+fn sum_of_bytes(words: vec4u) -> u32 {
+    let mask = vec4u(0x00ff00ffu);
+    let halves = dot((words & mask) + ((words >> vec4u(8u)) & mask), vec4u(1u));
+    return (halves & 0xffffu) + (halves >> 16u);
+}
+# elif unpacks
 fn unpacked(words: vec4i) -> array<vec4i, 4> {
     return array({% for byte in range(4) %}(words >> vec4u({{ 8 * byte }}u)) & vec4i(255), {% endfor %});
 }

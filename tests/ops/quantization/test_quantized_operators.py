@@ -1,5 +1,7 @@
 """Quantising, integer products, and the operators that ONNX Runtime's quantisers write."""
 
+import dataclasses
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -108,6 +110,21 @@ def test_sums_stay_exact_past_24_bits(device, k, constant):
     a, b = noise(2, k, dtype=np.uint8) | 249, noise(k, 4, dtype=np.uint8) | 249
     y = run_op(device, "MatMulInteger", a, b, constant=constant)
     assert_same(y, a.astype(np.int32) @ b.astype(np.int32))
+
+
+@pytest.mark.parametrize("in_pairs", [False, True])
+@pytest.mark.parametrize("rows", [13, 61])
+def test_the_largest_codes_do_not_spill_into_other_rows(
+    software_device, monkeypatch, in_pairs, rows
+):
+    gpu = software_device._gpu
+    target = dataclasses.replace(gpu.target, wide_products=in_pairs and gpu.target.wide_words)
+    monkeypatch.setattr(gpu, "target", target)
+    for dtype, top in (np.uint8, 255), (np.int8, 127):
+        a, b = noise(rows, 1072, dtype=dtype), noise(1072, 133, dtype=np.int8)
+        a[::3], b[:, ::2], b[:, 1] = top, 127, -128
+        y = run_op(software_device, "MatMulInteger", a, b, dtype(7), constant=(1, 2))
+        assert_same(y, (a.astype(np.int32) - 7) @ b.astype(np.int32))
 
 
 def test_sums_that_cannot_be_exact_are_refused(software_device):

@@ -18,9 +18,9 @@ class Tile(NamedTuple):
     across: int
     down: int
     slices: int = 1
-    #: How threads share the operands that several of them need. "stationary" is by subgroup too,
-    #: but keeps B in registers instead, and passes through its `rows`.
-    sharing: Literal["none", "subgroup", "stationary", "workgroup"] = "none"
+    #: How threads share the operands that several of them need. Two more are by subgroup:
+    #: "stationary" keeps B in registers while its rows pass, and "pairs" has two rows in a word.
+    sharing: Literal["none", "subgroup", "stationary", "pairs", "workgroup"] = "none"
     #: The vec4s along K in one iteration. With "workgroup", also the depth of the shared tile.
     depth: int = 1
     #: The type in which the operands are multiplied, if not float32. The sums stay float32.
@@ -56,6 +56,8 @@ _WIDE = Tile(32, 2, 8, 1, sharing="subgroup")
 _FOR_PIXELS = Tile(49, 1, 8, 1, sharing="subgroup")
 #: Each depth is one more kernel to compile, and a longer K gains too little for that.
 _STATIONARY, _MAX_STATIONARY_K = Tile(196, 1, 8, 1, sharing="stationary"), 32
+#: For 8-bit codes. Without IFMA they gain little, and need twice the registers.
+_PAIRS = tuple(Tile(rows, 1, 8, 1, sharing="pairs") for rows in (16, 32))
 #: For a K so long that one thread's loop could be cut short.
 _DEEP = Tile(4, 1, 1, 1, slices=256)
 SOFTWARE_TILES = (
@@ -103,8 +105,10 @@ def choose_tile(
         if target.software
         else _hardware_tile(*sizes)
     )
-    default = _TALL_BY_SUBGROUP if is_packed and default.rows > 16 else default
     candidates: tuple[Tile, ...] = SOFTWARE_TILES if target.software else HARDWARE_TILES
+    if is_packed and default.sharing in ("subgroup", "stationary"):
+        default = _PAIRS[default.rows > 16] if target.wide_products else _TALL_BY_SUBGROUP
+        candidates += _PAIRS if target.wide_words else ()
     problem = f"product {next_power_of_two(batch)}x{next_power_of_two(m)}x{n}x{k}"
     if narrow:
         layouts = _FOR_INT8 if narrow == "int8" else [x for x in candidates if x.slices == 1]
