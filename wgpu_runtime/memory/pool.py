@@ -123,7 +123,9 @@ class Pool:
                     # What creeps up, like a language model's cache, will go on so.
                     if 8 * needed < 9 * outgrown.nbytes:
                         wanted += min(needed // 2, _MOST_HEADROOM)
-                roomy = needed if exact else min(size_class(wanted), limit)
+                # A fault word after the results must not push them into the next size.
+                tail = VECTOR_BYTES if mappable else 0
+                roomy = needed if exact else min(max(size_class(wanted - tail), needed), limit)
                 buffer = self._create(needed, roomy, mappable, label)
             lease, loan = Lease(buffer, label), _Loan(buffer, purpose, purpose != "weight")
             self._enter(lease, loan)
