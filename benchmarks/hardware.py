@@ -9,6 +9,7 @@ is checked before it is timed. Rows that time does not allow are marked: run tho
 
 import argparse
 import functools
+import logging
 import os
 import subprocess
 import sys
@@ -64,6 +65,7 @@ def export_rows(name: str, batches: list[int]) -> None:
     from onnxruntime.quantization import quantize_dynamic
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
+    logging.disable(logging.INFO)  # The quantiser reports on every node.
     for row in rows_of(name, batches):
         if not (plain := row.source or row.path).exists():
             export(build(name, published=False), row.inputs, plain)
