@@ -46,13 +46,13 @@ fn pixel(image: u32, channel: u32, row: u32, column: u32) -> Item {
     # endfor
   # endmacro
   # for r in range(open_rows)
-    {% for c in range(width) %}var sum{{ r }}_{{ c }} = Item(); {% endfor +%}
+    {% for c in range(width) %}var sum{{ r }}_{{ c }} = Item(0.0); {% endfor +%}
   # endfor
   # for y in ys if y + stride[0] in ys
 {{ add_row(y) }}
   # endfor
     for (var down = first_row; down < first_row + p.rows; down++) {
-        {% for c in range(width) %}sum{{ open_rows - 1 }}_{{ c }} = Item(); {% endfor +%}
+        {% for c in range(width) %}sum{{ open_rows - 1 }}_{{ c }} = Item(0.0); {% endfor +%}
   # for y in ys if y + stride[0] not in ys
 {{ add_row(y) }}
   # endfor
