@@ -304,7 +304,7 @@ def test_a_host_without_memory_is_our_error_and_the_worker_lives(hardware_device
     inputs = {"x": np.float32([-1, 2])}
     worker = wr.Worker(wr.load(build([node("Relu", "x", "y")], inputs)), device=hardware_device)
     with monkeypatch.context() as patch:
-        patch.setattr("wgpu_runtime.runtime.storage.Results.of", fail)
+        patch.setattr("wgpu_runtime.runtime.storage.read_back", fail)
         with pytest.raises(wr.OutOfMemoryError, match="host has no memory"):
             worker.run(inputs)
     assert worker.run(inputs)["y"].tolist() == [0, 2]

@@ -109,3 +109,11 @@ def test_values_that_the_host_reads_or_draws_are_not_captured(fresh_device):
         wr.load(build([node("RandomUniformLike", "x", "y")], inputs)), inputs, fresh_device
     )
     assert not np.array_equal(worker.run(inputs)["y"], worker.run(inputs)["y"])
+
+
+def test_a_recording_after_repeats_has_its_times(worker, fresh_device):
+    has_times = "timestamp-query" in fresh_device._gpu.handle.features
+    with wr.record() as trace:
+        worker.run(BATCHES[0])
+    layers = [x for x in trace.layers if x.dispatches]
+    assert layers and all(bool(x.seconds) == has_times for x in layers)

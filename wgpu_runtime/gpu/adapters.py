@@ -199,7 +199,7 @@ def describe_target(adapter: Adapter, device: Any, tuned: bool = True) -> Target
     has_immediates = adapter.backend == "Vulkan" and "immediates" in device.features
     for_llvmpipe = bool(llvmpipe) and software
     wide_words = for_llvmpipe and "shader-int64" in device.features
-    cpu_features = np.show_config("dicts")["SIMD Extensions"].get("found", ())
+    cpu_features = np.show_config("dicts").get("SIMD Extensions", {}).get("found", ())
     # Stored tunings name their setup without immediates, which change no choice of tile.
     options = ["software" if software else "hardware", *sorted({*device.features} - {"immediates"})]
     setup = f"{adapter.summary}; {adapter.driver}; {' '.join(options)}"

@@ -147,7 +147,7 @@ class Queue:
             for buffer in self._used:
                 if buffer.handle is None:
                     raise DeviceError("it uses a buffer that was destroyed")
-            if self._ahead and self._ahead[0] == self._pending and not running.get():
+            if self._ahead and self._ahead[0] == self._pending and self._is_plain(self._pending):
                 native.submit(self._device, self._ahead[1])
             else:
                 native.submit(self._device, self._command_buffer(self._pending))
@@ -163,10 +163,13 @@ class Queue:
 
     def encode_ahead(self, commands: list[Command]) -> None:
         """Encode the batch that is likely to be next, while the device works on the last."""
-        is_timeless = not (self.receipts or running.get())  # Those belong to one batch alone.
-        if is_timeless and self._has_room(commands, sum(map(_share_of, commands))):
+        if self._is_plain(commands) and self._has_room(commands, sum(map(_share_of, commands))):
             with contextlib.suppress(native.WgpuError):  # The flush will meet it again.
                 self._ahead = commands, self._command_buffer(commands)
+
+    def _is_plain(self, batch: list[Command]) -> bool:
+        """Without receipts or timestamps, which are encoded for one submit alone."""
+        return not (self.receipts or running.get() or TimedDispatch in map(type, batch))
 
     def in_the_way(self) -> native.Signal | None:
         """Where a submit waits for the one before it: the end of that one."""

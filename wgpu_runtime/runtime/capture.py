@@ -1,6 +1,6 @@
 """Graph capture: `Worker.run` repeats its latest run on new arrays, with no look-up of a plan."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,9 +30,9 @@ class Capture:
     """A repeat writes to the same places, so the finished run's scope shows the new results."""
 
     def __init__(
-        self, scope: Scope, commands: Commands, inputs: Mapping[str, Array], results: Results
+        self, scope: Scope, commands: Commands, inputs: Mapping[str, Array], names: Sequence[str]
     ) -> None:
-        self._scope, self._outputs = scope, results.outputs
+        self._scope, self._outputs = scope, {name: scope.values[name].spec for name in names}
         self._inputs = {name: (x.dtype, x.shape) for name, x in inputs.items()}
         self._uploads = [(commands.ranges[slot], x) for slot, x in commands.plan.uploads.items()]
         self._commands: list[Command] = [*commands.in_order]

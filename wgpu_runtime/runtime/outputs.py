@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -114,32 +114,32 @@ class Targets:
             scope.release(name, "set_output()")
 
 
-class Results(NamedTuple):
+class Results:
     """The outputs of a run as they are now, whatever is run next, on their way to the host."""
 
-    #: Copies of those on the host, and the specs of those that the readback brings, in its order.
-    outputs: Mapping[str, Any]
-    readback: Readback | None
-
-    @classmethod
-    def of(cls, scope: Scope, names: Sequence[str]) -> "Results":
-        outputs: dict[str, Any] = {}
-        on_device = []
-        for name in names:
-            value = scope.get(name)
-            if value.spec is not None and value.host is None:
-                outputs[name] = value.spec
-                on_device.append(scope.device.whole(value))
-            else:
-                host = scope.download(value)
-                is_array = isinstance(host, np.ndarray)
-                outputs[name] = np.array(host, order="C") if is_array else copy.deepcopy(host)
-        return cls(outputs, scope.device.start_reading(on_device) if scope.replayer else None)
+    def __init__(self, outputs: Mapping[str, Any], readback: Readback | None) -> None:
+        """Copies of those on the host, and the specs of those that it brings, in its order."""
+        self._outputs, self._readback = outputs, readback
 
     def wait(self) -> dict[str, Any]:
         """The arrays by name. Blocks until they arrive."""
-        arrived = iter(self.readback.wait() if self.readback else ())
+        arrived = iter(self._readback.wait() if self._readback else ())
         return {
             name: next(arrived).view(x.dtype).reshape(x.shape) if type(x) is TensorSpec else x
-            for name, x in self.outputs.items()
+            for name, x in self._outputs.items()
         }
+
+
+def read_back(scope: Scope, names: Sequence[str]) -> Results:
+    outputs: dict[str, Any] = {}
+    on_device = []
+    for name in names:
+        value = scope.get(name)
+        if value.spec is not None and value.host is None:
+            outputs[name] = value.spec
+            on_device.append(scope.device.whole(value))
+        else:
+            host = scope.download(value)
+            is_array = isinstance(host, np.ndarray)
+            outputs[name] = np.array(host, order="C") if is_array else copy.deepcopy(host)
+    return Results(outputs, scope.device.start_reading(on_device) if scope.replayer else None)

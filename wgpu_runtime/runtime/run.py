@@ -21,7 +21,7 @@ from wgpu_runtime.runtime.fitting.schedule import Schedule
 from wgpu_runtime.runtime.fitting.search import Ends
 from wgpu_runtime.runtime.fitting.tiling import Tiling
 from wgpu_runtime.runtime.inputs import check_together
-from wgpu_runtime.runtime.outputs import Results, Targets, separate
+from wgpu_runtime.runtime.outputs import Targets, separate
 from wgpu_runtime.runtime.plan_cache import BoundPlan
 from wgpu_runtime.runtime.planner import Bindings
 from wgpu_runtime.runtime.prepared import Prepared
@@ -164,11 +164,11 @@ class Run:
                 self._inputs.pop(name, None)
         return result
 
-    def try_capture(self, inputs: Mapping[str, Any], results: Results) -> None:
+    def try_capture(self, inputs: Mapping[str, Any]) -> None:
         if self._replayed and not self.prepared.state.pairs:
             commands = self._replayed.commands[0]
             if can_capture(self.scope, commands, inputs):
-                self.capture = Capture(self.scope, commands, inputs, results)
+                self.capture = Capture(self.scope, commands, inputs, self.prepared.results)
 
     def close(self, reason: str, allocator: TensorAllocator) -> None:
         self._cursor = self._targets = self._epoch = self._replayed = self.capture = None

@@ -21,7 +21,7 @@ from wgpu_runtime.runtime.cursor import Cursor
 from wgpu_runtime.runtime.fitting.pieces import Piece
 from wgpu_runtime.runtime.fitting.tiling import Tiling
 from wgpu_runtime.runtime.inputs import as_names, check_together, named_inputs
-from wgpu_runtime.runtime.outputs import Results
+from wgpu_runtime.runtime.outputs import Results, read_back
 from wgpu_runtime.runtime.prepared import Prepared
 from wgpu_runtime.runtime.progress import with_progress
 from wgpu_runtime.runtime.run import Mode, Run, Thrift
@@ -91,11 +91,9 @@ class ModelStorage(TensorStore):
         names = prepared.results if outputs is None else as_names(outputs, "outputs")
         given = self._accept(inputs, snapshot=False)
         program = prepared.program_for(given, None if outputs is None else names)
-        results = self._run_all(
-            Mode.READ_BACK, program, given, lambda x: Results.of(x.scope, names)
-        )
+        results = self._run_all(Mode.READ_BACK, program, given, lambda x: read_back(x.scope, names))
         if is_plain:
-            self._run.try_capture(given, results)
+            self._run.try_capture(given)
         return results
 
     def execute_all(self, inputs: Any = None) -> None:
