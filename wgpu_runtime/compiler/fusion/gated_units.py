@@ -39,11 +39,8 @@ def _of_two(graph: Graph, use_def: UseDef, even: Layer) -> Layer | None:
     odd = formula.arity == 2 and use_def.is_private(other) and use_def.producers.get(other)
     if not odd or any([*own[2:], *odd.inputs[2:]]) or graph.dtype(other) != FLOAT32:
         return None
-    if (operator_name(odd), odd.attributes, odd.inputs[0]) != (
-        operator_name(even),
-        attributes,
-        own[0],
-    ):
+    is_alike = operator_name(odd) == operator_name(even) and odd.attributes == attributes
+    if not is_alike or odd.inputs[0] != own[0]:
         return None
     # A weight that another layer reads too would be on the device twice.
     a, b = (

@@ -115,7 +115,7 @@ class Foresight:
             with contextlib.suppress(Error):  # The run will say what is wrong, if anything is.
                 self.walk(program, values)
                 kept = [values[x] for x in staying if x in values and values[x].is_tensor]
-                total = sum(padded(math.prod(x.shape) * x.dtype.itemsize) for x in kept)
+                total = sum(padded(x.nbytes) for x in kept)
                 self._meet(Need(total + WORDS, "its outputs, which stay on the device"), total)
                 self._outlook = self._outlook._replace(is_final=True)
             self._known[key] = self._outlook

@@ -43,7 +43,7 @@ def beside_arena(plan: Plan, ends: Ends) -> int:
     for name in names:
         if name in ends.read_back or name in ends.handed_out:
             value, slot = plan.exports[name], plan.slot_of[name]
-            nbytes = padded(math.prod(value.shape) * value.dtype.itemsize)
+            nbytes = padded(value.nbytes)
             total += nbytes * ((name in ends.read_back) + (slot in taken))  # See `separate`.
             taken.add(slot)
     if ends.spilled:
