@@ -114,6 +114,12 @@ def test_what_is_wrong_with_a_folder_is_named(tmp_path, files, message):
         first_word(save(tmp_path, saying(10), files), HELLO)
 
 
+def test_a_tokenizers_release_with_another_api_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr("tokenizers.__version__", "1.0.1")
+    with pytest.raises(wr.ModelError, match=r"tokenizers 0\.x, not 1\.0\.1.*pip install"):
+        wr.LanguageModel(save(tmp_path, saying(10)))
+
+
 def test_a_folder_that_does_not_exist(tmp_path):
     with pytest.raises(wr.ModelError, match=r"does not exist.*hf://"):
         wr.LanguageModel(tmp_path / "absent")

@@ -16,6 +16,8 @@ class Tokenizer:
             import tokenizers
         except ImportError as error:
             raise ModelError(f"A language model needs the tokenizers package. {INSTALL}") from error
+        if not (version := tokenizers.__version__).startswith("0."):
+            raise ModelError(f"A language model needs tokenizers 0.x, not {version}. {INSTALL}")
         definition = export.read_text(TOKENIZER) or ""
         try:
             self._tokenizer = tokenizers.Tokenizer.from_str(definition)
