@@ -30,6 +30,7 @@ install_for_tests() {
     export VIRTUAL_ENV="$PWD/.venv" PATH="$PWD/.venv/bin:$PATH"
     # Compiling modules as they are first imported saves minutes, also in the tests' child processes.
     unset PYTHONDONTWRITEBYTECODE
-    pip install --quiet --no-compile --editable ".[test]"
+    pip install --quiet --no-compile --editable ".[test]" \
+        --constraint "${CONSTRAINTS:-scripts/constraints.txt}"
     command -v chromium >/dev/null || playwright install --with-deps chromium
 }
