@@ -7,7 +7,8 @@ The cache stays on the device, and only each new token is read back. Host time i
 the Python thread takes to submit a token's step; waiting for the token is not in it.
 The run fails if float32 strays from PyTorch's tokens, or if a token after the first few
 compiles a shader. With a fixed cache, each token replays one plan. A growing cache gives each new
-shapes, so the last plan is revised; "plain" is such a cache in an export of transformers' own code.
+shapes, so the last plan is revised, during the wait for the token before. "plain" is such a cache
+in an export of transformers' own code.
 """
 
 import argparse
@@ -37,8 +38,8 @@ def open_worker(model: wr.Model) -> wr.Worker:
 
 def generate(
     worker: wr.Worker, model: wr.Model, prompt: Sequence[int], count: int
-) -> Iterator[tuple[int, float]]:
-    """Each token, and the host's seconds for it."""
+) -> Iterator[tuple[int, float, float]]:
+    """Each token, with the host's CPU seconds until it was submitted, and until it was read."""
     is_fixed = "positions" in model.inputs
     rows = len(prompt) + count if is_fixed else 0
     slots = [info for info in model.inputs if info.startswith("past")]
@@ -50,7 +51,7 @@ def generate(
         worker.execute({"input_ids": ids, **positions, **cache})
         host = time.thread_time() - host_start
         ids, start, cache = worker.peek_output("next_token").numpy(), start + ids.size, {}
-        yield int(ids.item()), host
+        yield int(ids.item()), host, time.thread_time() - host_start
 
 
 def measure(cache: str, weights: str, count: int) -> Sequence[object]:
@@ -63,7 +64,7 @@ def measure(cache: str, weights: str, count: int) -> Sequence[object]:
         stream = generate(worker, model, reference["prompt"], count)
         for _ in range(count):
             start = time.perf_counter()
-            token, seconds = next(stream)
+            token, seconds, _ = next(stream)
             wall.append(time.perf_counter() - start)
             tokens.append(token)
             host.append(seconds)

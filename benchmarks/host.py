@@ -4,7 +4,8 @@
     benchmarks/run --lavapipe host
 
 A run of one Relu is timed by the clock. Host time is the CPU time that the Python thread takes to
-submit the work, without the wait for its result.
+submit the work, without the wait for its result. A decoder plans its next step during that wait, so
+a token's CPU time is also given with the wait.
 """
 
 import itertools
@@ -77,10 +78,10 @@ def smollm2() -> Iterator[Row]:
     models = [wr.load(MODELS_FOLDER / f"smollm2-{cache}.onnx") for cache in caches]
     streams = [generate(open_worker(model), model, range(100, 130), 48) for model in models]
     rounds = itertools.islice(zip(*streams, strict=True), WARM_UP, None)
-    columns = zip(*rounds, strict=True)
-    *times, fixed = (1000 * statistics.median(x for _, x in each) for each in columns)
-    for cache, ms in zip(caches, times, strict=False):
-        yield row(f"A token of SmolLM2: a {cache} cache, and a fixed one", ms, fixed)
+    _, submitted, read = 1000 * np.median(list(rounds), axis=0).T
+    for until, (*times, fixed) in (("submitted", submitted), ("read", read)):
+        for cache, ms in zip(caches, times, strict=False):
+            yield row(f"SmolLM2, until a token is {until}: {cache} cache, and fixed", ms, fixed)
 
 
 def main() -> None:

@@ -50,6 +50,6 @@ from wgpu_runtime.memory.leak_report import LISTED_LINES, LiveTensor, by_line, h
 from wgpu_runtime.memory.leaks import LeakWatch
 from wgpu_runtime.memory.planner import Request, live_bytes, plan_layout
 from wgpu_runtime.memory.pool import Lease, Pool, check_size
-from wgpu_runtime.memory.readback import Readback, Staging
+from wgpu_runtime.memory.readback import Readback, Staging, at_next_wait
 from wgpu_runtime.memory.stats import MemoryStats
 from wgpu_runtime.memory.tensor import Tensor, active_trace, note_use, note_write, reshaped

@@ -1,6 +1,8 @@
 """Copies device bytes to the host through pooled staging buffers."""
 
-from collections.abc import Iterator, Sequence
+import contextvars
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -12,6 +14,22 @@ from wgpu_runtime.sizes import round_up
 
 #: Sources share a staging buffer up to this size. Mapping one takes as long as copying that much.
 _SHARED_BYTES = 1 << 20
+
+_idle_work = contextvars.ContextVar[weakref.WeakMethod[Callable[[], None]] | None](
+    "idle_work", default=None
+)
+
+
+def at_next_wait(method: Callable[[], None]) -> None:
+    """Call it when this thread next waits for a readback, in place of any earlier one."""
+    _idle_work.set(weakref.WeakMethod(method))
+
+
+def _do_idle_work() -> None:
+    if reference := _idle_work.get():
+        _idle_work.set(None)
+        if work := reference():
+            contextvars.Context().run(work)  # The wait may be within a trace of `compile`.
 
 
 class Staging:
@@ -59,6 +77,8 @@ class Readback:
 
     def _submit(self) -> list[native.Signal]:
         if self._mapped is None:
+            if _idle_work.get() and not self._gpu.can_submit():
+                _do_idle_work()  # On lavapipe, the wait is in the submit.
             with LOCK:
                 self._gpu.flush()
                 self._gpu.check_alive()
@@ -71,7 +91,9 @@ class Readback:
 
     def wait(self) -> list[Array]:
         """One array of bytes for each source."""
-        for mapped in self._submit():
+        signals = self._submit()
+        _do_idle_work()
+        for mapped in signals:
             self._gpu.wait(mapped)
         with LOCK:
             if self._arrived is None:

@@ -14,7 +14,7 @@ from cachetools.keys import hashkey
 from wgpu_runtime.compiler import Program, Segment
 from wgpu_runtime.dtypes import as_bytes, stand_in
 from wgpu_runtime.gpu import LOCK, BoundDispatch, Buffer, Range
-from wgpu_runtime.memory import Allocation, Pool
+from wgpu_runtime.memory import Allocation, Pool, at_next_wait
 from wgpu_runtime.ops import FAULT_WORD, RUN_COUNTER, TensorSpec, Value
 from wgpu_runtime.pytrees import key_of
 from wgpu_runtime.runtime.arena import Arena
@@ -129,6 +129,8 @@ class PlanCache:
             found = self.plans[key] = BoundPlan(program, segment, plan)
             found.commands = last.commands[:1] if last else []
             self._planners[key[:2]] = planner, found
+            if bindings.overwritable:
+                at_next_wait(planner.plan_ahead)
         return found
 
     def reserve(self, bound: BoundPlan, replayer: Replayer) -> list[Buffer]:

@@ -4,9 +4,10 @@ Alike layers share one recording. A plan for new shapes is a revision of an earl
 only the classes of layers whose inputs changed are recorded again.
 """
 
+import contextlib
 import dataclasses
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from wgpu_runtime.gpu import ALIGNMENT, Target
 from wgpu_runtime.memory import Request, check_size, plan_layout
 from wgpu_runtime.ops import Call, Value
 from wgpu_runtime.runtime.congruence import Congruence, value_key
+from wgpu_runtime.runtime.next_step import guess_next_step
 from wgpu_runtime.runtime.plan import Plan, Slot
 from wgpu_runtime.runtime.record import (
     InputSpec,
@@ -105,17 +107,22 @@ class Planner:
         #: Of the latest congruence, which each later one refines.
         self._class_of: Mapping[str, int] = {}
         self._recordings: _Recordings = {}
+        #: The imports of the last two plans, and what `plan_ahead` made of them.
+        self._history: tuple[Mapping[str, Value], Mapping[str, Value]] = {}, {}
+        self._ahead: dict[Hashable, _Draft | None] = {}
         #: How many operators ran for the latest plan.
         self.recorded = 0
 
     def plan(self, imports: Mapping[str, Value], shared: _Recordings | None = None) -> Plan:
         """Imports have no memory here, and only those that are taken by value have elements."""
         self._recordings, self.recorded = {} if shared is None else shared, 0
-        draft = None
+        self._history = self._history[1], imports
+        draft, ahead, self._ahead = None, self._ahead, {}
         for index, base in enumerate(self._drafts):
             base = self._drafts[index] = base if base.congruence else self._classified(base)
             try:
-                draft = self._revise(base, imports)
+                draft = ahead.get(self._key(base, imports)) if ahead else None
+                draft = draft or self._revise(base, imports)
             except _DivergedError:
                 del self._drafts[index]  # A new walk replaces it, and gets finer classes.
                 break
@@ -129,6 +136,23 @@ class Planner:
             draft = self._walk(imports)
         self._drafts = [draft, *self._drafts[: _MAX_DRAFTS - 1]]
         return draft.plan
+
+    def plan_ahead(self) -> None:
+        """Revise the latest plan for the likely next step of a worker with state.
+
+        Only that very step uses the revision, so a wrong guess changes nothing. Nor does a `plan`
+        on another thread meanwhile, or an error, which the real step will meet again.
+        """
+        with contextlib.suppress(Exception):
+            base, pairs = self._drafts[0], self._bindings.overwritable
+            state = {x: base.plan.exports[y] for x, y in pairs if y in base.plan.exports}
+            imports = base.congruence and guess_next_step(self._segment, *self._history, state)
+            if imports:
+                self._ahead = {self._key(base, imports): self._revise(base, imports)}
+
+    def _key(self, base: _Draft, imports: Mapping[str, Value]) -> Hashable:
+        by_shape = self._segment.by_shape
+        return base.plan, *[value_key(x, name in by_shape) for name, x in imports.items()]
 
     def _classified(self, draft: _Draft) -> _Draft:
         congruence = Congruence(
