@@ -41,10 +41,23 @@ def small_calls() -> Iterator[Row]:
         run, peer = ours(path, inputs), onnxruntime_webgpu(path, inputs)
     for each in (run, peer):
         check_output("Relu", each(inputs), np.maximum(inputs["x"], 0))
-    x = wr.tensor(inputs["x"])
-
-    functions = {"x + x": lambda: x + x, "x * 0.5": lambda: x * 0.5, "tanh(x)": lambda: wr.tanh(x)}
-    functions |= {"flip(x)": lambda: wr.flip(x), "sum(x)": lambda: wr.sum(x)}
+    x, scalars = wr.tensor(inputs["x"].reshape(8, 8)), itertools.count(0.5)
+    mask = x > 0
+    functions = {
+        "x + x": lambda: x + x,
+        "x * 0.5": lambda: x * 0.5,
+        "tanh(x)": lambda: wr.tanh(x),
+        "clip(x, 0, 1)": lambda: wr.clip(x, 0, 1),
+        "where(mask, x, 0)": lambda: wr.where(mask, x, 0),
+        "flip(x)": lambda: wr.flip(x),
+        "x[2:5]": lambda: x[2:5],
+        "concat([x, x])": lambda: wr.concat([x, x]),
+        "sum(x)": lambda: wr.sum(x),
+        "argmax(x, 1)": lambda: wr.argmax(x, 1),
+        "x @ x": lambda: x @ x,
+        "zeros(64)": lambda: wr.zeros(64),
+        "x * a_new_number": lambda: x * next(scalars),
+    }
     rivals, rounds = {"run": lambda: run(inputs), "peer": lambda: peer(inputs)}, []
     for _ in range(15):
         times = {name: 1000 * ms for name, ms in medians(turn_about(rivals, 1)).items()}

@@ -1,5 +1,7 @@
 """Checks a function of tensors against NumPy: eagerly, compiled, and as saved ONNX."""
 
+import contextlib
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -100,8 +102,13 @@ def as_onnx(model):
 def check(device, function, *operands, sums=False, compiles=True):
     """`function(xp, *operands)` must give the same with `xp` as NumPy and as this package."""
 
-    def uploaded():
-        return [wr.tensor(x, device) if isinstance(x, np.ndarray) else x for x in operands]
+    def uploaded(change=lambda x: x):
+        return [wr.tensor(change(x), device) if isinstance(x, np.ndarray) else x for x in operands]
+
+    # After two calls on other values, the one that counts takes any shortcut that there is.
+    for _ in range(2):
+        with contextlib.suppress(wr.Error):
+            function(wr, *uploaded(lambda x: np.roll(x, 1)))
 
     with np.errstate(all="ignore"):
         expected = function(np, *(np.copy(x) if isinstance(x, np.ndarray) else x for x in operands))

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from wgpu_runtime.arrays.shortcuts import call_by_shortcut
 from wgpu_runtime.dtypes import Shape, as_pairs
 from wgpu_runtime.errors import BadIndexError, InputError
 from wgpu_runtime.memory import (
@@ -24,13 +25,17 @@ from wgpu_runtime.runtime import Replayer
 
 
 def read_part(tensor: Tensor, index: Any) -> Tensor:
+    return call_by_shortcut(_read_part, (tensor, index), {})
+
+
+def _read_part(tensor: Tensor, index: Any) -> Tensor:
     memory, items = allocation_of(tensor), _items(index)
     check_index(tensor, items)
     if memory is None:
         part = np.array(host_values(tensor)[items], order="C")
         return Tensor(ArrayTensorData(part), part.shape)
     if tensor.dtype.kind == "c":
-        pairs = read_part(Pairs(tensor), (*items, slice(None)))
+        pairs = _read_part(Pairs(tensor), (*items, slice(None)))
         return retyped(pairs, tensor.dtype, pairs.shape[:-1])
     replayer = Replayer(memory.pool, "indexing")
     whole = replayer.value_of(tensor)

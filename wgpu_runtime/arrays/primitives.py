@@ -10,6 +10,7 @@ from cachetools import FIFOCache
 
 from wgpu_runtime.arrays.indexing import write_part
 from wgpu_runtime.arrays.shape_inference import result_layouts
+from wgpu_runtime.arrays.shortcuts import call_by_shortcut
 from wgpu_runtime.arrays.traced import OPSET, Builder, Traced, make_node, opset_of
 from wgpu_runtime.callers import warn
 from wgpu_runtime.dtypes import Array, storable
@@ -78,7 +79,7 @@ def array_function(function: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(function)
     def named(*arguments: P.args, **options: P.kwargs) -> R:
         try:
-            return function(*arguments, **options)
+            return call_by_shortcut(function, arguments, options)
         except (InputError, UnsupportedError, OutOfMemoryError) as error:
             raise in_function(error, function.__name__, arguments) from error.__cause__
 

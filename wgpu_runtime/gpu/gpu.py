@@ -41,7 +41,7 @@ class Gpu:
         self.adapter = adapter
         self.poison = os.environ.get("WGPU_RUNTIME_POISON", "") not in ("", "0")
         self.allocated_bytes = self.peak_bytes = 0
-        self.buffers_created = self.buffers_reused = self.dispatches = 0
+        self.buffers_created = self.buffers_reused = self.dispatches = self.readbacks = 0
         self._staged_bytes = 0
         #: Once a user's kernel has been bound, any batch may be endless.
         self._has_foreign_kernels = False

@@ -96,6 +96,7 @@ class Readback:
         for mapped in signals:
             self._gpu.wait(mapped)
         with LOCK:
+            self._gpu.readbacks += 1
             if self._arrived is None:
                 self._gpu.check_alive()  # After a loss, asking for the bytes aborts.
                 staging = self._staging

@@ -25,7 +25,7 @@ from wgpu_runtime.runtime.plan_cache import BoundPlan
 from wgpu_runtime.runtime.planner import Bindings, Planner
 from wgpu_runtime.runtime.prepared import Prepared, check_precision
 from wgpu_runtime.runtime.progress import without_progress
-from wgpu_runtime.runtime.record import Signature, aliases_of, record
+from wgpu_runtime.runtime.record import Recording, Signature, aliases_of, record
 from wgpu_runtime.runtime.rehearsal import (
     can_rehearse,
     lasting,
@@ -33,7 +33,7 @@ from wgpu_runtime.runtime.rehearsal import (
     rehearsal,
     set_inputs_of,
 )
-from wgpu_runtime.runtime.replay import Replayer
+from wgpu_runtime.runtime.replay import Replayed, Replayer, replay_log
 from wgpu_runtime.runtime.run import Run
 from wgpu_runtime.runtime.scope import Scope
 from wgpu_runtime.runtime.storage import ModelStorage, drop_activations, forget_inputs, latest_run

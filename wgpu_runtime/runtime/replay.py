@@ -2,8 +2,10 @@
 
 import functools
 import secrets
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from cachetools import FIFOCache
@@ -52,6 +54,16 @@ from wgpu_runtime.sizes import round_up
 _recordings = FIFOCache[Hashable, Recording](
     16 << 20, lambda x: min(8192 + sum(array.nbytes for _, array in x.uploads), 16 << 20)
 )
+
+
+class Replayed(NamedTuple):
+    recording: Recording
+    title: str
+    memories: list[weakref.ref[Allocation] | None]
+
+
+#: If it is set, each replay from the pool is added to it.
+replay_log = ContextVar[list[Replayed] | None]("replay_log", default=None)
 
 
 def bind(
@@ -168,6 +180,8 @@ class Replayer:
                     self._push_observed(recording, memories, ranges)
                 else:
                     self.push(bind(self.gpu, recording, ranges, self.title))
+        if (log := replay_log.get()) is not None:
+            log.append(Replayed(recording, self.title, [x and weakref.ref(x) for x in memories]))
         return [
             result if number is None else Value(None, result.spec, memories[number])
             for result, number in zip(recording.results, recording.memories, strict=True)

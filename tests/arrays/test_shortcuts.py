@@ -1,0 +1,122 @@
+"""Repeated calls of array functions. `array_checks.check` also holds their values to NumPy's."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+from graphs import noise
+
+import wgpu_runtime as wr
+from wgpu_runtime.arrays.primitives import array_function
+from wgpu_runtime.runtime import Replayer
+
+#: More than it takes to learn a shortcut, also on a second try.
+REPEATS = 6
+
+
+def repeated(function, *arguments):
+    return [function(*arguments) for _ in range(REPEATS)][-1]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda xp, x: x * 0.5,
+        lambda xp, x: x @ x,
+        lambda xp, x: x[1:, ::-1],
+        lambda xp, x: xp.sum(x, axis=0),
+        lambda xp, x: xp.concat([x, x]),
+        lambda xp, x: xp.astype(x, np.int32),
+    ],
+)
+def test_a_repeat_asks_for_no_recording(device, monkeypatch, function):
+    repeated(function, wr, wr.tensor(noise(4, 4), device))
+    monkeypatch.delattr(Replayer, "run")
+    values = 9 * noise(4, 4, seed=1)
+    result = function(wr, wr.tensor(values, device))
+    np.testing.assert_allclose(result.numpy(), function(np, values), 1e-5, 1e-5)
+
+
+def test_arguments_that_are_only_equal_are_told_apart(device):
+    x = wr.tensor(np.int8([1, 2]), device) > 0
+    types = [repeated(wr.multiply, x, number).dtype for number in (1, True)]
+    assert types == [np.int64, bool]
+    zero = wr.zeros(1, device=device)
+    signs = [np.signbit(repeated(wr.multiply, zero, number).numpy()[0]) for number in (0.0, -0.0)]
+    assert signs == [False, True]
+
+
+def test_one_tensor_twice_is_not_two_tensors(device):
+    a, b = (wr.tensor(np.float32([value]), device) for value in (5, 3))
+    results = [repeated(wr.subtract, *pair).item() for pair in ((a, a), (a, b), (b, a))]
+    assert results == [0, 2, -2]
+
+
+@pytest.mark.parametrize("source", ["device", "cache", "request"])
+def test_a_function_that_looks_at_values_always_runs(device, source):
+    @array_function
+    def scaled_by_first(x):
+        return x * float(x.numpy()[0])
+
+    for first in range(1, REPEATS):
+        x = wr.tensor(np.float32([first, 1]), device)
+        if source == "cache":
+            x[0]
+        elif source == "request":
+            x.data.schedule_async_download(2)
+        assert scaled_by_first(x).numpy().tolist() == [first * first, first]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: wr.negative(x.deep_copy()),
+        lambda x: wr.negative(x).deep_copy(),
+        lambda x: wr.negative(wr.negative(wr.negative(x))),
+        lambda x: wr.multiply(x, np.float32([-1, -1])),
+        lambda x: wr.negative(x).reshape(2, 1),
+    ],
+)
+def test_steps_around_the_recording_are_not_lost(device, function):
+    function = array_function(function)
+    for value in range(REPEATS):
+        result = function(wr.tensor(np.float32([value, 1]), device))
+        assert result.numpy().ravel().tolist() == [-value, -1]
+
+
+def test_a_repeat_sees_writes_and_hands_on_faults(device):
+    x = wr.tensor(np.float32([1, 2]), device)
+    repeated(wr.negative, x)
+    x[0] = 7
+    assert wr.negative(x).numpy().tolist() == [-7, -2]
+    faulty = wr.take(x, wr.tensor([0, 9], device))
+    with pytest.raises(wr.InputError, match="out of range"):
+        wr.negative(faulty).numpy()
+
+
+def test_a_repeat_still_refuses_wrong_tensors(device, fresh_device):
+    a, b = (wr.ones(2, device=device) for _ in range(2))
+    repeated(wr.add, a, b)
+    with pytest.raises(wr.InputError, match="different devices"):
+        wr.add(a, wr.ones(2, device=fresh_device))
+    b.dispose()
+    with pytest.raises(wr.TensorDisposedError):
+        wr.add(a, b)
+
+
+def test_a_repeat_counts_against_the_budget_of_its_tensor(device):
+    repeated(wr.negative, wr.ones(1000, device=device))
+    with wr.TensorAllocator(device, budget_bytes=6000) as allocator:
+        x = allocator.alloc(1000, np.float32)
+        with pytest.raises(wr.OutOfMemoryError, match="budget"):
+            wr.negative(x)
+
+
+def test_a_shortcut_keeps_no_device_alive():
+    device = wr.Device()
+    repeated(wr.negative, wr.ones(2, device=device))
+    reference = weakref.ref(device)
+    del device
+    gc.collect()
+    assert reference() is None

@@ -1,0 +1,136 @@
+"""Repeats a call of an array function without running the function's own Python.
+
+A call qualifies if it read no values, and all that it did was to replay one recording on its own
+tensors. With other values in alike tensors it would then do the very same.
+"""
+
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from types import EllipsisType, NoneType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from wgpu_runtime.dtypes import DType, Shape
+from wgpu_runtime.memory import (
+    Allocation,
+    Owner,
+    Tensor,
+    active_trace,
+    allocation_of,
+    is_valid,
+    tensor_over,
+)
+from wgpu_runtime.ops import revision
+from wgpu_runtime.pytrees import key_of
+from wgpu_runtime.runtime import Recording, Replayed, Replayer, replay_log
+
+_SCALARS = frozenset({bool, int, float, str, type, NoneType, EllipsisType})
+#: A longer list is data, which would take long to describe.
+_MOST_ITEMS = 16
+
+
+class _Shortcut(NamedTuple):
+    recording: Recording
+    title: str
+    #: For each input of the recording, its position among the call's tensors, or None.
+    sources: tuple[int | None, ...]
+    #: The result, and its number among the recording's memories.
+    dtype: DType
+    shape: Shape
+    number: int
+
+    @classmethod
+    def of(cls, replayed: Replayed, given: list[Allocation], result: Any) -> "_Shortcut | None":
+        """If the recording read the `given` memories alone, and made the result."""
+        recording, title, references = replayed
+        inputs, memories = recording.inputs, list[Any](x and x() for x in references)
+        made = allocation_of(result) if type(result) is Tensor else None
+        if made is None or made.written or made not in memories[inputs:]:
+            return None
+        read = [x() for x in references[:inputs] if x]
+        if not read or not all(x in given for x in read):
+            return None
+        sources = tuple(x and given.index(x) for x in memories[:inputs])
+        return cls(recording, title, sources, result.dtype, result.shape, memories.index(made))
+
+    def replay(self, given: list[Allocation]) -> Tensor:
+        memories: list[Any] = [None if at is None else given[at] for at in self.sources]
+        replayer = Replayer(next(filter(None, memories)).pool, self.title)
+        for memory in memories:
+            if memory and memory.faults:
+                replayer.inherit(memory.faults)
+        replayer.replay(self.recording, memories)
+        made = memories[self.number]
+        made.owner, made.faults = Owner.USER, replayer.faults
+        return tensor_over(made, self.dtype, self.shape)
+
+
+@dataclass
+class _Entry:
+    calls: int = 0
+    shortcut: _Shortcut | None = None
+
+
+@functools.lru_cache(maxsize=1024)
+def _entry(*key: Hashable) -> _Entry:
+    return _Entry()
+
+
+class _OpaqueError(Exception):
+    """An argument may change what the function does, in a way that no key shows."""
+
+
+def _describe(x: Any, tensors: list[Tensor], given: list[Allocation], depth: int = 3) -> Hashable:
+    """All of an argument but its tensors' values. Adds those tensors, and their memories."""
+    kind: Any = type(x)
+    if kind is Tensor:
+        memory = allocation_of(x) if is_valid(x) else None
+        if memory is None or memory.owner is Owner.EXTERNAL:
+            raise _OpaqueError
+        tensors.append(x)
+        given.append(memory)
+        is_near = memory.device is given[0].device
+        return Tensor, x.dtype, x.shape, memory.nbytes, given.index(memory), is_near
+    if kind in _SCALARS or isinstance(x, np.dtype):
+        return x if kind is type else key_of(x)
+    items = (x.start, x.stop, x.step) if kind is slice else x
+    if kind not in (tuple, list, slice) or len(items) > _MOST_ITEMS or not depth:
+        raise _OpaqueError
+    return kind, *[_describe(item, tensors, given, depth - 1) for item in items]
+
+
+def call_by_shortcut(
+    function: Callable[..., Any], arguments: Sequence[Any], options: Mapping[str, Any]
+) -> Any:
+    """`function(*arguments, **options)`."""
+    tensors: list[Tensor] = []
+    given: list[Allocation] = []
+    try:
+        is_eager = active_trace.get() is None and options.get("out") is None
+        values = (*arguments, *options.values()) if is_eager else ()
+        described = [_describe(x, tensors, given) for x in values]
+    except _OpaqueError:
+        given.clear()
+    if not given:
+        return function(*arguments, **options)
+    gpu = given[0].pool.gpu
+    entry = _entry(function, gpu.target, revision(), tuple(options), *described)
+    if entry.shortcut:
+        return entry.shortcut.replay(given)
+    entry.calls += 1
+    # Only calls 2, 4, 8, ... are watched. Reading cached values would take no readback.
+    if entry.calls == 1 or entry.calls.bit_count() > 1 or any(x.has_cache for x in tensors):
+        return function(*arguments, **options)
+    readbacks, outer, log = gpu.readbacks, replay_log.get(), list[Replayed]()
+    token = replay_log.set(log)
+    try:
+        result = function(*arguments, **options)
+    finally:
+        replay_log.reset(token)
+        if outer is not None:
+            outer += log
+    if len(log) == 1 and gpu.readbacks == readbacks:
+        entry.shortcut = _Shortcut.of(log[0], given, result)
+    return result
