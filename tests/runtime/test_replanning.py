@@ -236,6 +236,16 @@ def test_a_long_chain_of_one_operator_is_recorded_a_few_times(op_type):
     assert replanner.planner.recorded <= 5
 
 
+def test_the_last_reader_of_an_input_is_not_recorded_apart():
+    nodes = [node("MatMul", f"x{i} shared", f"x{i + 1}") for i in range(4)]
+    nodes = [node("Neg", "x", "x0"), node("Abs", "w", "shared"), *nodes, node("Neg", "x4", "y")]
+    replanner = Replanner(build(nodes, {"x": (FLOAT, ("n", 8)), "w": (FLOAT, (8, 8))}, "y"), False)
+    for rows in (20, 24):
+        plan = replanner.plan({"x": noise(rows, 8), "w": noise(8, 8)})
+    steps = zip(replanner.program.steps, plan.recordings, strict=True)
+    assert len({id(x) for step, x in steps if step.layer.op_type == "MatMul"}) == 1
+
+
 def test_minilm_records_one_block_for_all_six():
     replanner = Replanner(wr.load(MINILM))
     for shape in ((1, 16), (1, 17), (3, 7), (1, 1), (1, 18)):

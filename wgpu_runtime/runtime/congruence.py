@@ -21,6 +21,8 @@ class LayerClass(NamedTuple):
     read_classes: tuple[int, ...]
     #: The class of each output, or None if it is left out.
     writes: tuple[int | None, ...]
+    #: The inputs that any of them may write over, though all write over the same ones.
+    overwritable: set[int]
 
 
 class Congruence:
@@ -49,10 +51,14 @@ class Congruence:
         for position, (step, recording) in enumerate(zip(segment.steps, recordings, strict=True)):
             reads = tuple([(at, self.class_of[name], use) for at, name, use in variables[position]])
             writes = tuple(map(self.class_of.get, step.layer.outputs))
-            number = classes.setdefault((id(recording), reads, writes), len(classes))
+            alike = step.call, recording.signature._replace(overwritable=recording.overwritten)
+            number = classes.setdefault((alike, reads, writes), len(classes))
             if number == len(self.layers):
-                self.layers.append(LayerClass([], reads, tuple([x[1] for x in reads]), writes))
+                self.layers.append(
+                    LayerClass([], reads, tuple([x[1] for x in reads]), writes, set())
+                )
             self.layers[number].positions.append(position)
+            self.layers[number].overwritable.update(recording.signature.overwritable)
             self.of_layers.append(number)
 
 

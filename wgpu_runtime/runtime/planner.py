@@ -302,11 +302,13 @@ class Planner:
         for name, value in imports.items():
             settle(class_of[name], value, name in segment.by_shape)
         by_class, resized = [], []
-        for positions, reads, read_classes, writes in draft.congruence.layers:
+        for positions, reads, read_classes, writes, overwritable in draft.congruence.layers:
             recording = before = old.recordings[position := positions[0]]
             if not changed.isdisjoint(read_classes):
                 inputs = self._inputs(position, reads, values)
-                if (signature := Signature(inputs, *before.signature[1:])) != before.signature:
+                was, aliases, _, growable = before.signature
+                if inputs != was:
+                    signature = Signature(inputs, aliases, tuple(overwritable), growable)
                     recording = self._record(segment.steps[position], signature)
                     if recording.structure != before.structure:
                         return None

@@ -74,6 +74,8 @@ class Formula:
 
     def then(self, after: "Formula") -> "Formula":
         """Feed the result to the first input of `after`, whose other inputs follow these."""
+        if self is IDENTITY:
+            return after
         result = Intermediate(len(self.instructions) - 1) if self.instructions else Input(0)
         arity = self.arity + after.arity - 1
         moved = after.substitute(

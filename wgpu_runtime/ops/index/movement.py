@@ -1,5 +1,6 @@
 """Operators that only rearrange elements. Most return a view; the rest use the strided copy."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
@@ -156,7 +157,7 @@ def split_into(
         sizes = integers(split)
     if sum(sizes) != dim or min(sizes) < 0 or len(sizes) < ctx.output_count:
         raise InputError(f"a length of {dim} cannot be split into {sizes}")
-    starts = np.cumsum([0, *sizes]).tolist()
+    starts = itertools.accumulate(sizes, initial=0)
     return [x.sliced(axis, start, size) for start, size in zip(starts, sizes, strict=False)]
 
 
