@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from wgpu_runtime.dtypes import Array, as_bytes
+from wgpu_runtime.dtypes import Array
 from wgpu_runtime.gpu import LOCK, Clear, Command
 from wgpu_runtime.memory import Owner, Readback, Staging
 from wgpu_runtime.ops import RUN_COUNTER
@@ -34,9 +34,8 @@ class Capture:
     ) -> None:
         self._scope, self._outputs = scope, {name: scope.values[name].spec for name in names}
         self._inputs = {name: (x.dtype, x.shape) for name, x in inputs.items()}
-        self._uploads = [(commands.ranges[slot], x) for slot, x in commands.plan.uploads.items()]
+        self._bound = commands
         self._commands: list[Command] = [*commands.in_order]
-        self._dispatches = len(commands.in_order)
         if faults := scope.device.faults:
             self._commands.insert(0, Clear(faults.allocation.words()))
         self._staging: Staging | None = None
@@ -51,10 +50,8 @@ class Capture:
     def repeat(self, inputs: Mapping[str, Array]) -> Results:
         device = self._scope.device
         with LOCK:
-            for place, source in self._uploads:
-                array = inputs[source] if isinstance(source, str) else source
-                device.gpu.write(place, as_bytes(array))
-            device.gpu.push(self._commands, self._dispatches)
+            self._bound.upload(device.gpu, inputs.__getitem__)
+            device.gpu.push(self._commands, len(self._bound.in_order))
             if self._staging is None or self._staging.is_mapped:
                 self._staging = Staging(device.pool, self._sources, device.faults)
             readback = Readback(self._staging)

@@ -42,6 +42,8 @@ class Plan:
     #: The bytes of each slot, and of each buffer of the arena.
     sizes: tuple[int, ...]
     buffer_sizes: tuple[int, ...]
+    #: About how much of those it would take in a layout of its own.
+    tight_bytes: float
     #: The slot of each value that is on the device.
     slot_of: Mapping[str, int]
     #: The external slots: those of the imports, the weights, and the exports that outlive the plan.

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import operator
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,8 +12,8 @@ from cachetools import LRUCache
 from cachetools.keys import hashkey
 
 from wgpu_runtime.compiler import Program, Segment
-from wgpu_runtime.dtypes import as_bytes, stand_in
-from wgpu_runtime.gpu import LOCK, BoundDispatch, Buffer, Range
+from wgpu_runtime.dtypes import Array, as_bytes, stand_in
+from wgpu_runtime.gpu import LOCK, BoundDispatch, Buffer, Gpu, Range
 from wgpu_runtime.memory import Allocation, Pool, at_next_wait
 from wgpu_runtime.ops import FAULT_WORD, RUN_COUNTER, TensorSpec, Value
 from wgpu_runtime.pytrees import key_of
@@ -32,7 +32,6 @@ _LAYERS_OF_A_SMALL_PLAN = 256
 _MAX_BINDINGS = 4
 #: All of a dispatch that its pipeline, bind group and fault code depend on.
 _binding = operator.attrgetter("kernel", "spans", "fault", "title")
-_capacity = operator.attrgetter("capacity")
 #: The arena shrinks after this many changes of shape in a row that needed under a quarter of it.
 _SHRINK_AFTER = 32
 
@@ -49,6 +48,12 @@ class Commands(NamedTuple):
     layers: dict[int, list[BoundDispatch]]
     in_order: list[BoundDispatch]
 
+    def upload(self, gpu: Gpu, array_of: Callable[[str], Array]) -> None:
+        """All that the host gives the plan. `array_of` has the imports among that."""
+        for slot, source in self.plan.uploads.items():
+            array = array_of(source) if isinstance(source, str) else source
+            gpu.write(self.ranges[slot], as_bytes(array))
+
 
 @dataclass(eq=False)
 class BoundPlan:
@@ -59,13 +64,6 @@ class BoundPlan:
     plan: Plan
     #: The latest first, since outputs swap their buffers. A revision starts with its forebear's.
     commands: list[Commands] = field(default_factory=list)
-
-    @functools.cached_property
-    def needs(self) -> float:
-        """About how much of the arena it would take in a layout of its own."""
-        rooms = list(map(_capacity, self.plan.slots))
-        used = sum(itertools.compress(self.plan.sizes, rooms))
-        return sum(self.plan.buffer_sizes) * used / (1 + sum(rooms))
 
     @functools.cached_property
     def weights(self) -> dict[Hashable, int]:
@@ -135,7 +133,7 @@ class PlanCache:
 
     def reserve(self, bound: BoundPlan, replayer: Replayer) -> list[Buffer]:
         buffers = self.arena.reserve(bound.plan.buffer_sizes, bound.label)
-        self._needs = max(self._needs, bound.needs)
+        self._needs = max(self._needs, bound.plan.tight_bytes)
         for buffer in buffers:
             replayer.buffers[buffer.id] = buffer.nbytes
             if self._gpu.poison:
@@ -170,9 +168,7 @@ class PlanCache:
         if not (last and is_same and last.plan is plan and ranges == last.ranges):
             last = self._bind(bound, ranges, memory)
         with LOCK:
-            for slot, source in plan.uploads.items():
-                array = imports[source].host if isinstance(source, str) else source
-                self._gpu.write(ranges[slot], as_bytes(array))
+            last.upload(self._gpu, lambda name: imports[name].host)
             state.is_overwritten |= plan.overwrites_state
             if self._gpu.poison:
                 self._push_with_poison(last, bound.segment, replayer)

@@ -6,6 +6,7 @@ only the classes of layers whose inputs changed are recorded again.
 
 import contextlib
 import dataclasses
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from types import MappingProxyType
@@ -270,6 +271,7 @@ class Planner:
             ),
             sizes=tuple(sizes),
             buffer_sizes=(),
+            tight_bytes=0,
             slot_of=MappingProxyType(slot_of),
             imports=MappingProxyType(imported),
             weights=MappingProxyType({slot: argument for argument, slot in weights.items()}),
@@ -347,12 +349,15 @@ class Planner:
             places, buffer_sizes = self._lay_out(places, sizes, sizes)
         elif overflows:
             places, buffer_sizes = self._lay_out(places, sizes, old.sizes)
+        rooms = [slot.capacity for slot in places]
+        used = sum(itertools.compress(sizes, rooms))
         plan = dataclasses.replace(
             old,
             recordings=recordings,
             slots=places,
             sizes=tuple(sizes),
             buffer_sizes=buffer_sizes,
+            tight_bytes=sum(buffer_sizes) * used / (1 + sum(rooms)),
             uploads=MappingProxyType(uploads),
             exports=MappingProxyType({x: draft.value_of(x) for x in self._segment.exports}),
         )
