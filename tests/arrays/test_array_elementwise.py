@@ -173,3 +173,23 @@ def test_a_function_of_several_operators_is_one_dispatch(fresh_device):
     wr.logaddexp(x, 1)
     x += x
     assert fresh_device.stats.dispatches == before + 2
+
+
+@pytest.mark.parametrize("name", ["add", "subtract", "multiply", "divide", "maximum", "minimum"])
+@pytest.mark.parametrize("dtype", ["f4", "f2"])
+def test_python_floats_share_a_recording_and_keep_their_bits(device, monkeypatch, name, dtype):
+    values, function = np.array([-2.5, 0.1, 3, 7e3], dtype), getattr(wr, name)
+    x, out = wr.tensor(values, device), wr.empty(4, dtype, device=device)
+
+    def results(number):
+        return function(x, number), function(number, x), function(x, number, out=out)
+
+    results(0.25)
+    monkeypatch.delattr("wgpu_runtime.runtime.replay.record")
+    for number in (0.1, -3.0, 1e-3, 1e300, float("nan"), 0.1, 0.1, 0.1, 0.7):
+        with np.errstate(all="ignore"):
+            plain, turned = (
+                getattr(np, name)(*pair) for pair in ((values, number), (number, values))
+            )
+        for result, expected in zip(results(number), (plain, turned, plain), strict=True):
+            np.testing.assert_array_equal(result.numpy(), expected, strict=True)

@@ -30,6 +30,7 @@ from wgpu_runtime.ops import (
     Input,
     Instruction,
     Intermediate,
+    Parameter,
     Scalar,
     broadcast_shapes,
     compile_formula,
@@ -51,7 +52,7 @@ class Element:
     """One element in a formula under construction. Its operators are ONNX's, with no promotion."""
 
     steps: list[Instruction]
-    argument: Input | Intermediate | Scalar
+    argument: Input | Intermediate | Scalar | Parameter
     dtype: DType
 
     def op(self, op_type: str, *others: "Element | Number", **attributes: Hashable) -> "Element":
@@ -144,7 +145,9 @@ def formula_of(
     for value, dtype in zip(values, dtypes, strict=True):
         if dtype.kind == "c":
             raise InputError(NOT_FOR_COMPLEX)
-        if is_number(value):
+        if isinstance(value, Parameter):
+            elements.append(Element(steps, value, dtype))
+        elif is_number(value):
             elements.append(Element(steps, Input(0), dtype).like(value))
         else:
             types.append(value.dtype)
@@ -171,15 +174,20 @@ def prepare_formula(described: tuple[Formula, tuple[DType, ...], bool]) -> Prepa
 
 
 def evaluate_now(
-    kernel: PreparedFormula, operands: Sequence[Operand], out: Tensor | None
+    kernel: PreparedFormula,
+    operands: Sequence[Operand],
+    out: Tensor | None,
+    parameter: float | None = None,
 ) -> Tensor:
     if kernel.has_shader and not current_builder():
         replayer = replayer_for("an elementwise function", [*operands, out])
         if replayer.gpu.target.float64 or not kernel.needs_float64:
             given = [value_of(replayer, operand) for operand in operands]
             if out is None or not _may_write_at_once(out, operands):
-                return _into(out, replayer.tensor(replayer.call(kernel.new, *given)[0]))
-            replayer.call(kernel.into, target := replayer.value_of(out), *given)
+                (result,) = replayer.call(kernel.new, *given, parameter=parameter)
+                return _into(out, replayer.tensor(result))
+            target = replayer.value_of(out)
+            replayer.call(kernel.into, target, *given, parameter=parameter)
             replayer.wrote(out, target)
             return out
     return _into(out, kernel.stepwise(operands))

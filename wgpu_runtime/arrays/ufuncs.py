@@ -8,6 +8,7 @@ import numpy as np
 from cachetools import FIFOCache
 
 from wgpu_runtime.arrays.arguments import (
+    as_element,
     as_numpy_would,
     as_operands,
     computable,
@@ -24,12 +25,12 @@ from wgpu_runtime.arrays.expressions import (
     prepare_formula,
 )
 from wgpu_runtime.arrays.out import check_target, check_update, stored
-from wgpu_runtime.arrays.primitives import NOT_FOR_COMPLEX, array_function, as_operand
+from wgpu_runtime.arrays.primitives import NOT_FOR_COMPLEX, array_function, as_operand, is_tracing
 from wgpu_runtime.dtypes import BOOL, FLOAT32, FLOATS, UINT8, UINT64, DType
 from wgpu_runtime.errors import InputError
 from wgpu_runtime.gpu import LOCK
 from wgpu_runtime.memory import Tensor, note_write
-from wgpu_runtime.ops import broadcast_shapes
+from wgpu_runtime.ops import Parameter, broadcast_shapes
 from wgpu_runtime.pytrees import key_of
 
 ElementFunction = Callable[..., Element]
@@ -52,6 +53,8 @@ _SINGLE_OPERATORS = frozenset(
     {"abs", "add", "divide", "maximum", "minimum", "multiply", "negative", "pow", "reciprocal"}
     | {"sqrt", "square", "subtract"}
 )
+#: These treat all floats alike, and need no float64 for narrower ones.
+_PARAMETRIC = frozenset({"add", "divide", "maximum", "minimum", "multiply", "subtract"})
 #: For a function, its types and its Python numbers: the formula, and the type of its result.
 _formulas = FIFOCache[Hashable, tuple[PreparedFormula, DType]](1024)
 
@@ -101,7 +104,13 @@ def run(
     if len(operands) < len(values):
         values = operands_and_numbers(*values)
         operands = [x for x in values if not is_number(x)]
-    given = [x.dtype.num if hasattr(x, "dtype") else (key_of(x),) for x in values]
+    parameter, dtype = None, operands[0].dtype
+    is_plain = name in _PARAMETRIC and dtype in FLOATS and (out is None or out.dtype == dtype)
+    if is_plain and float in map(type, values) and not is_tracing():
+        # Such a number often changes from call to call, as a learning rate does.
+        parameter = float(as_element(next(filter(is_number, values)), dtype))
+        values = [Parameter(dtype) if is_number(x) else x for x in values]
+    given = [(key_of(x),) if is_number(x) else (type(x) is Parameter, x.dtype.num) for x in values]
     key: Any = name, rule, None if out is None else out.dtype, *given
     try:
         found = _formulas[key]
@@ -122,9 +131,9 @@ def run(
         with LOCK:
             _formulas[key] = found
     if out is None:
-        return evaluate_now(found[0], operands, None)
+        return evaluate_now(found[0], operands, None, parameter)
     check_update(out, found[1], broadcast_shapes(*(x.shape for x in operands)))
-    note_write(evaluate_now(found[0], operands, out))
+    note_write(evaluate_now(found[0], operands, out, parameter))
     return out
 
 

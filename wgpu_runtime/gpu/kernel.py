@@ -55,10 +55,16 @@ class KernelKey:
     #: It has `report_fault()`. The code is its first uniform, and the word its last binding.
     reports_faults: bool
 
+    @functools.cached_property
+    def offsets(self) -> dict[str | None, int]:
+        """The first byte of each uniform, and under None the end of the last."""
+        header = 4 * (3 + self.reports_faults + len(self.operands))
+        sizes = (4 if isinstance(kind, str) else 4 * kind for _, kind in self.params)
+        names = *(name for name, _ in self.params), None
+        return dict(zip(names, itertools.accumulate(sizes, initial=header), strict=True))
+
     def has_immediates(self, target: Target) -> bool:
-        words = 3 + self.reports_faults + len(self.operands)
-        words += sum(1 if isinstance(kind, str) else kind for _, kind in self.params)
-        return 4 * words <= target.immediate_bytes
+        return self.offsets[None] <= target.immediate_bytes
 
 
 _kernel = functools.cache(KernelKey)
@@ -92,6 +98,10 @@ class Dispatch(NamedTuple):
     extents: tuple[tuple[int, int], ...] = ()
     #: How long it may keep a GPU busy, as the FLOPs of a product that takes as long.
     work: int = 0
+
+    def with_float(self, name: str, value: float) -> "Dispatch":
+        at, packed = self.kernel.offsets[name], struct.pack("<f", value)
+        return self._replace(uniforms=self.uniforms[:at] + packed + self.uniforms[at + 4 :])
 
 
 def make_dispatch(

@@ -27,6 +27,7 @@ from wgpu_runtime.ops.elementwise.formula import (
     Input,
     Instruction,
     Intermediate,
+    Parameter,
     Scalar,
     compile_formula,
 )

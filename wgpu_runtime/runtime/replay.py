@@ -128,7 +128,9 @@ class Replayer:
 
     # One layer.
 
-    def call(self, call: Call, *arguments: Value | Array | None) -> list[Value]:
+    def call(
+        self, call: Call, *arguments: Value | Array | None, parameter: float | None = None
+    ) -> list[Value]:
         """Run an operator. It gets a `Value` as a view on the device, and an array as it is."""
         inputs: list[Any] = []
         memories = []
@@ -140,10 +142,15 @@ class Replayer:
             else:
                 inputs.append(None if argument is None else ByValue(np.array(argument)))
                 memories.append(None)
-        return self.run(call, Signature(tuple(inputs), aliases_of(memories)), memories)
+        return self.run(call, Signature(tuple(inputs), aliases_of(memories)), memories, parameter)
 
-    def run(self, call: Call, signature: Signature, memories: list[Any]) -> list[Value]:
-        """Record it, unless that was done for such inputs before, and replay it from the pool."""
+    def run(
+        self, call: Call, signature: Signature, memories: list[Any], parameter: float | None = None
+    ) -> list[Value]:
+        """Record it, unless that was done for such inputs before, and replay it from the pool.
+
+        `parameter` is the value of the `Parameter` in the call's formula.
+        """
         target, done = self.gpu.target, [0]
         if not call.is_cached:
 
@@ -162,6 +169,9 @@ class Replayer:
             recording = record(call, signature, target)
             with LOCK:
                 _recordings[key] = recording
+        if parameter is not None:
+            dispatches = [x.with_float("parameter", parameter) for x in recording.dispatches]
+            recording = recording._replace(dispatches=tuple(dispatches))
         return self.replay(recording, memories)
 
     def replay(self, recording: Recording, memories: list[Any], counter: Any = None) -> list[Value]:

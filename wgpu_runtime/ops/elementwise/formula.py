@@ -40,7 +40,14 @@ class Scalar:
         return np.frombuffer(self.bits, self.dtype)[0]
 
 
-Argument: TypeAlias = Input | Intermediate | Scalar | None
+@dataclass(frozen=True)
+class Parameter:
+    """A float that each replay sets, as the uniform `parameter`. All values share a recording."""
+
+    dtype: DType
+
+
+Argument: TypeAlias = Input | Intermediate | Scalar | Parameter | None
 
 
 @dataclass(frozen=True)
@@ -221,6 +228,9 @@ def compile_formula(
     def term(argument: Argument) -> Term | None:
         if isinstance(argument, Scalar):
             return writer.scalar(argument.value, argument.dtype)
+        if isinstance(argument, Parameter):
+            writer.params["parameter"] = 0.0
+            return Term("p.parameter", argument.dtype)
         if argument is None:
             return None
         reads[argument] += 1
