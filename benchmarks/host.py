@@ -42,7 +42,7 @@ def small_calls() -> Iterator[Row]:
     for each in (run, peer):
         check_output("Relu", each(inputs), np.maximum(inputs["x"], 0))
     x, scalars = wr.tensor(inputs["x"].reshape(8, 8)), itertools.count(0.5)
-    mask = x > 0
+    mask, y = x > 0, x.deep_copy()
     functions = {
         "x + x": lambda: x + x,
         "x * 0.5": lambda: x * 0.5,
@@ -55,6 +55,7 @@ def small_calls() -> Iterator[Row]:
         "sum(x)": lambda: wr.sum(x),
         "argmax(x, 1)": lambda: wr.argmax(x, 1),
         "x @ x": lambda: x @ x,
+        "add(y, x, out=y)": lambda: wr.add(y, x, out=y),
         "zeros(64)": lambda: wr.zeros(64),
         "x * a_new_number": lambda: x * next(scalars),
     }

@@ -9,6 +9,7 @@ from graphs import noise
 
 import wgpu_runtime as wr
 from wgpu_runtime.arrays.primitives import array_function
+from wgpu_runtime.memory import as_default
 from wgpu_runtime.runtime import Replayer
 
 #: More than it takes to learn a shortcut, also on a second try.
@@ -28,6 +29,7 @@ def repeated(function, *arguments):
         lambda xp, x: xp.sum(x, axis=0),
         lambda xp, x: xp.concat([x, x]),
         lambda xp, x: xp.astype(x, np.int32),
+        lambda xp, x: xp.full((2, 3), 7),
     ],
 )
 def test_a_repeat_asks_for_no_recording(device, monkeypatch, function):
@@ -105,12 +107,26 @@ def test_a_repeat_still_refuses_wrong_tensors(device, fresh_device):
         wr.add(a, b)
 
 
+def test_a_number_from_another_device_is_read_each_time(device, fresh_device):
+    scaled = array_function(lambda x, factor: x * factor.item())
+    x = wr.ones(1, device=device)
+    results = [scaled(x, wr.tensor(float(n), fresh_device)).item() for n in range(REPEATS)]
+    assert results == list(range(REPEATS))
+
+
 def test_a_repeat_counts_against_the_budget_of_its_tensor(device):
     repeated(wr.negative, wr.ones(1000, device=device))
     with wr.TensorAllocator(device, budget_bytes=6000) as allocator:
         x = allocator.alloc(1000, np.float32)
         with pytest.raises(wr.OutOfMemoryError, match="budget"):
             wr.negative(x)
+
+
+def test_a_repeat_makes_a_new_tensor_on_the_present_default_device(fresh_device):
+    assert repeated(wr.ones, 3).device is wr.default_device()
+    with as_default(fresh_device):
+        made = repeated(wr.ones, 3)
+    assert made.device is fresh_device and made.tolist() == [1, 1, 1]
 
 
 def test_a_shortcut_keeps_no_device_alive():

@@ -1,7 +1,7 @@
 """Repeats a call of an array function without running the function's own Python.
 
-A call qualifies if it read no values, and all that it did was to replay one recording on its own
-tensors. With other values in alike tensors it would then do the very same.
+A call qualifies if it read no values, and all that it did was to replay one recording, on no
+tensors but its own. With other values in alike tensors it would then do the very same.
 """
 
 import functools
@@ -15,11 +15,15 @@ import numpy as np
 from wgpu_runtime.dtypes import DType, Shape
 from wgpu_runtime.memory import (
     Allocation,
+    Device,
     Owner,
     Tensor,
     active_trace,
     allocation_of,
+    default_if_open,
+    gpu_of,
     is_valid,
+    pool_of,
     tensor_over,
 )
 from wgpu_runtime.ops import revision
@@ -42,7 +46,9 @@ class _Shortcut(NamedTuple):
     number: int
 
     @classmethod
-    def of(cls, replayed: Replayed, given: list[Allocation], result: Any) -> "_Shortcut | None":
+    def of(
+        cls, replayed: Replayed, given: list[Allocation], device: Device, result: Any
+    ) -> "_Shortcut | None":
         """If the recording read the `given` memories alone, and made the result."""
         recording, title, references = replayed
         inputs, memories = recording.inputs, list[Any](x and x() for x in references)
@@ -50,14 +56,15 @@ class _Shortcut(NamedTuple):
         if made is None or made.written or made not in memories[inputs:]:
             return None
         read = [x() for x in references[:inputs] if x]
-        if not read or not all(x in given for x in read):
+        if not all(x in given for x in read) or not (read or made.pool is pool_of(device)):
             return None
         sources = tuple(x and given.index(x) for x in memories[:inputs])
         return cls(recording, title, sources, result.dtype, result.shape, memories.index(made))
 
-    def replay(self, given: list[Allocation]) -> Tensor:
+    def replay(self, given: list[Allocation], device: Device) -> Tensor:
         memories: list[Any] = [None if at is None else given[at] for at in self.sources]
-        replayer = Replayer(next(filter(None, memories)).pool, self.title)
+        first = next(filter(None, memories), None)
+        replayer = Replayer(first.pool if first else pool_of(device), self.title)
         for memory in memories:
             if memory and memory.faults:
                 replayer.inherit(memory.faults)
@@ -91,8 +98,9 @@ def _describe(x: Any, tensors: list[Tensor], given: list[Allocation], depth: int
             raise _OpaqueError
         tensors.append(x)
         given.append(memory)
-        is_near = memory.device is given[0].device
-        return Tensor, x.dtype, x.shape, memory.nbytes, given.index(memory), is_near
+        if memory.device is not given[0].device:
+            raise _OpaqueError
+        return Tensor, x.dtype, x.shape, memory.nbytes, given.index(memory)
     if kind in _SCALARS or isinstance(x, np.dtype):
         return x if kind is type else key_of(x)
     items = (x.start, x.stop, x.step) if kind is slice else x
@@ -107,18 +115,19 @@ def call_by_shortcut(
     """`function(*arguments, **options)`."""
     tensors: list[Tensor] = []
     given: list[Allocation] = []
-    try:
-        is_eager = active_trace.get() is None and options.get("out") is None
-        values = (*arguments, *options.values()) if is_eager else ()
-        described = [_describe(x, tensors, given) for x in values]
-    except _OpaqueError:
-        given.clear()
-    if not given:
+    device = None
+    if active_trace.get() is None and options.get("out") is None:
+        try:
+            described = [_describe(x, tensors, given) for x in (*arguments, *options.values())]
+            device = given[0].device if given else default_if_open()
+        except _OpaqueError:
+            pass
+    if device is None:
         return function(*arguments, **options)
-    gpu = given[0].pool.gpu
+    gpu = gpu_of(device)
     entry = _entry(function, gpu.target, revision(), tuple(options), *described)
     if entry.shortcut:
-        return entry.shortcut.replay(given)
+        return entry.shortcut.replay(given, device)
     entry.calls += 1
     # Only calls 2, 4, 8, ... are watched. Reading cached values would take no readback.
     if entry.calls == 1 or entry.calls.bit_count() > 1 or any(x.has_cache for x in tensors):
@@ -132,5 +141,5 @@ def call_by_shortcut(
         if outer is not None:
             outer += log
     if len(log) == 1 and gpu.readbacks == readbacks:
-        entry.shortcut = _Shortcut.of(log[0], given, result)
+        entry.shortcut = _Shortcut.of(log[0], given, device, result)
     return result

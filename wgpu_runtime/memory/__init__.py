@@ -41,6 +41,7 @@ from wgpu_runtime.memory.device import (
     Device,
     as_default,
     default_device,
+    default_if_open,
     device_or_default,
     device_over,
     usable_devices,

@@ -172,12 +172,15 @@ def default_device() -> Device:
     """
     global _default
     with LOCK:
-        if _default is None or _default._gpu.is_gone:
-            _default = Device(
-                os.environ.get("WGPU_RUNTIME_ADAPTER") or None,
-                os.environ.get("WGPU_RUNTIME_LIMITS") or None,
-            )
+        _default = default_if_open() or Device(
+            os.environ.get("WGPU_RUNTIME_ADAPTER") or None,
+            os.environ.get("WGPU_RUNTIME_LIMITS") or None,
+        )
         return _default
+
+
+def default_if_open() -> Device | None:
+    return None if _default is None or _default._gpu.is_gone else _default
 
 
 @contextlib.contextmanager
@@ -193,8 +196,8 @@ def as_default(device: Device) -> Iterator[None]:
 def device_over(handle: Any, device: Device | None, what: str) -> Device:
     """The Device for `what`, an object that the wgpu device `handle` made."""
     if device is None:
-        is_default = _default and _default._gpu.handle is handle and not _default._gpu.is_gone
-        device = _default if is_default else _shared.get(id(handle))
+        default = default_if_open()
+        device = default if default and default._gpu.handle is handle else _shared.get(id(handle))
     if device is None or device_or_default(device)._gpu.handle is not handle:
         raise InputError(
             f"{what} belongs to another wgpu device. Make it on device.wgpu_device, or pass "
