@@ -1,3 +1,4 @@
+import sys
 import threading
 
 import pytest
@@ -55,3 +56,17 @@ def test_immediates_and_uniform_buffers_take_turns_in_one_batch(fresh_device):
     check(build(nodes, inputs), inputs, fresh_device)
     made = fresh_device._gpu.pipelines._pipelines.values()
     assert {x.layout.immediate_bytes for x in made} == {0, fresh_device._gpu.target.immediate_bytes}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="The limit is Linux's.")
+def test_lavapipe_is_stopped_before_it_runs_out_of_mappings(fresh_device, monkeypatch, tmp_path):
+    x, limit = wr.tensor([1.0, -2.0], fresh_device), tmp_path / "max_map_count"
+    monkeypatch.setattr("wgpu_runtime.gpu.mappings.LIMIT", limit)
+    monkeypatch.setattr("wgpu_runtime.gpu.mappings._unchecked", 0)
+    monkeypatch.setattr(fresh_device._gpu.pipelines, "_is_llvmpipe", True)
+    limit.write_text("2000\n")
+    for _ in range(2):
+        with pytest.raises(wr.OutOfMemoryError, match=r"of the 2,000 mappings.*vm\.max_map_count"):
+            wr.negative(x)
+    limit.write_text("65530\n")
+    assert wr.negative(x).tolist() == [-1, 2]

@@ -61,7 +61,7 @@ class Gpu:
                     f"The device is lost or has no memory left. Open another. wgpu said: {error}"
                 ) from error
             self.uniforms = self._counted(block, mappable=False)
-            self.pipelines = Pipelines(self.handle, self.uniforms, self.target)
+            self.pipelines = self._new_pipelines()
             self._queue = Queue(
                 self.handle, self.uniforms, submits_wait, self.target.max_work, receipts
             )
@@ -70,6 +70,11 @@ class Gpu:
             weakref.finalize(self, LOCK.defer, self.lifetime.dispose).atexit = False
         if "llvmpipe" in adapter.summary:
             spread_compute_threads()
+
+    def _new_pipelines(self) -> Pipelines:
+        return Pipelines(
+            self.handle, self.uniforms, self.target, "llvmpipe" in self.adapter.summary
+        )
 
     def share(self) -> Any:
         """The wgpu device, for a user who may destroy it at any time."""
@@ -82,7 +87,7 @@ class Gpu:
     def dispose(self) -> None:
         with LOCK:
             self.lifetime.dispose()
-            self.pipelines = Pipelines(self.handle, self.uniforms, self.target)
+            self.pipelines = self._new_pipelines()
             self.allocated_bytes = 0
 
     @property

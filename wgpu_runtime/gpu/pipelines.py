@@ -17,6 +17,7 @@ from wgpu_runtime.files import replacing
 from wgpu_runtime.gpu import native
 from wgpu_runtime.gpu.buffer import Buffer, Range
 from wgpu_runtime.gpu.kernel import Dispatch, KernelKey, render
+from wgpu_runtime.gpu.mappings import take_mapping
 from wgpu_runtime.gpu.observers import notify, observers
 from wgpu_runtime.gpu.target import ALIGNMENT, MAX_PARAM_BYTES, Target
 from wgpu_runtime.sizes import round_up
@@ -70,8 +71,8 @@ def dump_shader(folder: Path, source: str) -> None:
 class Pipelines:
     """Shapes travel in uniforms, so both caches outlive a change of shape."""
 
-    def __init__(self, device: Any, uniforms: Buffer, target: Target) -> None:
-        self._device = device
+    def __init__(self, device: Any, uniforms: Buffer, target: Target, is_llvmpipe: bool) -> None:
+        self._device, self._is_llvmpipe = device, is_llvmpipe
         self._uniforms = uniforms
         self._target = target
         self._pipelines: dict[KernelKey, Pipeline] = {}
@@ -167,6 +168,8 @@ class Pipelines:
             return self._bind_groups[key]
         except KeyError:
             pass
+        if self._is_llvmpipe:
+            take_mapping()
         uniforms, start, most = [], 0, self._target.max_binding
         for size in layout.uniform_sizes:
             uniforms.append(Range(self._uniforms, start, round_up(size, 16)))
