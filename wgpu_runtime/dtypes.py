@@ -5,7 +5,6 @@ unpack narrow types from 32-bit words and treat 64-bit types as pairs of words, 
 an optional feature to be stored, moved or converted.
 """
 
-import functools
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -101,7 +100,6 @@ def as_pairs(array: Array) -> Array:
     return as_bytes(array).view(REAL_OF[array.dtype]).reshape(*array.shape, 2)
 
 
-@functools.lru_cache(maxsize=64)
 def stand_in(shape: Shape, dtype: DType) -> Array:
     """An array that has a shape and a type but takes no memory."""
     return np.broadcast_to(np.zeros((), dtype), shape)
