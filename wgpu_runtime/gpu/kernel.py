@@ -55,16 +55,17 @@ class KernelKey:
     #: It has `report_fault()`. The code is its first uniform, and the word its last binding.
     reports_faults: bool
 
-    @functools.cached_property
-    def offsets(self) -> dict[str | None, int]:
-        """The first byte of each uniform, and under None the end of the last."""
-        header = 4 * (3 + self.reports_faults + len(self.operands))
-        sizes = (4 if isinstance(kind, str) else 4 * kind for _, kind in self.params)
-        names = *(name for name, _ in self.params), None
-        return dict(zip(names, itertools.accumulate(sizes, initial=header), strict=True))
+    def bytes_before(self, param: str | None) -> int:
+        """The offset of a uniform. For None, the size of them all."""
+        words = 3 + self.reports_faults + len(self.operands)
+        for name, kind in self.params:
+            if name == param:
+                break
+            words += 1 if isinstance(kind, str) else kind
+        return 4 * words
 
     def has_immediates(self, target: Target) -> bool:
-        return self.offsets[None] <= target.immediate_bytes
+        return self.bytes_before(None) <= target.immediate_bytes
 
 
 _kernel = functools.cache(KernelKey)
@@ -100,7 +101,7 @@ class Dispatch(NamedTuple):
     work: int = 0
 
     def with_float(self, name: str, value: float) -> "Dispatch":
-        at, packed = self.kernel.offsets[name], struct.pack("<f", value)
+        at, packed = self.kernel.bytes_before(name), struct.pack("<f", value)
         return self._replace(uniforms=self.uniforms[:at] + packed + self.uniforms[at + 4 :])
 
 
