@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wgpu_runtime.dtypes import DType, Shape
 from wgpu_runtime.memory import (
     Allocation,
     Device,
@@ -24,9 +23,8 @@ from wgpu_runtime.memory import (
     gpu_of,
     is_valid,
     pool_of,
-    tensor_over,
 )
-from wgpu_runtime.ops import revision
+from wgpu_runtime.ops import TensorSpec, Value, dense_spec, revision
 from wgpu_runtime.pytrees import key_of
 from wgpu_runtime.runtime import Recording, Replayed, Replayer, replay_log
 
@@ -41,8 +39,7 @@ class _Shortcut(NamedTuple):
     #: For each input of the recording, its position among the call's tensors, or None.
     sources: tuple[int | None, ...]
     #: The result, and its number among the recording's memories.
-    dtype: DType
-    shape: Shape
+    spec: TensorSpec
     number: int
 
     @classmethod
@@ -59,7 +56,8 @@ class _Shortcut(NamedTuple):
         if not all(x in given for x in read) or not (read or made.pool is pool_of(device)):
             return None
         sources = tuple(x and given.index(x) for x in memories[:inputs])
-        return cls(recording, title, sources, result.dtype, result.shape, memories.index(made))
+        spec = dense_spec(result.dtype, result.shape)
+        return cls(recording, title, sources, spec, memories.index(made))
 
     def replay(self, given: list[Allocation], device: Device) -> Tensor:
         memories: list[Any] = [None if at is None else given[at] for at in self.sources]
@@ -69,9 +67,7 @@ class _Shortcut(NamedTuple):
             if memory and memory.faults:
                 replayer.inherit(memory.faults)
         replayer.replay(self.recording, memories)
-        made = memories[self.number]
-        made.owner, made.faults = Owner.USER, replayer.faults
-        return tensor_over(made, self.dtype, self.shape)
+        return replayer.tensor(Value(None, self.spec, memories[self.number]))
 
 
 @dataclass

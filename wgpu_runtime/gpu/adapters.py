@@ -55,6 +55,10 @@ class Adapter:
     driver: str
     handle: Any
 
+    @property
+    def is_llvmpipe(self) -> bool:
+        return "llvmpipe" in self.summary
+
 
 @contextlib.contextmanager
 def _runtime_folder() -> Iterator[None]:

@@ -51,7 +51,7 @@ class Gpu:
             self.handle = handle
             self.target = adapters.describe_target(adapter, handle, tuned)
             # On lavapipe, a submit returns only when the one before it has run. Not on SwiftShader.
-            submits_wait = "llvmpipe" in adapter.summary and adapter.backend == "Vulkan"
+            submits_wait = adapter.is_llvmpipe and adapter.backend == "Vulkan"
             try:
                 block = handle.create_buffer(size=uniform_bytes(submits_wait), usage=_UNIFORM)
                 # Vulkan's fences tell of a failure, so only there is work done when wgpu says so.
@@ -68,13 +68,11 @@ class Gpu:
             self.shared = SharedBuffers(self.handle)
             self.lifetime = Lifetime(self.handle, self._queue, self.uniforms)
             weakref.finalize(self, LOCK.defer, self.lifetime.dispose).atexit = False
-        if "llvmpipe" in adapter.summary:
+        if adapter.is_llvmpipe:
             spread_compute_threads()
 
     def _new_pipelines(self) -> Pipelines:
-        return Pipelines(
-            self.handle, self.uniforms, self.target, "llvmpipe" in self.adapter.summary
-        )
+        return Pipelines(self.handle, self.uniforms, self.target, self.adapter.is_llvmpipe)
 
     def share(self) -> Any:
         """The wgpu device, for a user who may destroy it at any time."""
