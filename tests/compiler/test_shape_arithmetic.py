@@ -112,3 +112,19 @@ def test_ranks_are_known_after_the_reshapes_of_old_opsets():
     with wr.Worker(wr.load(MINILM), backend="gpu") as worker:
         operators = {layer.op_type for layer in worker.storage.layers}
     assert "Shapes" in operators and operators.isdisjoint({"Shape", "Concat"})
+
+
+@pytest.mark.parametrize("allowzero", [0, 1])
+@pytest.mark.parametrize(
+    ("source", "order", "is_constant"),
+    [("x", (0, 1), True), ("x", (1, 0), False), ("z", (0, 1), False)],
+)
+def test_a_reshape_that_keeps_its_own_lengths_needs_no_shape(source, order, is_constant, allowzero):
+    nodes = [node("Shape", source, "p"), node("Gather", "p order", "kept")]
+    nodes += [node("Concat", "kept heads", "target", axis=0)]
+    nodes += [node("Reshape", "x target", "y", allowzero=allowzero)]
+    inputs = {name: OPEN[name] for name in ("x", source)}
+    proto = build(nodes, inputs, "y", {"order": ints(*order), "heads": ints(2, 3)})
+    shapes = [(4, 5, 6), (1, 7, 6), (0, 0, 6)]
+    operators = operators_of(proto, *({name: noise(*x) for name in inputs} for x in shapes))
+    assert operators == (["Reshape"] if is_constant else ["Shapes", "Reshape"])

@@ -8,6 +8,7 @@ import dataclasses
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,6 +83,8 @@ def fuse_shape_arithmetic(graph: Graph) -> None:
     folder, replacements = ConstantFolder(graph), dict[Layer, list[Layer]]()
     for layer in graph.layers:
         if graph.placement(layer) is not Placement.STATIC:
+            if reshape := _with_constant_target(graph, layer, known):
+                replacements[layer] = [reshape]
             continue
         name, source = layer.outputs[0], layer.inputs[0] if layer.inputs else ""
         if operator_name(layer) == "Shape" and source in known:
@@ -111,6 +114,25 @@ def fuse_shape_arithmetic(graph: Graph) -> None:
             # In the place of the first, so that the tensor lives no longer than before.
             replacements |= {layer: [] for layer in parts} | {parts[0]: [fused]}
     graph.replace(replacements)
+
+
+def _with_constant_target(
+    graph: Graph, layer: Layer, known: dict[str, _SymbolicArray]
+) -> Layer | None:
+    """A Reshape that keeps some of its input's own lengths can say so with zeros."""
+    if operator_name(layer) != "Reshape" or graph.placement(layer) is not Placement.GPU:
+        return None
+    x, target = layer.inputs[0], known.get(layer.inputs[-1])
+    if target is None or target.source != x:
+        return None
+    lengths = []
+    for axis, term in enumerate(target.terms.flat):
+        is_kept = term == SymbolicInt("axis", (axis,))
+        if not is_kept and (term.kind != "number" or term.operands == (0,)):
+            return None
+        lengths.append(0 if is_kept else term.operands[0])
+    name = graph.add_constant(f"{layer.name}/shape", literal(np.array(lengths, INT64)))
+    return dataclasses.replace(layer, inputs=(x, name), attributes=MappingProxyType({}))
 
 
 def _follow(graph: Graph, layer: Layer, known: dict[str, _SymbolicArray]) -> _SymbolicArray | None:
