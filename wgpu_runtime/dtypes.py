@@ -5,6 +5,7 @@ unpack narrow types from 32-bit words and treat 64-bit types as pairs of words, 
 an optional feature to be stored, moved or converted.
 """
 
+import functools
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -102,4 +103,9 @@ def as_pairs(array: Array) -> Array:
 
 def stand_in(shape: Shape, dtype: DType) -> Array:
     """An array that has a shape and a type but takes no memory."""
-    return np.broadcast_to(np.zeros((), dtype), shape)
+    return np.ndarray(shape, dtype, _zero(dtype), strides=(0,) * len(shape))
+
+
+@functools.cache
+def _zero(dtype: DType) -> Array:
+    return np.broadcast_to(np.zeros((), dtype), ())  # Read-only.

@@ -6,7 +6,7 @@ from wgpu_runtime.errors import InputError
 
 
 def ceil_div(value: int, divisor: int) -> int:
-    return -(-value // divisor)
+    return (value + (divisor - 1)) // divisor
 
 
 def round_up(value: int, multiple: int) -> int:

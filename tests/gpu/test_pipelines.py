@@ -54,7 +54,7 @@ def test_immediates_and_uniform_buffers_take_turns_in_one_batch(fresh_device):
     nodes = [node("Softmax", "x3", "a"), node("Sum", "x0 x1 x2 a x4 x5", "b")]
     nodes += [node("Softmax", "b", "c"), node("Max", "x0 x1 x2 c x4 x5", "y")]
     check(build(nodes, inputs), inputs, fresh_device)
-    made = fresh_device._gpu.pipelines._pipelines.values()
+    made = fresh_device._gpu.pipelines.compiled.values()
     assert {x.layout.immediate_bytes for x in made} == {0, fresh_device._gpu.target.immediate_bytes}
 
 

@@ -29,8 +29,9 @@ def masked():
 
 @pytest.fixture
 def recorded(monkeypatch):
-    calls, record = [], planner.record
-    monkeypatch.setattr(planner, "record", lambda *a: calls.append(a) or record(*a))
+    """One item for each plan that is worked out."""
+    calls, finish = [], planner.Planner._finish
+    monkeypatch.setattr(planner.Planner, "_finish", lambda *a: calls.append(a) or finish(*a))
     return calls
 
 

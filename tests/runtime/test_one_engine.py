@@ -15,7 +15,8 @@ from samples import MINILM, lookup, mlp, mlp_output, mlp_proto, sentences
 import wgpu_runtime as wr
 from wgpu_runtime.gpu import Copy, Gpu
 from wgpu_runtime.memory import allocation_of
-from wgpu_runtime.runtime import latest_run, planner, replay
+from wgpu_runtime.ops import Call
+from wgpu_runtime.runtime import latest_run
 
 X = noise(50, 32)
 
@@ -205,9 +206,8 @@ def test_a_bad_output_is_refused_and_the_worker_still_works(fresh_device):
 
 
 def test_a_loop_body_and_an_array_function_are_recorded_once(fresh_device, monkeypatch):
-    recorded, record = [], planner.record
-    for module in (planner, replay):
-        monkeypatch.setattr(module, "record", lambda *a: recorded.append(a) or record(*a))
+    recorded, run = [], Call.__call__
+    monkeypatch.setattr(Call, "__call__", lambda *a: recorded.append(a) or run(*a))
     with wr.Worker(wr.load(recurrence(scan_output=False)), device=fresh_device) as worker:
         worker.run({"n": 3, "x": noise(2, 32)})
         x = wr.tanh(wr.tensor(noise(3, 77), fresh_device))

@@ -20,13 +20,16 @@ from ops.control.test_control_flow import branch
 from samples import MINILM, mlp, mlp_output, mlp_proto
 
 import wgpu_runtime as wr
+from wgpu_runtime import symbolic
 from wgpu_runtime.compiler.program import Options, compile_program
 from wgpu_runtime.dtypes import stand_in
 from wgpu_runtime.gpu.target import Target
 from wgpu_runtime.ops import Value, registry
 from wgpu_runtime.ops.elementwise.kernel import apply
+from wgpu_runtime.ops.registry import Operator
 from wgpu_runtime.pytrees import key_of
 from wgpu_runtime.runtime import latest_run
+from wgpu_runtime.runtime.plan_cache import abstract
 from wgpu_runtime.runtime.planner import Bindings, Planner
 from wgpu_runtime.runtime.replay import bind
 from wgpu_runtime.runtime.weights import Weights
@@ -81,7 +84,8 @@ def description(plan):
         "lifetimes": [slot[:2] for slot in plan.slots],
         "sizes": plan.sizes,
         "slots": [layer.slots for layer in plan.layers],
-        "dispatches": [[x[:6] for x in layer.recording.dispatches] for layer in plan.layers],
+        "dispatches": [[x[:6] + x[7:] for x in each.dispatches] for each in plan.recordings],
+        "results": [([x.spec for x in each.results], each.allocations) for each in plan.recordings],
         "uploads": key_of(dict(sorted(plan.uploads.items()))),
         "exports": {name: (key_of(x.host), x.spec) for name, x in plan.exports.items()},
         "names": (dict(plan.slot_of), dict(plan.users)),
@@ -223,7 +227,7 @@ def test_moved_dispatches_are_those_that_binding_gives(device):
                 ranges = [None if at is None else commands.ranges[at] for at in slots]
                 title = bound.segment.steps[position].title
                 expected = bind(gpu, recording, ranges + commands.ranges[-2:], title)
-                assert commands.layers.get(position, []) == expected
+                assert commands.in_order[commands.layers.get(position, slice(0))] == expected
 
 
 @pytest.mark.parametrize("op_type", ["Softmax", "Neg", "Transpose", "CumSum"])
@@ -249,8 +253,24 @@ def test_the_last_reader_of_an_input_is_not_recorded_apart():
 def test_minilm_records_one_block_for_all_six():
     replanner = Replanner(wr.load(MINILM))
     for shape in ((1, 16), (1, 17), (3, 7), (1, 1), (1, 18)):
-        replanner.plan(dict.fromkeys(replanner.model.inputs, np.zeros(shape, np.int64)))
-        assert replanner.planner.recorded < len(replanner.program.steps) / 3
+        plan = replanner.plan(dict.fromkeys(replanner.model.inputs, np.zeros(shape, np.int64)))
+        assert len(set(map(id, plan.recordings))) < len(replanner.program.steps) / 3
+
+
+@pytest.mark.parametrize("software", [False, True])
+def test_minilm_soon_plans_a_new_length_without_running_a_gpu_operator(software, monkeypatch):
+    replanner, ran, run = Replanner(wr.load(MINILM), software=software), set(), Operator.__call__
+    lengths = random.Random(0).sample(range(9, 128), 90)
+    for count, length in enumerate(lengths):
+        inputs = dict.fromkeys(replanner.model.inputs, np.zeros((1, length), np.int64))
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                Operator, "__call__", lambda *a, n=length, **k: ran.add(n) or run(*a, **k)
+            )
+            replanner.plan(inputs, check=False)
+        if count % 6 == 5:
+            replanner.plan(inputs)
+    assert lengths[0] in ran and len(ran.intersection(lengths[40:])) <= 5
 
 
 @pytest.mark.parametrize("spelled_out", [False, True])
@@ -259,10 +279,11 @@ def test_a_token_records_no_more_steps_for_more_blocks(spelled_out):
     for blocks in (3, 9):
         replanner = Replanner(decoder(blocks, spelled_out))
         before, after = (replanner.plan(decoder_inputs(past, blocks)) for past in (10, 11))
-        counts.append(replanner.planner.recorded)
         # Six steps of shape arithmetic; in each block the rotation and what touches the cache.
-        revised = sum(a is not b for a, b in zip(before.recordings, after.recordings, strict=True))
-        assert revised <= 6 + blocks * (6 if spelled_out else 2)
+        pairs = zip(before.recordings, after.recordings, strict=True)
+        revised = [id(new) for old, new in pairs if new is not old]
+        assert len(revised) <= 6 + blocks * (6 if spelled_out else 2)
+        counts.append(len(set(revised)))
     assert counts[0] == counts[1] <= 14
 
 
@@ -391,6 +412,39 @@ def test_an_operators_node_cases_in_one_graph_share_only_what_is_the_same():
     assert checked > 1000
 
 
+def outcome(planner, segment, inputs):
+    try:
+        imports = {name: abstract(segment, name, Value(inputs[name])) for name in segment.imports}
+        return description(planner.plan(imports))
+    except wr.Error as error:
+        return str(error)
+
+
+@pytest.mark.parametrize("software", [False, True])
+def test_each_operator_is_planned_as_anew_at_other_lengths(software, monkeypatch):
+    """One length of a node case takes other values, so that its operator gets specialized."""
+    made, specialize, generator = [], symbolic.specialize, random.Random(software)
+    monkeypatch.setattr(symbolic, "specialize", lambda *a: made.append(specialize(*a)) or made[-1])
+    for (_, opsets), cases in plannable_node_cases().items():
+        imports = [onnx.helper.make_opsetid(*opset) for opset in opsets]
+        for graph, arrays in generator.sample(cases, min(len(cases), 3)):
+            proto = onnx.helper.make_model(graph, opset_imports=imports)
+            replanner = Replanner(proto, False, software, float64=True)
+            (segment,) = replanner.program.segments
+            inputs = {
+                x.name: np.asarray(array) for x, array in zip(graph.input, arrays, strict=True)
+            }
+            old = generator.choice(inputs[graph.input[0].name].shape or [0])
+            for new in (old, 20, 24, 28, 21, 23, 32, 27, 1, 0, 2, 64, 65, 1000, 4):
+                given = inputs.copy()
+                for name in segment.by_shape:
+                    shape = tuple(new if length == old else length for length in inputs[name].shape)
+                    given[name] = stand_in(shape, inputs[name].dtype)
+                expected = outcome(replanner.new_planner(replanner.program), segment, given)
+                assert outcome(replanner.planner, segment, given) == expected, (graph.name, new)
+    assert sum(map(bool, made)) > 400
+
+
 def test_a_fault_names_its_own_layer_among_alike_ones(device):
     nodes = [node("Gather", f"table i{n}", f"y{n}", name=f"lookup{n}") for n in range(3)]
     inputs = {f"i{n}": (np.int64, (None,)) for n in range(3)}
@@ -419,7 +473,10 @@ def test_a_foreign_operator_is_recorded_once_for_each_shape(device, monkeypatch)
         for n, m in ((3, 1), (3, 900), (200, 900), (3, 1)):
             result = worker.run({"x0": noise(n), "z": noise(m)})["y"]
             assert_same(result, np.concatenate([-noise(n), noise(m)]))
-    assert list(dict.fromkeys(calls)) == [(3,), (200,)] and len(calls) <= 6
+        assert list(dict.fromkeys(calls)) == [(3,), (200,)] and len(calls) <= 6
+        for n in range(10, 20):
+            worker.run({"x0": noise(n), "z": noise(1)})
+    assert {type(length) for (length,) in calls} == {int}, "A user's code met a symbol."
 
 
 STEPS = {

@@ -40,12 +40,13 @@ class BoundedHostOperator(HostOperator):
         super().__init__(layer, opsets, types)
         self._bounded_layer = layer
         self._bounded_opsets = opsets
+        self._may_grow = operator_name(layer) not in _NEVER_GROW
         #: The key of the last inputs whose results were within the limit.
         self._accepted: Hashable = None
 
     def __call__(self, *values: Any) -> list[Any]:
         layer = self._bounded_layer
-        if (key := _size_key(layer, values)) != self._accepted:
+        if self._may_grow and (key := _size_key(layer, values)) != self._accepted:
             limit = max([MAX_HOST_BYTES, *(x.nbytes for x in values if isinstance(x, np.ndarray))])
             if nbytes := oversized_result_bytes(limit, layer, self._bounded_opsets, values):
                 raise OutOfMemoryError(

@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
+import operator
 import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,8 @@ _UNIFORM = "UNIFORM|COPY_DST"
 _STAGING = "MAP_READ|COPY_DST"
 #: wgpu stages each write in host memory until it has run, so large uploads go in pieces.
 _UPLOAD_PIECE = 16 * MIB
+#: What a dispatch's bind group and fault code depend on, beside its layout.
+_bound = operator.attrgetter("spans", "fault", "title")
 
 
 class Gpu:
@@ -194,14 +197,22 @@ class Gpu:
         uniforms = uniforms[: pipeline.layout.immediate_bytes or None]
         return BoundDispatch(pipeline.handle, bind_group, uniforms, count, grid, buffers, *cost)
 
-    def resize(self, bound: BoundDispatch, new: Dispatch) -> BoundDispatch:
-        """For a dispatch that differs only in its uniforms and grid. The fault's code stays."""
-        pipeline, bind_group, before, count, _, buffers, _, _ = bound
-        uniforms = before[:4] + new.uniforms[4:] if new.fault else new.uniforms
-        uniforms, share = uniforms[: len(before)], self._queue.share_of(new)
-        return BoundDispatch(
-            pipeline, bind_group, uniforms, count, new.grid, buffers, share, new.work
-        )
+    def revise(
+        self, commands: list[BoundDispatch], positions: Iterable[int], old: Dispatch, new: Dispatch
+    ) -> bool:
+        """Turn these commands of `old` into ones of `new`, if their bind groups serve for that."""
+        compiled = self.pipelines.compiled
+        before, after = compiled.get(old.kernel), compiled.get(new.kernel)
+        if not (before and after and before.layout == after.layout) or _bound(old) != _bound(new):
+            return False
+        handle, uniforms = after.handle, new.uniforms[: after.layout.immediate_bytes or None]
+        grid, share, work = new.grid, self._queue.share_of(new), new.work
+        for at in positions:
+            _, group, own, count, _, buffers, _, _ = commands[at]
+            own = own[:4] + uniforms[4:] if new.fault else uniforms  # The code is its layer's.
+            fields = handle, group, own, count, grid, buffers, share, work
+            commands[at] = tuple.__new__(BoundDispatch, fields)
+        return True
 
     def timed(self, dispatch: BoundDispatch) -> BoundDispatch:
         """The same dispatch for a trace, which is told of its time if the device has timestamps."""

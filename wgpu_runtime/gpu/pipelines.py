@@ -75,7 +75,7 @@ class Pipelines:
         self._device, self._is_llvmpipe = device, is_llvmpipe
         self._uniforms = uniforms
         self._target = target
-        self._pipelines: dict[KernelKey, Pipeline] = {}
+        self.compiled: dict[KernelKey, Pipeline] = {}
         self._layouts: dict[BindGroupLayout, tuple[Any, Any]] = {}
         self._bind_groups = _BindGroups(_MAX_BIND_GROUPS)
         #: Users edit their kernels without end, so only the latest stay.
@@ -87,7 +87,7 @@ class Pipelines:
         self.bind_groups_created = 0
 
     def pipeline(self, kernel: KernelKey) -> Pipeline:
-        found = self._pipelines.get(kernel)
+        found = self.compiled.get(kernel)
         if found is None:
             found = self._compile(kernel, render(kernel, self._target))
         return found
@@ -95,7 +95,7 @@ class Pipelines:
     def missing(self, dispatches: Iterable[Dispatch]) -> list[KernelKey]:
         """Those of their built-in kernels that are not compiled yet."""
         kernels = dict.fromkeys(x.kernel for x in dispatches if type(x.kernel) is KernelKey)
-        return [kernel for kernel in kernels if kernel not in self._pipelines]
+        return [kernel for kernel in kernels if kernel not in self.compiled]
 
     def compile_in_parallel(self, kernels: Sequence[KernelKey], threads: int) -> None:
         """Call it under the lock. What fails is left for `pipeline` to compile, or to explain."""
@@ -124,8 +124,8 @@ class Pipelines:
         try:
             module = native.create_finite_shader(self._device, source)
             stage = {"module": module, "entry_point": "main"}
-            self._pipelines[kernel] = self.create(kernel.template, self._layout_of(kernel), stage)
-            return self._pipelines[kernel]
+            self.compiled[kernel] = self.create(kernel.template, self._layout_of(kernel), stage)
+            return self.compiled[kernel]
         except native.WgpuError as error:
             raise DeviceError(
                 f"The kernel {kernel.template} did not compile on this adapter. Please report "

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -30,9 +30,11 @@ class Tuning:
         self.setup = setup
         self.choices = dict(choices or {})
 
-    def choose(self, problem: str, default: Variant, candidates: Sequence[Variant]) -> Variant:
+    def choose(
+        self, problem: Callable[[], str], default: Variant, candidates: Iterable[Variant]
+    ) -> Variant:
         """A stored name only ever selects among the candidates, so a bad one does no harm."""
-        name = self.choices.get(problem)
+        name = self.choices and self.choices.get(problem())
         return (
             next((x for x in candidates if variant_name(x) == name), default) if name else default
         )

@@ -104,6 +104,10 @@ class View:
         low, high = self.extent()
         return (high - low) * self.dtype.itemsize
 
+    def exceeds(self, nbytes: int) -> bool:
+        """Whether it stretches over more memory than this."""
+        return self.data.nbytes > nbytes and self.span_bytes > nbytes
+
     @property
     def distinct_bytes(self) -> int:
         """Of its elements, with those that a broadcast repeats counted once."""

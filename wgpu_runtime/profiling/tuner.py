@@ -5,7 +5,7 @@ import functools
 import itertools
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from wgpu_runtime.errors import DeviceError, UnsupportedError
@@ -40,12 +40,14 @@ class Trial(Tuning):
         #: By the identity of the variant handed out, which is how a launch is traced back.
         self.asked: dict[int, tuple[str, tuple[Any, ...]]] = {}
 
-    def choose(self, problem: str, default: Variant, candidates: Sequence[Variant]) -> Variant:
+    def choose(
+        self, problem: Callable[[], str], default: Variant, candidates: Iterable[Variant]
+    ) -> Variant:
         options = list(dict.fromkeys([default, *candidates]))
         if self._number >= len(options):
             return default
         variant = type(default)(*options[self._number])
-        self.asked[id(variant)] = problem, variant
+        self.asked[id(variant)] = problem(), variant
         return variant
 
 
@@ -69,9 +71,11 @@ def planned_launches(worker: Worker) -> Iterator[tuple[Layer, list[Launch]]]:
     """Each layer's launches, in bodies too, for a worker that has run at one set of shapes."""
     plans = latest_run(worker.storage).prepared.plans
     for bound in plans.plans.values() if plans else ():
-        for at, commands in bound.commands[0].layers.items() if bound.commands else ():
+        for at, place in bound.commands[0].layers.items() if bound.commands else ():
             step, recording = bound.segment.steps[at], bound.plan.recordings[at]
-            launches = list(zip(recording.dispatches, commands, strict=True))
+            launches = list(
+                zip(recording.dispatches, bound.commands[0].in_order[place], strict=True)
+            )
             for part, own, _ in recording.stretches():
                 if launches[own]:
                     yield getattr(part.marker, "layer", step.layer), launches[own]

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -30,8 +31,6 @@ from wgpu_runtime.sizes import ceil_div
 _FEWEST_PLANS, _MOST_PLANS = 64, 512
 _LAYERS_OF_A_SMALL_PLAN = 256
 _MAX_BINDINGS = 4
-#: All of a dispatch that its pipeline, bind group and fault code depend on.
-_binding = operator.attrgetter("kernel", "spans", "fault", "title")
 #: The arena shrinks after this many changes of shape in a row that needed under a quarter of it.
 _SHRINK_AFTER = 32
 
@@ -44,9 +43,9 @@ class Commands(NamedTuple):
     memory: tuple[list[Buffer], int]
     #: Of each slot, then of the run counter and the fault word.
     ranges: list[Any]
-    #: By the position of each layer that has dispatches.
-    layers: dict[int, list[BoundDispatch]]
     in_order: list[BoundDispatch]
+    #: Where those of each layer are, by its position, if it has any.
+    layers: dict[int, slice]
 
     def upload(self, gpu: Gpu, array_of: Callable[[str], Array]) -> None:
         """All that the host gives the plan. `array_of` has the imports among that."""
@@ -76,6 +75,16 @@ class BoundPlan:
         slot = max(spots, key=lambda at: (plan.slots[at].buffer is not None, plan.sizes[at]))
         name = next((repr(name) for name, at in plan.slot_of.items() if at == slot), "scratch")
         return f"The planned memory of a run (largest tensor: {name})"
+
+
+#: The last two fields of `Commands`, and the layers that are still to be bound.
+_Unfinished = tuple[list[Any], dict[int, slice], set[int]]
+
+
+def _unbound(plan: Plan) -> _Unfinished:
+    ends = [0, *itertools.accumulate(len(x.dispatches) for x in plan.recordings)]
+    layers = {at: slice(a, b) for at, (a, b) in enumerate(itertools.pairwise(ends)) if a < b}
+    return [None] * ends[-1], layers, set(layers)
 
 
 def _room(bound: BoundPlan) -> int:
@@ -198,39 +207,42 @@ class PlanCache:
                 others = [x for x in bound.commands if x is not known]
                 bound.commands = [known._replace(memory=memory), *others]
                 return known
-        if bound.commands and (last := bound.commands[0]).plan.users is plan.users:
-            layers, stale = self._revised(last, plan, ranges)
-        else:
-            stale = {at for at, recording in enumerate(plan.recordings) if recording.dispatches}
-            layers = {at: [] for at in sorted(stale)}
         if not bound.commands:
             self._compile(plan)
+        revised = bound.commands and self._revised(bound.commands[0], plan, ranges)
+        in_order, layers, stale = revised or _unbound(plan)
         for at in with_progress(sorted(stale), "Compiling shaders"):
             slots = plan.layer_slots[at]
             memories = [None if slot is None else ranges[slot] for slot in slots] + ranges[-2:]
             with LOCK:
-                layers[at] = bind(self._gpu, plan.recordings[at], memories, steps[at].title)
-        made = Commands(plan, memory, ranges, layers, [*itertools.chain(*layers.values())])
+                in_order[layers[at]] = bind(
+                    self._gpu, plan.recordings[at], memories, steps[at].title
+                )
+        made = Commands(plan, memory, ranges, in_order, layers)
         bound.commands = [made, *bound.commands[: _MAX_BINDINGS - 1]]
         return made
 
-    def _revised(
-        self, last: Commands, plan: Plan, ranges: list[Any]
-    ) -> tuple[dict[int, list[BoundDispatch]], set[int]]:
-        """The commands with the new plan's uniforms and grids, and the layers that need more."""
-        layers, moved, binds_alike = last.layers.copy(), set[int](), {}
+    def _revised(self, last: Commands, plan: Plan, ranges: list[Any]) -> _Unfinished | None:
+        """The commands with the new plan's kernels, uniforms and grids, if it has as many."""
+        if last.plan.users is not plan.users:
+            return None
+        in_order, layers, alike = last.in_order.copy(), last.layers, defaultdict(list)
+        moved: set[int] = set()
         for at in itertools.compress(itertools.count(), map(operator.ne, ranges, last.ranges)):
             moved.update(plan.users.get(at if at < len(plan.slots) else at - len(ranges), ()))
         stale, recordings, before = layers.keys() & moved, plan.recordings, last.plan.recordings
-        for at in [at for at in layers if recordings[at] is not before[at] and at not in stale]:
-            new, old = recordings[at].dispatches, before[at].dispatches
-            if (key := (id(new), id(old))) not in binds_alike:
-                binds_alike[key] = list(map(_binding, new)) == list(map(_binding, old))
-            if binds_alike[key]:
-                layers[at] = list(map(self._gpu.resize, layers[at], new))
-            else:
-                stale.add(at)
-        return layers, stale
+        for at in layers:
+            if recordings[at] is not before[at]:
+                alike[id(recordings[at]), id(before[at])].append(at)
+        for positions in alike.values():
+            old, new = before[positions[0]].dispatches, recordings[positions[0]].dispatches
+            if len(old) != len(new):
+                return None
+            for index, dispatch in enumerate(new):
+                places = [layers[at].start + index for at in positions]
+                if not self._gpu.revise(in_order, places, old[index], dispatch):
+                    stale.update(positions)
+        return in_order, layers, stale
 
     def _compile(self, plan: Plan) -> None:
         dispatches = (x for recording in plan.recordings for x in recording.dispatches)
@@ -249,7 +261,7 @@ class PlanCache:
             if slot.buffer is not None and slot.last - start < len(dying) - 1:
                 dying[slot.last - start].append(bound.ranges[at])
         for at, dead in enumerate(dying):
-            replayer.push(bound.layers.get(at, ()))
+            replayer.push(bound.in_order[bound.layers.get(at, slice(0))])
             self._gpu.push([fill for each in dead for fill in self._gpu.fill(each)])
 
 

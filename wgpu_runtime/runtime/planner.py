@@ -7,8 +7,9 @@ only the classes of layers whose inputs changed are recorded again.
 import contextlib
 import dataclasses
 import itertools
+import operator
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from wgpu_runtime.compiler import Program, Segment, Step, StepInput, Use
 from wgpu_runtime.gpu import ALIGNMENT, Target
 from wgpu_runtime.memory import Request, check_size, plan_layout
 from wgpu_runtime.ops import Call, Value
-from wgpu_runtime.runtime.congruence import Congruence, value_key
+from wgpu_runtime.runtime.congruence import Congruence, DivergedError, value_key
 from wgpu_runtime.runtime.next_step import guess_next_step
 from wgpu_runtime.runtime.plan import Plan, Slot
 from wgpu_runtime.runtime.record import (
@@ -24,9 +25,8 @@ from wgpu_runtime.runtime.record import (
     Recording,
     Signature,
     aliases_of,
-    host_inputs,
     input_of,
-    record,
+    record_step,
 )
 from wgpu_runtime.runtime.weights import Weights, weight_bytes
 from wgpu_runtime.sizes import round_up
@@ -63,16 +63,16 @@ class _Draft(NamedTuple):
     plan: Plan
     #: The slots of the host's values that it uploads.
     uploaded: Mapping[str, int]
+    #: The position of each layer that allocates, and the slots of that.
+    allocating: Sequence[tuple[int, slice]]
     #: By name, until the first revision finds the `congruence`. From then on by class.
     values: dict[Any, Value]
     congruence: Congruence | None = None
+    #: The capacity of each slot.
+    rooms: Sequence[int] = ()
 
     def value_of(self, name: str) -> Value:
         return self.values[self.congruence.class_of[name] if self.congruence else name]
-
-
-class _DivergedError(Exception):
-    """Values of one class have become different."""
 
 
 class Planner:
@@ -111,7 +111,7 @@ class Planner:
         #: The imports of the last two plans, and what `plan_ahead` made of them.
         self._history: tuple[Mapping[str, Value], Mapping[str, Value]] = {}, {}
         self._ahead: dict[Hashable, _Draft | None] = {}
-        #: How many operators ran for the latest plan.
+        #: How many operators ran for the latest plan, if it was no revision.
         self.recorded = 0
 
     def plan(self, imports: Mapping[str, Value], shared: _Recordings | None = None) -> Plan:
@@ -124,7 +124,7 @@ class Planner:
             try:
                 draft = ahead.get(self._key(base, imports)) if ahead else None
                 draft = draft or self._revise(base, imports)
-            except _DivergedError:
+            except DivergedError:
                 del self._drafts[index]  # A new walk replaces it, and gets finer classes.
                 break
             if draft:
@@ -157,18 +157,21 @@ class Planner:
 
     def _classified(self, draft: _Draft) -> _Draft:
         congruence = Congruence(
-            self._segment, self._variable, draft.values, draft.plan.recordings, self._class_of
+            self._segment,
+            self._variable,
+            draft.values,
+            draft.plan.recordings,
+            self._class_of,
+            self._target,
         )
         self._class_of = congruence.class_of
         values = {self._class_of[name]: value for name, value in draft.values.items()}
         return draft._replace(values=values, congruence=congruence)
 
-    def _inputs(
-        self, position: int, reads: Iterable[tuple[int, Any, Use]], values: Mapping[Any, Value]
-    ) -> tuple[InputSpec, ...]:
+    def _inputs(self, position: int, values: Mapping[str, Value]) -> tuple[InputSpec, ...]:
         inputs = self._fixed[position].copy()
         try:
-            for at, name, use in reads:
+            for at, name, use in self._variable[position]:
                 inputs[at] = input_of(values[name], use)
         except Step.ERRORS as error:
             raise self._segment.steps[position].explain(error, ()) from error.__cause__
@@ -178,10 +181,7 @@ class Planner:
         recording = self._recordings.get(key := (step.call, signature))
         if recording is None:
             self.recorded += 1
-            try:
-                recording = self._recordings[key] = record(*key, self._target)
-            except Step.ERRORS as error:
-                raise step.explain(error, host_inputs(signature)) from error.__cause__
+            recording = self._recordings[key] = record_step(step, self._target, signature)
         return recording
 
     def _walk(self, imports: Mapping[str, Value]) -> _Draft:
@@ -196,6 +196,7 @@ class Planner:
         slot_of: dict[str, int] = {}
         weights: dict[StepInput, int] = {}
         uploaded: dict[str, int] = {}
+        allocating: list[tuple[int, slice]] = []
         users: dict[Any, list[int]] = defaultdict(list)
 
         def new_slot(nbytes: int, first: int, last: int) -> int:
@@ -212,7 +213,7 @@ class Planner:
                 holders[slot_of[name]] += 1
         imported = {slot: name for name, slot in slot_of.items()}
         for position, step in enumerate(segment.steps):
-            inputs = self._inputs(position, self._variable[position], values)
+            inputs = self._inputs(position, values)
             slots: list[int | None] = [None] * len(inputs)
             reads = [(at, name) for at, name, use in self._variable[position] if use is Use.DEVICE]
             for at, name in reads:
@@ -237,6 +238,8 @@ class Planner:
                     weights[argument] if argument in weights else new_slot(nbytes, start, end)
                 )
             filled = dict(recording.uploads)
+            if recording.sizes:
+                allocating.append((position, slice(len(sizes), len(sizes) + len(recording.sizes))))
             for nbytes in recording.sizes:
                 slots.append(
                     new_slot(nbytes, start if len(slots) in filled else step.index, step.index)
@@ -285,71 +288,34 @@ class Planner:
                 for at in recording.overwritten
             ),
         )
-        return self._finish(_Draft(plan, uploaded, values), plan.recordings, range(len(recordings)))
+        return self._finish(_Draft(plan, uploaded, allocating, values), plan.recordings)
 
     def _revise(self, draft: _Draft, imports: Mapping[str, Value]) -> _Draft | None:
-        """Follow the changes through the layers. None if they would change any lifetime."""
-        segment, old = self._segment, draft.plan
         assert draft.congruence is not None
-        class_of, values, changed = draft.congruence.class_of, dict[int, Value](), set[int]()
+        followed = draft.congruence.follow(imports, draft.values, draft.plan.recordings)
+        return followed and self._finish(draft._replace(values=followed[0]), followed[1])
 
-        def settle(number: int, value: Value, by_shape: bool = False) -> None:
-            known = values.get(number) or draft.values[number]
-            if value is not known and value_key(value, by_shape) != value_key(known, by_shape):
-                if number in values:
-                    raise _DivergedError
-                changed.add(number)
-            values[number] = value
-
-        for name, value in imports.items():
-            settle(class_of[name], value, name in segment.by_shape)
-        by_class, resized = [], []
-        for positions, reads, read_classes, writes, overwritable in draft.congruence.layers:
-            recording = before = old.recordings[position := positions[0]]
-            if not changed.isdisjoint(read_classes):
-                inputs = self._inputs(position, reads, values)
-                was, aliases, _, growable = before.signature
-                if inputs != was:
-                    signature = Signature(inputs, aliases, tuple(overwritable), growable)
-                    recording = self._record(segment.steps[position], signature)
-                    if recording.structure != before.structure:
-                        return None
-                    if recording.uploads or recording.sizes != before.sizes:
-                        resized += positions
-            by_class.append(recording)
-            for number, result in zip(writes, recording.results, strict=True):
-                if number is not None:
-                    settle(number, result)
-        recordings = tuple(map(by_class.__getitem__, draft.congruence.of_layers))
-        return self._finish(draft._replace(values=values), recordings, resized)
-
-    def _finish(
-        self, draft: _Draft, recordings: tuple[Recording, ...], resized: Iterable[int]
-    ) -> _Draft:
-        """Give the draft's plan these recordings, and room for the tensors of those `resized`."""
+    def _finish(self, draft: _Draft, recordings: tuple[Recording, ...]) -> _Draft:
+        """Give the draft's plan these recordings, and room for their tensors."""
         old = draft.plan
-        changes, uploads = dict[int, int](), dict(old.uploads)
+        sizes, uploads = list(old.sizes), dict(old.uploads)
         for name, slot in draft.uploaded.items():
             array = draft.value_of(name).host
             if array.nbytes > self._target.max_span:
                 label = f"The tensor {name!r} {array.dtype}{list(array.shape)}"
                 check_size(label, array.nbytes, self._target.max_buffer)
-            changes[slot] = array.nbytes
+            sizes[slot] = array.nbytes
             uploads[slot] = name if name in self._segment.imported else array
-        for position in resized:
-            recording, slots = recordings[position], old.layer_slots[position]
-            changes.update(zip(slots[recording.inputs :], recording.sizes, strict=True))
+        for position, slots in draft.allocating:
+            recording = recordings[position]
+            sizes[slots] = recording.sizes
             for memory, array in recording.uploads:
-                uploads[slots[memory]] = array
-        sizes, places, buffer_sizes, overflows = list(old.sizes), old.slots, old.buffer_sizes, False
-        for slot, size in changes.items():
-            sizes[slot] = size
-            overflows |= size > places[slot].capacity and places[slot].buffer is not None
-        if draft.congruence is None:
-            places, buffer_sizes = self._lay_out(places, sizes, sizes)
-        elif overflows:
+                uploads[old.layer_slots[position][memory]] = array
+        places, buffer_sizes, rooms = old.slots, old.buffer_sizes, draft.rooms
+        overflows = any(map(operator.gt, itertools.compress(sizes, rooms), filter(None, rooms)))
+        if overflows or not rooms:
             places, buffer_sizes = self._lay_out(places, sizes, old.sizes)
-        rooms = [slot.capacity for slot in places]
+            rooms = [slot.capacity for slot in places]
         used = sum(itertools.compress(sizes, rooms))
         plan = dataclasses.replace(
             old,
@@ -361,7 +327,7 @@ class Planner:
             uploads=MappingProxyType(uploads),
             exports=MappingProxyType({x: draft.value_of(x) for x in self._segment.exports}),
         )
-        return draft._replace(plan=plan)
+        return draft._replace(plan=plan, rooms=rooms)
 
     def _lay_out(
         self, slots: Sequence[Slot], sizes: Sequence[int], before: Sequence[int]

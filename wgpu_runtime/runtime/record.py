@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wgpu_runtime.compiler import Use
-from wgpu_runtime.dtypes import STORABLE, Array, DType, Shape, stand_in
+from wgpu_runtime.compiler import Step, Use
+from wgpu_runtime.dtypes import INT64, STORABLE, Array, DType, Shape, stand_in
 from wgpu_runtime.errors import InputError, UnsupportedError
 from wgpu_runtime.gpu import Dispatch, Target
 from wgpu_runtime.graph import Constant
@@ -28,6 +28,7 @@ from wgpu_runtime.ops import (
     dense_spec,
 )
 from wgpu_runtime.pytrees import key_of
+from wgpu_runtime.symbolic import has_symbols
 
 #: A larger constant is told from others by where it comes from, and not by its elements.
 _MAX_COMPARED_BYTES = 1 << 16
@@ -61,7 +62,16 @@ class ByShape(NamedTuple):
         return stand_in(self.shape, self.dtype)
 
 
-InputSpec = TensorSpec | ByValue | ByShape | None
+class ByLengths(NamedTuple):
+    """The same as `ByValue`, for a few int64s such as a shape, which may be symbols."""
+
+    lengths: tuple[int, ...]
+
+    def get(self) -> Array:
+        return np.array(self.lengths, object if has_symbols(self.lengths) else INT64)
+
+
+InputSpec = TensorSpec | ByValue | ByLengths | ByShape | None
 
 
 class Signature(NamedTuple):
@@ -91,6 +101,8 @@ class Recording(NamedTuple):
     overwritten: tuple[int, ...]
     #: Those of RUN_COUNTER and FAULT_WORD that it binds.
     run_memories: frozenset[int]
+    #: All of it that lifetimes and slots depend on. A plan's revisions keep this.
+    structure: Hashable
     #: Of an If: the layers of the branch that it takes.
     parts: tuple[Part, ...] = ()
 
@@ -113,18 +125,16 @@ class Recording(NamedTuple):
     def flops(self) -> int:
         return sum(dispatch.flops for dispatch in self.dispatches)
 
-    @property
-    def structure(self) -> Hashable:
-        """All that lifetimes and slots depend on. A plan's revisions keep it."""
-        counts = len(self.sizes), bool(self.dispatches), *[number for number, _ in self.uploads]
-        return counts, self.memories, self.overwritten, self.run_memories
-
 
 def input_of(value: Value, use: Use) -> InputSpec:
     """A host value that is read on the device counts as the tensor that it will be there."""
     if use is Use.DEVICE:
         return value.spec or spec_of_upload(value.host)
-    return ByValue(value.host) if use is Use.HOST else ByShape(value.dtype, value.shape)
+    if use is Use.SHAPE:
+        return ByShape(value.dtype, value.shape)
+    x = value.host
+    is_short = type(x) is np.ndarray and x.ndim == 1 and x.size <= MAX_RANK and x.dtype == INT64
+    return ByLengths(tuple(x.tolist())) if is_short else ByValue(x)
 
 
 def spec_of_upload(array: Any) -> TensorSpec:
@@ -187,6 +197,11 @@ def _recording(
     ctx: Context, signature: Signature, results: Sequence[Any], inputs: dict[int, Memory]
 ) -> Recording:
     bound = {span.memory for dispatch in ctx.dispatches for span in dispatch.spans}
+    places = (
+        tuple([x.data.number if isinstance(x, View) else None for x in results]),
+        tuple([at for at, memory in inputs.items() if memory in ctx.overwritten]),
+        frozenset(bound & {RUN_COUNTER, FAULT_WORD}),
+    )
     return Recording(
         signature,
         tuple(ctx.dispatches),
@@ -196,13 +211,25 @@ def _recording(
         tuple(
             [Value(None, TensorSpec.of(x)) if isinstance(x, View) else Value(x) for x in results]
         ),
-        tuple([x.data.number if isinstance(x, View) else None for x in results]),
-        tuple([at for at, memory in inputs.items() if memory in ctx.overwritten]),
-        frozenset(bound & {RUN_COUNTER, FAULT_WORD}),
+        *places,
+        (*places, len(ctx.allocated), bool(ctx.dispatches), *ctx.uploads),
         tuple(ctx.parts),
+    )
+
+
+def record_step(step: Step, target: Target, signature: Signature) -> Recording:
+    """For a plan. A layer on the host is simply evaluated. An error names the layer."""
+    try:
+        if not step.is_on_host:
+            return record(step.call, signature, target)
+        results = tuple(map(Value, step.call(None, host_inputs(signature))))
+    except Step.ERRORS as error:
+        raise step.explain(error, host_inputs(signature)) from error.__cause__
+    return Recording(
+        signature, (), (), (), (), results, (None,) * len(results), (), frozenset(), ()
     )
 
 
 def host_inputs(signature: Signature) -> list[Any]:
     """Its inputs as a host operator takes them. One on the device stays a spec."""
-    return [x.get() if isinstance(x, ByValue | ByShape) else x for x in signature.inputs]
+    return [x if x is None or isinstance(x, TensorSpec) else x.get() for x in signature.inputs]

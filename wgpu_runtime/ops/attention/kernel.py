@@ -156,7 +156,7 @@ def fused_attention(
     fits = (
         scores is not None
         and axis in (-1, max(q.ndim, keys.ndim, mask.ndim if mask else 0) - 1)
-        and all(x.size and x.span_bytes <= ctx.target.max_span for x in (q, keys, v))
+        and all(x.size and not x.exceeds(ctx.target.max_span) for x in (q, keys, v))
         and max(q.shape[-1], v.shape[-1]) <= MAX_HEAD_SIZE
         and (mask is None or broadcast_shapes(mask.shape[-2:], scores) == scores)
     )

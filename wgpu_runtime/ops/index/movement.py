@@ -26,7 +26,7 @@ _TINY_BYTES, _SMALL_ELEMENTS = 4096, 1 << 14
 
 
 def integers(values: Integers) -> list[int]:
-    return [int(value) for value in np.ravel(values)]
+    return [x if isinstance(x, int) else int(x) for x in np.asarray(values).ravel().tolist()]
 
 
 def distinct_axes(axes: Integers, rank: int) -> list[int]:
@@ -103,14 +103,13 @@ def slice_ranges(
 
     Unlike in NumPy, a backward slice that starts before the first element keeps that element.
     """
-    count = np.size(starts)
+    starts, ends = integers(starts), integers(ends)
+    count = len(starts)
     chosen = distinct_axes(range(count) if axes is None else axes, len(shape))
     strides = [1] * count if steps is None else integers(steps)
-    if not count == np.size(ends) == len(chosen) == len(strides) or 0 in strides:
+    if not count == len(ends) == len(chosen) == len(strides) or 0 in strides:
         raise InputError("starts, ends, axes and steps must have one length, and no step may be 0")
-    for axis, start, end, step in zip(
-        chosen, integers(starts), integers(ends), strides, strict=True
-    ):
+    for axis, start, end, step in zip(chosen, starts, ends, strides, strict=True):
         dim = shape[axis]
         start, end = (value + dim if value < 0 else value for value in (start, end))
         last = dim if step > 0 else dim - 1
@@ -166,7 +165,8 @@ def concat(ctx: Context, *parts: View, axis: int) -> View:
     parts = tuple(part for part in parts if part.size) if _has_stray_empties(parts) else parts
     first = max(parts, key=lambda part: part.size)
     axis = normalize_axis(axis, first.ndim)
-    if len({(part.ndim, *part.shape[:axis], *part.shape[axis + 1 :]) for part in parts}) > 1:
+    others = [(part.ndim, *part.shape[:axis], *part.shape[axis + 1 :]) for part in parts]
+    if others.count(others[0]) < len(parts):
         raise InputError(f"its inputs may differ in shape only along axis {axis}")
     shape = list(first.shape)
     shape[axis] = sum(part.shape[axis] for part in parts)

@@ -75,9 +75,9 @@ def multiply_matrices(
     if _is_too_deep(ctx, a, b) and not formats.encoding:
         _multiply_halves(ctx, a, b, formats, out, epilogue, extras)
         return
-    largest = max(a, out, *extras, key=lambda view: view.span_bytes)
-    axis = widest_axis(largest, a.ndim - 1)
-    if largest.span_bytes > ctx.target.max_span and largest.shape[axis] > 1:
+    large = [view for view in (a, out, *extras) if view.exceeds(ctx.target.max_span)]
+    largest = max(large, key=lambda view: view.span_bytes, default=None)
+    if largest and largest.shape[axis := widest_axis(largest, a.ndim - 1)] > 1:
         for start, count in halves(a.shape[axis]):
             rows, *results = (view.sliced(axis, start, count) for view in (a, out, *extras))
             right = b.sliced(axis, start, count) if axis < a.ndim - 2 else b
@@ -100,7 +100,7 @@ def multiply_by_weights(ctx: Context, m: int, n: int, k: int) -> None:
 def _is_too_deep(ctx: Context, a: View, b: View) -> bool:
     """Whether an operand exceeds a binding, and stretches over the most memory along K."""
     return any(
-        x.span_bytes > ctx.target.max_span and widest_axis(x) == axis and a.shape[-1] >= 8
+        x.exceeds(ctx.target.max_span) and widest_axis(x) == axis and a.shape[-1] >= 8
         for x, axis in ((a, a.ndim - 1), (b, b.ndim - 2))
     )
 
@@ -145,7 +145,7 @@ def multiply(
     """Dispatch `left @ b`. `b` is [batch..., K, N], or packed [batch..., panels, K, width]."""
     *batch, m, n = out.shape
     rank, packed, step = len(batch), formats.packed, _columns_per_result(epilogue, extras)
-    if b.span_bytes > ctx.target.max_span:
+    if b.exceeds(ctx.target.max_span):
         axis = widest_axis(b, rank + packed) if rank or packed else -1
         if 0 <= axis < rank and b.shape[axis] > 1 and b.strides[axis]:
             for start, count in halves(batch[axis]):

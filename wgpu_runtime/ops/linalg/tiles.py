@@ -109,12 +109,18 @@ def choose_tile(
     if is_packed and default.sharing in ("subgroup", "stationary"):
         default = _PAIRS[default.rows > 16] if target.wide_products else _TALL_BY_SUBGROUP
         candidates += _PAIRS if target.wide_words else ()
-    problem = f"product {next_power_of_two(batch)}x{next_power_of_two(m)}x{n}x{k}"
     if narrow:
         layouts = _FOR_INT8 if narrow == "int8" else [x for x in candidates if x.slices == 1]
         candidates += tuple(x._replace(arithmetic=narrow) for x in layouts)
-        problem += f" or {narrow}"
-    return target.tuning.choose(problem, default, [x for x in candidates if x.suits(target)])
+    return target.tuning.choose(
+        lambda: f"product {_rounded(batch, m)}x{n}x{k}" + f" or {narrow}" * bool(narrow),
+        default,
+        (x for x in candidates if x.suits(target)),
+    )
+
+
+def _rounded(*lengths: int) -> str:
+    return "x".join(str(next_power_of_two(length)) for length in lengths)
 
 
 def _software_tile(
@@ -192,6 +198,8 @@ def choose_attention_tile(
     else:
         default = _FEW_QUERIES
     candidates = SOFTWARE_ATTENTION if target.software else HARDWARE_ATTENTION
-    lengths = "x".join(str(next_power_of_two(length)) for length in (batch, queries, keys))
-    problem = f"attention {lengths}x{size}"
-    return target.tuning.choose(problem, default, [x for x in candidates if x.suits(target)])
+    return target.tuning.choose(
+        lambda: f"attention {_rounded(batch, queries, keys)}x{size}",
+        default,
+        (x for x in candidates if x.suits(target)),
+    )
