@@ -23,7 +23,7 @@ def planned_dispatches(monkeypatch, op_type, shapes, dtype=np.float32, **attribu
     inputs = {f"x{index}": (dtype, shape) for index, shape in enumerate(shapes)}
     proto = build([node(op_type, " ".join(inputs), "y", **attributes)], inputs, opset=23)
     wr.plan(wr.load(proto), limits=None)
-    return [x for each in plans for layer in each.layers for x in layer.recording.dispatches]
+    return [x for each in plans for recording in each.recordings for x in recording.dispatches]
 
 
 @pytest.mark.parametrize(

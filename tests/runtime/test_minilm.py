@@ -64,7 +64,7 @@ def test_after_three_lengths_fifty_others_build_at_most_five_pipelines(model, ke
     def kernels_for(length):
         prepared._plan_ahead(dict.fromkeys(model.inputs, (1, length)))
         *_, bound = prepared.plans.plans.values()
-        return {x.kernel for layer in bound.plan.layers for x in layer.recording.dispatches}
+        return {x.kernel for recording in bound.plan.recordings for x in recording.dispatches}
 
     seen.update(*map(kernels_for, (8, 64, 128)))
     others = set().union(*map(kernels_for, random.Random(0).sample(range(1, 257), 50)))

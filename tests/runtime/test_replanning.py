@@ -83,7 +83,7 @@ def description(plan):
     return {
         "lifetimes": [slot[:2] for slot in plan.slots],
         "sizes": plan.sizes,
-        "slots": [layer.slots for layer in plan.layers],
+        "slots": plan.layer_slots,
         "dispatches": [[x[:6] + x[7:] for x in each.dispatches] for each in plan.recordings],
         "results": [([x.spec for x in each.results], each.allocations) for each in plan.recordings],
         "uploads": key_of(dict(sorted(plan.uploads.items()))),
@@ -223,7 +223,8 @@ def test_moved_dispatches_are_those_that_binding_gives(device):
             worker.run(decoder_inputs(past, 4))
             *_, bound = latest_run(worker.storage).prepared.plans.plans.values()
             commands = bound.commands[0]
-            for position, (recording, slots) in enumerate(bound.plan.layers):
+            for position in range(len(bound.segment.steps)):
+                recording, slots = bound.plan.layer(position)
                 ranges = [None if at is None else commands.ranges[at] for at in slots]
                 title = bound.segment.steps[position].title
                 expected = bind(gpu, recording, ranges + commands.ranges[-2:], title)

@@ -209,7 +209,7 @@ class DryRun:
 
     def _follow(self, step: Step, plan: Plan, lives: Mapping[int, Life], segment: Segment) -> int:
         """Add a planned step's stages, and describe its tensors. Returns the last stage."""
-        recording, slots = plan.layers[step.index - segment.steps[0].index]
+        recording, slots = plan.layer(step.index - segment.steps[0].index)
         self.timeline.begin(step)
         specs = recording.signature.inputs
         for argument, spec, slot in zip(step.arguments, specs, slots, strict=False):

@@ -45,7 +45,7 @@ class Cursor:
         if self._planned:
             plan, arena = self._planned
             arena.evict(before=step.index)
-            layer = plan.layers[step.index - self.segment.steps[0].index]
+            layer = plan.layer(step.index - self.segment.steps[0].index)
         signature = Signature((), ())
         try:
             signature, memories = self._gather(step, layer)

@@ -1,8 +1,6 @@
 """`Plan`: all that one segment does at fixed shapes, as frozen data without any device object."""
 
-import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from wgpu_runtime.compiler import StepInput
@@ -31,11 +29,10 @@ class PlannedLayer(NamedTuple):
     slots: tuple[Any, ...]
 
 
-@dataclass(frozen=True, eq=False)
-class Plan:
+class Plan(NamedTuple):
     """A plan that is revised for new shapes shares all that stays the same with the old one."""
 
-    #: The two halves of `layers`. A revision has new recordings for the same slots.
+    #: For each step of the segment. A revision has new recordings for the same slots.
     recordings: tuple[Recording, ...]
     layer_slots: tuple[tuple[Any, ...], ...]
     slots: tuple[Slot, ...]
@@ -53,12 +50,10 @@ class Plan:
     #: The slots that the host fills before the first dispatch: from an import, or with an array.
     uploads: Mapping[int, str | Array]
     exports: Mapping[str, Value]
-    #: The positions in `layers` that use each slot, the run counter and the fault word.
+    #: The positions of the layers that use each slot, the run counter and the fault word.
     users: Mapping[int, tuple[int, ...]]
     #: Whether a layer writes over the worker's state.
     overwrites_state: bool
 
-    @functools.cached_property
-    def layers(self) -> tuple[PlannedLayer, ...]:
-        """One for each step of the segment."""
-        return tuple(map(PlannedLayer, self.recordings, self.layer_slots))
+    def layer(self, position: int) -> PlannedLayer:
+        return PlannedLayer(self.recordings[position], self.layer_slots[position])

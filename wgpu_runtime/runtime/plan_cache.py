@@ -16,7 +16,7 @@ from wgpu_runtime.compiler import Program, Segment
 from wgpu_runtime.dtypes import Array, as_bytes, stand_in
 from wgpu_runtime.gpu import LOCK, BoundDispatch, Buffer, Gpu, Range
 from wgpu_runtime.memory import Allocation, Pool, at_next_wait
-from wgpu_runtime.ops import FAULT_WORD, RUN_COUNTER, TensorSpec, Value
+from wgpu_runtime.ops import FAULT_WORD, RUN_COUNTER, TensorSpec, Value, dense_spec
 from wgpu_runtime.pytrees import key_of
 from wgpu_runtime.runtime.arena import Arena
 from wgpu_runtime.runtime.plan import Plan
@@ -275,10 +275,10 @@ def abstract(segment: Segment, name: str, value: Value) -> Value:
     """What a plan may know and keep of an import."""
     if name in segment.by_value:
         return Value(np.array(value.host), value.spec)
-    return _on_device(value.spec) if value.spec else Value(stand_in(value.shape, value.dtype))
+    return _without_elements(value.spec or dense_spec(value.dtype, value.shape), bool(value.spec))
 
 
 @functools.lru_cache(maxsize=64)
-def _on_device(spec: TensorSpec) -> Value:
+def _without_elements(spec: TensorSpec, is_on_device: bool) -> Value:
     """One object for alike imports, which the planner then need not compare."""
-    return Value(None, spec)
+    return Value(None, spec) if is_on_device else Value(stand_in(spec.shape, spec.dtype))

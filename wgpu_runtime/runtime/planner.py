@@ -5,7 +5,6 @@ only the classes of layers whose inputs changed are recorded again.
 """
 
 import contextlib
-import dataclasses
 import itertools
 import operator
 from collections import Counter, defaultdict
@@ -17,6 +16,7 @@ from wgpu_runtime.compiler import Program, Segment, Step, StepInput, Use
 from wgpu_runtime.gpu import ALIGNMENT, Target
 from wgpu_runtime.memory import Request, check_size, plan_layout
 from wgpu_runtime.ops import Call, Value
+from wgpu_runtime.pytrees import Identity
 from wgpu_runtime.runtime.congruence import Congruence, DivergedError, value_key
 from wgpu_runtime.runtime.next_step import guess_next_step
 from wgpu_runtime.runtime.plan import Plan, Slot
@@ -153,7 +153,7 @@ class Planner:
 
     def _key(self, base: _Draft, imports: Mapping[str, Value]) -> Hashable:
         by_shape = self._segment.by_shape
-        return base.plan, *[value_key(x, name in by_shape) for name, x in imports.items()]
+        return Identity(base.plan), *[value_key(x, name in by_shape) for name, x in imports.items()]
 
     def _classified(self, draft: _Draft) -> _Draft:
         congruence = Congruence(
@@ -317,8 +317,7 @@ class Planner:
             places, buffer_sizes = self._lay_out(places, sizes, old.sizes)
             rooms = [slot.capacity for slot in places]
         used = sum(itertools.compress(sizes, rooms))
-        plan = dataclasses.replace(
-            old,
+        plan = old._replace(
             recordings=recordings,
             slots=places,
             sizes=tuple(sizes),

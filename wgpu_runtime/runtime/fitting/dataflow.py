@@ -90,11 +90,13 @@ class Dataflow:
         self.last_reader: dict[str, int] = {}
         self.end: dict[str, int] = {}
         positions, count = {}, 0
-        for step, layer in zip(segment.steps, plan.layers, strict=True):
-            count += any(result.spec for result in layer.recording.results)
+        for step, recording in zip(segment.steps, plan.recordings, strict=True):
+            count += any(result.spec for result in recording.results)
             positions[step.index] = count - 1
             self.end.update(dict.fromkeys(step.dying, count - 1))
-        for step, (recording, slots) in zip(segment.steps, plan.layers, strict=True):
+        for step, recording, slots in zip(
+            segment.steps, plan.recordings, plan.layer_slots, strict=True
+        ):
             results = dict(zip(step.layer.outputs, recording.results, strict=True))
             self.static.update((name, x) for name, x in results.items() if name and not x.spec)
             if not (shapes := [x.shape for x in recording.results if x.spec]):
