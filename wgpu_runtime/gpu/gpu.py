@@ -35,6 +35,8 @@ _UNIFORM = "UNIFORM|COPY_DST"
 _STAGING = "MAP_READ|COPY_DST"
 #: wgpu stages each write in host memory until it has run, so large uploads go in pieces.
 _UPLOAD_PIECE = 16 * MIB
+#: A wait first spins for so many seconds within the lock, to see a short run's end at once.
+_BRIEFLY = 0.0002
 #: What a dispatch's bind group and fault code depend on, beside its layout.
 _bound = operator.attrgetter("spans", "fault", "title")
 
@@ -254,18 +256,15 @@ class Gpu:
                 raise
             self.dispatches += dispatches
 
-    def flush(self) -> None:
+    def flush(self, repeated: list[Command] | None = None) -> None:
+        """Submit what is pending, and then those commands: see `Queue.repeat`."""
         with LOCK:
             self.check()
             try:
-                self._queue.flush()
+                self._queue.repeat(repeated) if repeated else self._queue.flush()
             except DeviceError:
                 self.check_alive()
                 raise
-
-    def encode_ahead(self, commands: list[Command]) -> None:
-        """See `Queue.encode_ahead`. Call it under the lock."""
-        self._queue.encode_ahead(commands)
 
     def write(self, place: Range, data: Array, keep_tail: bool = False) -> None:
         """Upload bytes. The rest of their last word is zeroed, unless `keep_tail`."""
@@ -318,14 +317,14 @@ class Gpu:
             self.flush()
             return native.when_work_is_done(self.handle)
 
-    def poll(self, signal: native.Signal) -> bool:
-        """Whether the signal is set. Never waits, not even for the lock."""
+    def poll(self, signal: native.Signal, seconds: float = 0) -> bool:
+        """Whether the signal is set, or is within these `seconds`. Never waits for the lock."""
         self.check()
         receipts = self._queue.receipts
         if (receipts or not signal.done) and LOCK.try_enter():
             try:
                 self.check_alive()
-                native.poll(self.handle)
+                native.spin(self.handle, signal, seconds)
                 if receipts:
                     self.check_alive()  # It reads them.
             finally:
@@ -341,9 +340,10 @@ class Gpu:
 
     @counts_as("waits")
     def wait(self, signal: native.Signal) -> None:
-        for pause in self._pauses(lambda: self.poll(signal)):
-            if pause and not self._block():
-                time.sleep(pause)
+        if not self.poll(signal, _BRIEFLY):
+            for pause in self._pauses(lambda: self.poll(signal)):
+                if pause and not self._block():
+                    time.sleep(pause)
 
     def _block(self) -> bool:
         """Wait within wgpu, if that ends soon. Polls would take a twentieth of lavapipe's time.
@@ -371,7 +371,7 @@ class Gpu:
         A sleep overshoots by more than a fast GPU's whole run, so the first moments spin. A
         software adapter needs the cores itself, so there they are few.
         """
-        spin = 0.0003 if self.adapter.kind == "software" else 0.005
+        spin = 0.0001 if self.adapter.kind == "software" else 0.005
         start = time.perf_counter()
         while not ready():
             waited = time.perf_counter() - start

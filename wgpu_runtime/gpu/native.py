@@ -8,7 +8,9 @@
 """
 
 import itertools
+import os
 import re
+import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -112,6 +114,16 @@ def when_work_is_done(device: Any) -> Signal:
 def poll(device: Any) -> None:
     """Set the signals of all finished work, without waiting."""
     lib.wgpuDevicePoll(device._internal, False, ffi.NULL)
+
+
+def spin(device: Any, signal: Signal, seconds: float) -> None:
+    """Poll once, and on until the signal is set or the time is over."""
+    end = time.perf_counter() + seconds
+    poll(device)
+    while not signal.done and time.perf_counter() < end:
+        if hasattr(os, "sched_yield"):
+            os.sched_yield()  # A software adapter's thread may be waiting for this core.
+        poll(device)
 
 
 def wait(device: Any) -> None:

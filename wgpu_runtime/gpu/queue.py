@@ -99,7 +99,7 @@ class Queue:
         self.ends_soon = False
         #: What the uniform buffer holds.
         self._last_uniforms = b""
-        #: What the next batch is expected to be, and its command buffer.
+        #: The commands of `repeat`, and their command buffer, if nothing was submitted since.
         self._ahead: tuple[list[Command], Any] | None = None
         self._start_batch()
 
@@ -136,6 +136,7 @@ class Queue:
 
     def let_go_of(self, buffer: Buffer) -> None:
         """wgpu keeps a destroyed buffer for work that is submitted, but aborts on other work."""
+        self._ahead = None
         if self._has_writes or buffer in self._used:
             self.flush()
 
@@ -147,29 +148,33 @@ class Queue:
             for buffer in self._used:
                 if buffer.handle is None:
                     raise DeviceError("it uses a buffer that was destroyed")
-            if self._ahead and self._ahead[0] == self._pending and self._is_plain(self._pending):
-                native.submit(self._device, self._ahead[1])
-            else:
-                native.submit(self._device, self._command_buffer(self._pending))
-            self.ends_soon = self._submits_wait and sum(map(_work_of, self._pending)) <= MAX_WORK
+            self._submit(self._pending, self._command_buffer(self._pending))
         except (native.WgpuError, DeviceError) as error:
             raise DeviceError(f"The device refused a batch of work: {error}") from error
         finally:
             self._ahead = None
             self._start_batch()
+
+    def _submit(self, batch: list[Command], encoded: Any) -> None:
+        native.submit(self._device, encoded)
+        self.ends_soon = self._submits_wait and sum(map(_work_of, batch)) <= MAX_WORK
         if self.receipts:
             self.receipts.submitted()
-        self._last_batch = None
+        self._last_batch, self._has_writes = None, False
 
-    def encode_ahead(self, commands: list[Command]) -> None:
-        """Encode the batch that is likely to be next, while the device works on the last."""
-        if self._is_plain(commands) and self._has_room(commands, sum(map(_share_of, commands))):
-            with contextlib.suppress(native.WgpuError):  # The flush will meet it again.
+    def repeat(self, commands: list[Command]) -> None:
+        """Submit a list that keeps coming, and encode it for next time while the device works."""
+        # Receipts and timestamps are encoded for one submit alone.
+        is_plain = not (self.receipts or running.get())
+        ahead, self._ahead = self._ahead, None
+        if ahead and ahead[0] is commands and is_plain and not self._pending:
+            self._submit(*ahead)
+        else:
+            self.push(commands)
+            self.flush()
+        if is_plain and self._has_room(commands, sum(map(_share_of, commands))):
+            with contextlib.suppress(native.WgpuError):  # The next flush will meet it again.
                 self._ahead = commands, self._command_buffer(commands)
-
-    def _is_plain(self, batch: list[Command]) -> bool:
-        """Without receipts or timestamps, which are encoded for one submit alone."""
-        return not (self.receipts or running.get() or TimedDispatch in map(type, batch))
 
     def in_the_way(self) -> native.Signal | None:
         """Where a submit waits for the one before it: the end of that one."""

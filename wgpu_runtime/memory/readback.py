@@ -64,14 +64,18 @@ class Staging:
 class Readback:
     """Bytes as they are now, whatever is queued later. Poll it, wait for it or await it."""
 
-    def __init__(self, staging: Staging, may_wait: bool = True) -> None:
-        """Without `may_wait`, a submit that would have to wait is left to a later poll."""
+    def __init__(self, staging: Staging, may_wait: bool = True, is_queued: bool = False) -> None:
+        """Without `may_wait`, a submit that would have to wait is left to a later poll.
+
+        `is_queued` if the caller has seen to the copies.
+        """
         self._staging, self._gpu, self._faults = staging, staging.gpu, staging.faults
         #: None until the copies are submitted.
         self._mapped: list[native.Signal] | None = None
         self._arrived: list[Array] | None = None
         with LOCK:
-            self._gpu.push(staging.copies)
+            if not is_queued:
+                self._gpu.push(staging.copies)
             if may_wait or self._gpu.can_submit():
                 self._submit()
 

@@ -51,9 +51,9 @@ class Capture:
         device = self._scope.device
         with LOCK:
             self._bound.upload(device.gpu, inputs.__getitem__)
-            device.gpu.push(self._commands, len(self._bound.in_order))
             if self._staging is None or self._staging.is_mapped:
                 self._staging = Staging(device.pool, self._sources, device.faults)
-            readback = Readback(self._staging)
-            device.gpu.encode_ahead([*self._commands, *self._staging.copies])
-        return Results(self._outputs, readback)
+                self._batch = [*self._commands, *self._staging.copies]
+            device.gpu.flush(self._batch)
+            device.gpu.dispatches += len(self._bound.in_order)
+            return Results(self._outputs, Readback(self._staging, is_queued=True))
