@@ -15,6 +15,7 @@ Path = tuple[Any, ...]
 
 #: The key of a larger array holds a digest in place of a copy.
 _MAX_COPIED_BYTES = 1 << 16
+_SHORT = 16
 
 
 def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
@@ -77,14 +78,14 @@ def key_of(value: Any, override: Callable[[Any], Hashable | None] | None = None)
 
     It is stricter than `==`: 1 is not 1.0 or True, and 0.0 is not -0.0. Containers, dataclasses
     and arrays count by content, and anything else by identity. `override` is asked first about
-    all but the built-in scalars and containers, and returns a key of its own or None.
+    all but the built-in scalars, dicts and short sequences, and returns a key of its own or None.
     """
     kind: Any = type(value)
     if kind is int or kind is str or value is None:
         return value
     if kind is np.ndarray and not override:
         return kind, value.dtype, value.shape, _content(value)
-    if kind is tuple or kind is list:
+    if (kind is tuple or kind is list) and not (override and len(value) > _SHORT):
         return kind, *[x if type(x) is int else key_of(x, override) for x in value]
     if kind is float:
         return kind, struct.pack("d", value)
@@ -93,7 +94,7 @@ def key_of(value: Any, override: Callable[[Any], Hashable | None] | None = None)
     if kind is _Placeholder:
         return kind, value.index
     if override and kind is not dict and (key := override(value)) is not None:
-        return override, key
+        return key_of, key
     if isinstance(value, dict):
         return kind, *[(key_of(k, override), key_of(x, override)) for k, x in value.items()]
     if isinstance(value, np.ndarray | np.generic):

@@ -40,6 +40,42 @@ def test_a_repeat_asks_for_no_recording(device, monkeypatch, function):
     np.testing.assert_allclose(result.numpy(), function(np, values), 1e-5, 1e-5)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.float64, np.int32])
+@pytest.mark.parametrize("name", ["subtract", "divide", "maximum", "pow"])
+def test_each_call_takes_its_own_float(software_device, name, dtype):
+    values = np.array([1, 2, 4], dtype)
+    x, function, reference = (
+        wr.tensor(values, software_device),
+        getattr(wr, name),
+        getattr(np, name),
+    )
+    for number in (0.5, 0.5, 0.5, 0.1, 3.0, 2.5, 1.5):
+        np.testing.assert_allclose(function(x, number).numpy(), reference(values, number), 1e-3)
+        np.testing.assert_allclose(function(number, x).numpy(), reference(number, values), 1e-3)
+
+
+def test_a_new_float_and_a_named_device_take_the_shortcut(fresh_device, monkeypatch):
+    x = repeated(lambda: wr.ones(1, device=fresh_device))
+    repeated(wr.multiply, x, 0.5)
+    monkeypatch.delattr(Replayer, "run")
+    numbers = [0.1, -3e38, 1e39, -np.inf, 1e-50]
+    expected = [np.float32(0.1), np.float32(-3e38), np.inf, -np.inf, 0]
+    assert [(x * number).item() for number in numbers] == expected
+    assert wr.ones(1, device=fresh_device).device is fresh_device
+
+
+def test_a_filled_tensor_takes_one_dispatch(fresh_device):
+    assert wr.full((2, 3), 7, device=fresh_device).tolist() == [[7] * 3] * 2
+    assert fresh_device.stats.dispatches == 1
+
+
+def test_a_list_that_holds_itself_is_refused():
+    endless = []
+    endless.append(endless)
+    with pytest.raises(wr.InputError):
+        wr.negative(endless)
+
+
 def test_arguments_that_are_only_equal_are_told_apart(device):
     x = wr.tensor(np.int8([1, 2]), device) > 0
     types = [repeated(wr.multiply, x, number).dtype for number in (1, True)]

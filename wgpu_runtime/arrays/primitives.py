@@ -73,13 +73,19 @@ def has_shape(value: object) -> bool:
     return not isinstance(value, Traced) or value._known_shape is not None
 
 
-def array_function(function: Callable[P, R]) -> Callable[P, R]:
-    """Operators and checks raise a bare clause. This adds the function and its arguments."""
+def array_function(
+    function: Callable[P, R], parameter_of: Callable[[Sequence[Any]], float | None] | None = None
+) -> Callable[P, R]:
+    """Operators and checks raise a bare clause. This adds the function and its arguments.
+
+    `parameter_of(arguments)` is the value that the function gives its formula's `Parameter`.
+    """
 
     @functools.wraps(function)
     def named(*arguments: P.args, **options: P.kwargs) -> R:
         try:
-            return call_by_shortcut(function, arguments, options)
+            parameter = None if parameter_of is None else parameter_of(arguments)
+            return call_by_shortcut(function, arguments, options, parameter)
         except (InputError, UnsupportedError, OutOfMemoryError) as error:
             raise in_function(error, function.__name__, arguments) from error.__cause__
 

@@ -7,11 +7,11 @@ tensors but its own. With other values in alike tensors it would then do the ver
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from types import EllipsisType, NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from wgpu_runtime.errors import TensorDisposedError
 from wgpu_runtime.memory import (
     Allocation,
     Device,
@@ -21,16 +21,11 @@ from wgpu_runtime.memory import (
     allocation_of,
     default_if_open,
     gpu_of,
-    is_valid,
     pool_of,
 )
 from wgpu_runtime.ops import TensorSpec, Value, dense_spec, revision
 from wgpu_runtime.pytrees import key_of
 from wgpu_runtime.runtime import Recording, Replayed, Replayer, replay_log
-
-_SCALARS = frozenset({bool, int, float, str, type, NoneType, EllipsisType})
-#: A longer list is data, which would take long to describe.
-_MOST_ITEMS = 16
 
 
 class _Shortcut(NamedTuple):
@@ -59,14 +54,14 @@ class _Shortcut(NamedTuple):
         spec = dense_spec(result.dtype, result.shape)
         return cls(recording, title, sources, spec, memories.index(made))
 
-    def replay(self, given: list[Allocation], device: Device) -> Tensor:
+    def replay(self, given: list[Allocation], device: Device, parameter: float | None) -> Tensor:
         memories: list[Any] = [None if at is None else given[at] for at in self.sources]
         first = next(filter(None, memories), None)
         replayer = Replayer(first.pool if first else pool_of(device), self.title)
         for memory in memories:
             if memory and memory.faults:
                 replayer.inherit(memory.faults)
-        replayer.replay(self.recording, memories)
+        replayer.replay(self.recording.with_parameter(parameter), memories)
         return replayer.tensor(Value(None, self.spec, memories[self.number]))
 
 
@@ -85,45 +80,59 @@ class _OpaqueError(Exception):
     """An argument may change what the function does, in a way that no key shows."""
 
 
-def _describe(x: Any, tensors: list[Tensor], given: list[Allocation], depth: int = 3) -> Hashable:
-    """All of an argument but its tensors' values. Adds those tensors, and their memories."""
+def _describe(
+    tensors: list[Tensor], given: list[Allocation], devices: list[Device], x: Any
+) -> Hashable:
+    """For `key_of`: all of a tensor but its values. Adds it, its memory and its device."""
     kind: Any = type(x)
     if kind is Tensor:
-        memory = allocation_of(x) if is_valid(x) else None
+        memory = allocation_of(x)
         if memory is None or memory.owner is Owner.EXTERNAL:
             raise _OpaqueError
         tensors.append(x)
         given.append(memory)
-        if memory.device is not given[0].device:
-            raise _OpaqueError
-        return Tensor, x.dtype, x.shape, memory.nbytes, given.index(memory)
-    if kind in _SCALARS or isinstance(x, np.dtype):
-        return x if kind is type else key_of(x)
-    items = (x.start, x.stop, x.step) if kind is slice else x
-    if kind not in (tuple, list, slice) or len(items) > _MOST_ITEMS or not depth:
-        raise _OpaqueError
-    return kind, *[_describe(item, tensors, given, depth - 1) for item in items]
+        devices.append(memory.device)
+        return x.dtype, x.shape, memory.nbytes, given.index(memory)
+    if kind is Device:
+        devices.append(x)
+        return kind
+    if kind is type or x is ... or isinstance(x, np.dtype):
+        return kind, x
+    if kind is not slice:
+        raise _OpaqueError  # A long list too, which is data.
+    return None
 
 
 def call_by_shortcut(
-    function: Callable[..., Any], arguments: Sequence[Any], options: Mapping[str, Any]
+    function: Callable[..., Any],
+    arguments: Sequence[Any],
+    options: Mapping[str, Any],
+    parameter: float | None = None,
 ) -> Any:
-    """`function(*arguments, **options)`."""
+    """`function(*arguments, **options)`. It uses their one float only as `parameter`."""
     tensors: list[Tensor] = []
     given: list[Allocation] = []
+    devices: list[Device] = []
     device = None
     if active_trace.get() is None and options.get("out") is None:
+        fixed = (
+            arguments
+            if parameter is None
+            else [float if type(x) is float else x for x in arguments]
+        )
         try:
-            described = [_describe(x, tensors, given) for x in (*arguments, *options.values())]
-            device = given[0].device if given else default_if_open()
-        except _OpaqueError:
+            key = key_of(
+                (*fixed, *options.values()), functools.partial(_describe, tensors, given, devices)
+            )
+            device = devices[0] if devices else default_if_open()
+        except (_OpaqueError, TensorDisposedError, RecursionError):
             pass
-    if device is None:
+    if device is None or devices.count(device) < len(devices):
         return function(*arguments, **options)
     gpu = gpu_of(device)
-    entry = _entry(function, gpu.target, revision(), tuple(options), *described)
+    entry = _entry(function, gpu.target, revision(), parameter is None, key, *options)
     if entry.shortcut:
-        return entry.shortcut.replay(given, device)
+        return entry.shortcut.replay(given, device, parameter)
     entry.calls += 1
     # Only calls 2, 4, 8, ... are watched. Reading cached values would take no readback.
     if entry.calls == 1 or entry.calls.bit_count() > 1 or any(x.has_cache for x in tensors):

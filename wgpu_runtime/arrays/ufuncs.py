@@ -92,6 +92,17 @@ def loop_types(name: str, values: Sequence[Any]) -> tuple[DType, ...]:
     return _loop(name, tuple(map(_kind, values)))
 
 
+def _parameter_of(values: Sequence[Any]) -> float | None:
+    """A Python float beside a tensor of floats. It often changes, as a learning rate does."""
+    if len(values) != 2 or float not in map(type, values):
+        return None
+    number, other = values if type(values[0]) is float else values[::-1]
+    if not isinstance(other, Tensor) or other.dtype not in FLOATS:
+        return None
+    is_in_range = other.dtype == FLOAT32 and abs(number) < 1e38  # Packing it will round it.
+    return number if is_in_range else float(as_element(number, other.dtype))
+
+
 def run(
     name: str, rule: ElementFunction, values: Sequence[Any], out: Tensor | None = None
 ) -> Tensor:
@@ -105,10 +116,8 @@ def run(
         values = operands_and_numbers(*values)
         operands = [x for x in values if not is_number(x)]
     parameter, dtype = None, operands[0].dtype
-    is_plain = name in _PARAMETRIC and dtype in FLOATS and (out is None or out.dtype == dtype)
-    if is_plain and float in map(type, values) and not is_tracing():
-        # Such a number often changes from call to call, as a learning rate does.
-        parameter = float(as_element(next(filter(is_number, values)), dtype))
+    is_plain = name in _PARAMETRIC and (out is None or out.dtype == dtype) and not is_tracing()
+    if is_plain and (parameter := _parameter_of(values)) is not None:
         values = [Parameter(dtype) if is_number(x) else x for x in values]
     given = [(key_of(x),) if is_number(x) else (type(x) is Parameter, x.dtype.num) for x in values]
     key: Any = name, rule, None if out is None else out.dtype, *given
@@ -146,7 +155,7 @@ def _run_complex(name: str, values: Sequence[Any]) -> Tensor:
 def named(function: Callable[..., Tensor], name: str, module: str = "numpy") -> Any:
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"Like `{module}.{name}`, on the device."
-    return array_function(function)
+    return array_function(function, _parameter_of if name in _PARAMETRIC else None)
 
 
 def unary(name: str, rule: ElementFunction) -> Unary:

@@ -103,7 +103,8 @@ class Dispatch(NamedTuple):
 
     def with_float(self, name: str, value: float) -> "Dispatch":
         at, packed = self.kernel.bytes_before(name), struct.pack("<f", value)
-        return self._replace(uniforms=self.uniforms[:at] + packed + self.uniforms[at + 4 :])
+        uniforms = self.uniforms[:at] + packed + self.uniforms[at + 4 :]
+        return tuple.__new__(Dispatch, (*self[:2], uniforms, *self[3:]))  # Faster than `_replace`.
 
 
 def make_dispatch(

@@ -121,6 +121,13 @@ class Recording(NamedTuple):
                 slice(part.allocations, end.allocations),
             )
 
+    def with_parameter(self, value: float | None) -> "Recording":
+        """With this value for the `Parameter` of its formula, if it has one."""
+        if value is None:
+            return self
+        dispatches = tuple([x.with_float("parameter", value) for x in self.dispatches])
+        return tuple.__new__(Recording, (self.signature, dispatches, *self[2:]))
+
     @property
     def flops(self) -> int:
         return sum(dispatch.flops for dispatch in self.dispatches)

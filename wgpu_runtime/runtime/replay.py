@@ -169,10 +169,7 @@ class Replayer:
             recording = record(call, signature, target)
             with LOCK:
                 _recordings[key] = recording
-        if parameter is not None:
-            dispatches = [x.with_float("parameter", parameter) for x in recording.dispatches]
-            recording = recording._replace(dispatches=tuple(dispatches))
-        return self.replay(recording, memories)
+        return self.replay(recording.with_parameter(parameter), memories)
 
     def replay(self, recording: Recording, memories: list[Any], counter: Any = None) -> list[Value]:
         """`memories` has the allocations of its inputs. Its own are added, if they lack."""

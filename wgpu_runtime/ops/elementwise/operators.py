@@ -1,7 +1,6 @@
 """Registers every rule as an operator, with the few elementwise operators that need more."""
 
 import functools
-import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -130,10 +129,8 @@ def constant_of_shape(ctx: Context, shape: Array, *, value: Any = None) -> View:
     dims = tuple(shape.reshape(-1).tolist())
     if min(dims, default=0) < 0:
         raise InputError(f"the shape {dims} has a negative dimension")
-    element = ctx.empty((1,), value.dtype)
-    fill(ctx, element, value.reshape(()))
-    return (
-        element.restrided(dims, (0,) * len(dims))
-        if math.prod(dims)
-        else ctx.empty(dims, value.dtype)
-    )
+    # One element is enough for the layers that read it.
+    is_whole = ctx.prefers_dense or 0 in dims
+    y = ctx.empty(dims if is_whole else (1,), value.dtype)
+    fill(ctx, y, value.reshape(()))
+    return y if is_whole else y.restrided(dims, (0,) * len(dims))
