@@ -69,22 +69,27 @@ def small_calls() -> Iterator[Row]:
         yield row(f"`{name}`, host time", times[name], times["peer"])
 
 
-def minilm() -> Row:
-    worker = wr.Worker(wr.load(MODELS["minilm"].path()), backend="gpu")
+def minilm() -> Iterator[Row]:
+    """Five new workers each meet 50 lengths. The mean counts their specializing too."""
+    model, known = wr.load(MODELS["minilm"].path()), (128, 64, 8)
 
-    def host_ms(length: int) -> float:
+    def host_ms(worker: wr.Worker, length: int) -> float:
         inputs, start = sentence(length), time.thread_time()
         worker.execute(inputs)
         spent = time.thread_time() - start
         worker.peek_output().numpy()
         return 1000 * spent
 
-    known = 128, 64, 8
-    for length in known:
-        host_ms(length)
-    lengths = random.Random(0).sample([n for n in range(9, 128) if n not in known], 50)
-    new, seen = zip(*((host_ms(n), host_ms(n)) for n in lengths), strict=True)
-    return row("MiniLM: a new length, and one seen before", *map(statistics.median, (new, seen)))
+    pairs = []
+    for seed in range(5):
+        with wr.Worker(model, backend="gpu") as worker:
+            for length in known:
+                host_ms(worker, length)
+            lengths = random.Random(seed).sample([n for n in range(9, 128) if n not in known], 50)
+            pairs += [(host_ms(worker, n), host_ms(worker, n)) for n in lengths]
+    for average in (statistics.median, statistics.mean):
+        title = f"MiniLM, {average.__name__}: a new length, and one seen before"
+        yield row(title, *map(average, zip(*pairs, strict=True)))
 
 
 def smollm2() -> Iterator[Row]:
@@ -101,7 +106,7 @@ def smollm2() -> Iterator[Row]:
 def main() -> None:
     print(wr.default_device().summary)
     print_table(("µs", "Ours", "ORT WebGPU's Relu", "Ours / theirs"), small_calls())
-    print_table(("Host ms", "First", "Second", "Ratio"), itertools.chain([minilm()], smollm2()))
+    print_table(("Host ms", "First", "Second", "Ratio"), itertools.chain(minilm(), smollm2()))
 
 
 if __name__ == "__main__":

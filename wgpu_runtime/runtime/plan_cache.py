@@ -228,8 +228,9 @@ class PlanCache:
             return None
         in_order, layers, alike = last.in_order.copy(), last.layers, defaultdict(list)
         moved: set[int] = set()
-        for at in itertools.compress(itertools.count(), map(operator.ne, ranges, last.ranges)):
-            moved.update(plan.users.get(at if at < len(plan.slots) else at - len(ranges), ()))
+        for at in itertools.compress(itertools.count(), map(operator.is_not, ranges, last.ranges)):
+            if ranges[at] != last.ranges[at]:
+                moved.update(plan.users.get(at if at < len(plan.slots) else at - len(ranges), ()))
         stale, recordings, before = layers.keys() & moved, plan.recordings, last.plan.recordings
         for at in layers:
             if recordings[at] is not before[at]:
