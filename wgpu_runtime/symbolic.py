@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 _ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "floordiv": "//", "truediv": "/", "mod": "%"}
 _ARITHMETIC |= {"and": "&", "or": "|", "lshift": "<<", "rshift": ">>"}
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_IDENTITIES = {"+": 0, "-": 0, "*": 1, "//": 1}
 _MOST_VARIANTS = 8
 
 
@@ -38,7 +39,7 @@ class _Code:
         return holds
 
     def name(self, value: Any) -> str:
-        if type(value) is int:
+        if value is None or type(value) in (int, bool) or (type(value) is tuple and not value):
             return f"({value})"
         if name := self._computed(value):
             return name
@@ -118,7 +119,7 @@ def _method(name: str, sign: str, order: int = 1) -> Callable[[Symbol, Any], Any
         if type(self.value) is type(other) is int:
             if (sign, other) == ("*", 0):
                 return 0
-            if (sign, other) in (("+", 0), ("*", 1)) or (sign, other, order) == ("-", 0, 1):
+            if _IDENTITIES.get(sign) == other and (order > 0 or sign in "+*"):
                 return self
         code, pair = self.code, (self, other)[::order]
         value, text = function(*map(_value, pair)), f" {sign} ".join(map(code.name, pair))

@@ -121,7 +121,7 @@ def make_dispatch(
     extents: tuple[tuple[int, int], ...] = (),
 ) -> Dispatch:
     """`firsts` has the index of each operand's first element within its binding."""
-    y = ceil_div(groups, MAX_GROUPS_PER_AXIS)
+    y = 1 if groups <= MAX_GROUPS_PER_AXIS else ceil_div(groups, MAX_GROUPS_PER_AXIS)
     x = ceil_div(groups, y)
     words = [groups, x, 0, *firsts] if fault is None else [0, groups, x, 0, *firsts]
     layout: list[tuple[str, str | int]] = []

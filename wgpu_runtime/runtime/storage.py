@@ -82,12 +82,12 @@ class ModelStorage(TensorStore):
 
     def submit(self, inputs: Any, outputs: Sequence[str] | None = None) -> Results:
         """Queue a run on these inputs, and the readback of its results: see `Worker.run`."""
-        prepared, capture = self._prepared, self._run.capture
+        prepared = self._prepared
         inputs = named_inputs(prepared.model, inputs)
         is_plain = outputs is None and not (self._loose or observers or self._has_hooks())
-        if is_plain and capture and capture.fits(inputs):
+        if is_plain and self._run.capture and self._run.capture.fits(inputs):
             self._allocator.post_layer_cleanup()
-            return capture.repeat(inputs)
+            return self._run.capture.repeat(inputs)
         names = prepared.results if outputs is None else as_names(outputs, "outputs")
         given = self._accept(inputs, snapshot=False)
         program = prepared.program_for(given, None if outputs is None else names)

@@ -192,9 +192,9 @@ class Cutter:
                     tiles.append(self._builder.tile(self._span, wanted))
                 except (OutOfMemoryError, UnsupportedError):
                     return None
-        plans = Counter(tile.piece.bound.plan for tile in tiles)
-        columns = itertools.zip_longest(*(plan.buffer_sizes for plan in plans), fillvalue=0)
-        flops = sum(n * x.flops for plan, n in plans.items() for x in plan.recordings)
+        pieces = Counter(tile.piece.bound for tile in tiles)
+        columns = itertools.zip_longest(*(x.plan.buffer_sizes for x in pieces), fillvalue=0)
+        flops = sum(n * x.flops for piece, n in pieces.items() for x in piece.plan.recordings)
         streamed = sum(
             tile.piece.imports[name].host.nbytes
             for tile in tiles
