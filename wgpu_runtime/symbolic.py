@@ -17,7 +17,7 @@ _MOST_VARIANTS = 8
 
 
 class _Code:
-    """The function that is being written. It refers to every constant by a name."""
+    """The function that is being written. No text of the caller's goes into its source."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
@@ -39,10 +39,11 @@ class _Code:
         return holds
 
     def name(self, value: Any) -> str:
+        return self._computed(value) or self._constant(value)
+
+    def _constant(self, value: Any) -> str:
         if value is None or type(value) in (int, bool) or (type(value) is tuple and not value):
             return f"({value})"
-        if name := self._computed(value):
-            return name
         self.constants[name := f"c{id(value)}"] = value
         return name
 
@@ -52,9 +53,10 @@ class _Code:
             return value.name
         if not isinstance(value, tuple) or id(value) in self.known:
             return self.known.get(id(value))
-        if not any(map(self._computed, value)):
+        if not any(names := list(map(self._computed, value))):
             return None
-        items = f"({', '.join(map(self.name, value))},)"
+        names = [name or self._constant(x) for name, x in zip(names, value, strict=True)]
+        items = f"({', '.join(map(str, names))},)"
         is_named = type(value) is not tuple
         return self.assign(f"new({self.name(type(value))}, {items})" if is_named else items)
 
@@ -197,11 +199,11 @@ def specialize(
 class Specializer:
     """Calls `function`, or a specialized variant of it once its arguments keep changing."""
 
-    def __init__(self, function: Callable[[Any], Any], first: Any) -> None:
-        """`first` is an argument that it has had."""
+    def __init__(self, function: Callable[[Any], Any], first: Any, delay: int = 0) -> None:
+        """`first` is an argument that it has had. It starts `delay` calls later than it might."""
         self._function, self._examples = function, [first]
         self._variants: list[Callable[[Any], Any]] = []
-        self._misses = self._tries = 0
+        self._misses, self._tries = -delay, 0
 
     def call(self, argument: Any) -> Any:
         for variant in self._variants:

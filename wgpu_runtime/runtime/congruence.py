@@ -18,6 +18,8 @@ from wgpu_runtime.symbolic import Specializer
 
 #: Records a layer, given those of its inputs that are no constants.
 Recorder = Callable[[tuple[InputSpec, ...]], Recording]
+#: A class takes a millisecond to specialize, so a large model spreads that over several plans.
+_AT_ONCE = 32
 
 
 class DivergedError(Exception):
@@ -75,7 +77,7 @@ class Congruence:
                 overwritable.update(recordings[position].signature.overwritable)
             first = positions[0]
             signature = recordings[first].signature._replace(overwritable=(*overwritable,))
-            record = _recorder(segment.steps[first], signature, places, target)
+            record = _recorder(segment.steps[first], signature, places, target, len(self.layers))
             self.layers.append(LayerClass(first, reads, uses, writes, record))
 
     def follow(
@@ -117,7 +119,9 @@ class Congruence:
         return values, tuple(map(by_class.__getitem__, self._of_layers))
 
 
-def _recorder(step: Step, first: Signature, places: Sequence[int], target: Target) -> Recorder:
+def _recorder(
+    step: Step, first: Signature, places: Sequence[int], target: Target, number: int
+) -> Recorder:
     def record(given: tuple[InputSpec, ...]) -> Recording:
         inputs = list(first.inputs)
         for at, value in zip(places, given, strict=True):
@@ -127,7 +131,7 @@ def _recorder(step: Step, first: Signature, places: Sequence[int], target: Targe
     # NumPy cannot work on symbols, and a user's code must never meet one.
     if step.is_on_host or step.bodies or step.layer.domain.startswith(CUSTOM):
         return record
-    return Specializer(record, tuple([first.inputs[at] for at in places])).call
+    return Specializer(record, tuple([first.inputs[at] for at in places]), number // _AT_ONCE).call
 
 
 def value_key(value: Value, by_shape: bool = False) -> Hashable:
