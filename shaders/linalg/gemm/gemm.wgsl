@@ -12,7 +12,7 @@
 {# The types in which the operands wait for their multiplication. #}
 # set narrow = {"float16": ("vec4h", "mat4x4h"), "int8": ("Codes", "array<Codes, 4>")}
 # set item, mat = narrow.get(tile.arithmetic, (vec, "array<vec4i, 4>" if left_codes else "mat4x4f"))
-# set unpacks = left_codes and tile.sharing in ("subgroup", "pairs")
+# set unpacks = left_codes and tile.loop in ("subgroup", "pairs")
 # set span = tile.width // 4
 # set results = (modes | map("first") | list) + ["b", "y"]
 # if formula.lines or prologue is defined
@@ -41,7 +41,7 @@ fn as_left(values: vec4f) -> vec4f { return values; }
   # endif
 # endif
 # set has_plain_panels = right == "panels" and not encoding and not left_codes
-# set prefetches = tile.sharing == "pairs" or (wide_words and has_plain_panels and tile.sharing in ("none", "subgroup") and tile.slices == 1)
+# set prefetches = tile.loop == "pairs" or (wide_words and has_plain_panels and tile.loop in ("none", "subgroup") and tile.slices == 1)
 # if prefetches
   # include "linalg/gemm/prefetch.wgsl"
 # endif
@@ -111,8 +111,8 @@ struct Bases {
 # endmacro
 
 {# Each row of A's tile is padded by one vector, to avoid bank conflicts. #}
-# set a_size = tile.height * (tile.depth + 1) if tile.sharing == "workgroup" else 0
-# set b_size = 4 * tile.depth * span if tile.sharing == "workgroup" else 0
+# set a_size = tile.height * (tile.depth + 1) if tile.loop == "workgroup" else 0
+# set b_size = 4 * tile.depth * span if tile.loop == "workgroup" else 0
 # set sums_size = tile.slices * tile.height * span if tile.slices > 1 else 0
 # if a_size or sums_size
 var<workgroup> scratch: array<{{ item }}, {{ [a_size + b_size, sums_size] | max }}>;
@@ -125,7 +125,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_id) local
     if index >= p.groups { return; }
     // Neighbouring workgroups share their columns of B, which then stay in the cache. Where A is
     // the larger, those of a subgroup share its rows instead.
-    let by_rows = {{ "p.m > p.n" if tile.sharing not in ("none", "workgroup") else "false" }};
+    let by_rows = {{ "p.m > p.n" if tile.loop not in ("none", "workgroup") else "false" }};
     let first_row = select(index, index / p.tiles_0, by_rows) % p.tiles_1 * {{ tile.height }}u;
     let first_vector = select(index / p.tiles_1, index, by_rows) % p.tiles_0 * {{ span }}u;
 # if "batch" in params
@@ -140,7 +140,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_id) local
     let x = thread % {{ tile.across }}u;
     let y = {{ "thread / %du %% %du" % (tile.across, tile.down) if tile.down > 1 else "0u" }};
     let slice = {{ "thread / %du" % (tile.across * tile.down) if tile.slices > 1 else "0u" }};
-# if tile.sharing == "stationary"
+# if tile.loop == "stationary"
   # include "linalg/gemm/stationary.wgsl"
 # else
     let all_quads = {{ "p.k / 16u" if tile.arithmetic == "int8" else "(p.k + 3u) / 4u" }};
@@ -155,7 +155,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_id) local
     let begin = 0u;
     let quads = all_quads;
 # endif
-# include "linalg/gemm/through_%s.wgsl" % ("registers" if tile.sharing == "none" else tile.sharing)
+# include "linalg/gemm/through_%s.wgsl" % ("registers" if tile.loop == "none" else tile.loop)
 # if block
 {{ for_each_sum("total@ += sum@; sum@ = vec4f();") }}
   }

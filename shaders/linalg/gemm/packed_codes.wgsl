@@ -28,7 +28,7 @@ fn zero_point_term(column: Column) -> vec4i {
     return (zero_point() + {{ flip }}) * word_of(column, p.k + 1u);
 }
 
-# if tile.sharing == "pairs"
+# if tile.loop == "pairs"
 fn sum_of_bytes(words: vec4u) -> u32 {
     let mask = vec4u(0x00ff00ffu);
     let halves = dot((words & mask) + ((words >> vec4u(8u)) & mask), vec4u(1u));

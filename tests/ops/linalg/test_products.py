@@ -89,7 +89,7 @@ def test_values_beyond_an_edge_never_leak_in(device):
 @pytest.mark.parametrize("tile", [*tiles.SOFTWARE_TILES, *tiles.HARDWARE_TILES], ids=str)
 def test_every_tile_multiplies_and_convolves(fresh_device, monkeypatch, tile):
     if not tile.suits(fresh_device._gpu.target):
-        tile = tile._replace(sharing="none")
+        tile = tile._replace(loop="none")
     monkeypatch.setattr("wgpu_runtime.ops.linalg.gemm.choose_tile", lambda *problem: tile)
     x, constants = (
         noise(2, 12, 9, 8),

@@ -196,7 +196,7 @@ def multiply(
         ctx.target, math.prod(batch), m, n, k, bool(codes), narrow, formats.has_pixel_rows
     )
     # That tile may store a result twice.
-    assert tile.sharing != "stationary" or all(x.data is not out.data for x in extras)
+    assert tile.loop != "stationary" or all(x.data is not out.data for x in extras)
     constants |= {"native_halves": True} if ctx.is_mixed else {}
     if tile.arithmetic == "int8":
         reads["a"], reads["a_scales"] = _quantize_rows(ctx, left.view, formats, tile)

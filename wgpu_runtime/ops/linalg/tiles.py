@@ -18,9 +18,9 @@ class Tile(NamedTuple):
     across: int
     down: int
     slices: int = 1
-    #: How threads share the operands that several of them need. Two more are by subgroup:
+    #: The main loop, mostly named for how threads share operands. Two more share by subgroup:
     #: "stationary" keeps B in registers while its rows pass, and "pairs" has two rows in a word.
-    sharing: Literal["none", "subgroup", "stationary", "pairs", "workgroup"] = "none"
+    loop: Literal["none", "subgroup", "stationary", "pairs", "workgroup"] = "none"
     #: The vec4s along K in one iteration. With "workgroup", also the depth of the shared tile.
     depth: int = 1
     #: The type in which the operands are multiplied, if not float32. The sums stay float32.
@@ -41,46 +41,46 @@ class Tile(NamedTuple):
         return self.groups(m, n) * self.height * self.width
 
     def suits(self, target: Target) -> bool:
-        return self.sharing in ("none", "workgroup") or target.subgroup_size == self.across
+        return self.loop in ("none", "workgroup") or target.subgroup_size == self.across
 
 
 # On a software adapter loads and barriers are slow, so tiles are tall and share no memory.
 _VECTOR = Tile(1, 1, 8, 1)
 _FEW_ROWS = Tile(4, 1, 8, 1)
 _TALL = Tile(16, 1, 8, 1)
-_TALL_BY_SUBGROUP = Tile(16, 1, 8, 1, sharing="subgroup")
+_TALL_BY_SUBGROUP = Tile(16, 1, 8, 1, loop="subgroup")
 #: Each is up to a tenth faster than the last, and slower to compile.
-_TALLER = Tile(32, 1, 8, 1, sharing="subgroup")
-_WIDE = Tile(32, 2, 8, 1, sharing="subgroup")
+_TALLER = Tile(32, 1, 8, 1, loop="subgroup")
+_WIDE = Tile(32, 2, 8, 1, loop="subgroup")
 #: Its height divides the 7 × 7 pixels, times a power of four, of networks for 224² images.
-_FOR_PIXELS = Tile(49, 1, 8, 1, sharing="subgroup")
+_FOR_PIXELS = Tile(49, 1, 8, 1, loop="subgroup")
 #: Each depth is one more kernel to compile, and a longer K gains too little for that.
-_STATIONARY, _MAX_STATIONARY_K = Tile(196, 1, 8, 1, sharing="stationary"), 32
+_STATIONARY, _MAX_STATIONARY_K = Tile(196, 1, 8, 1, loop="stationary"), 32
 #: For 8-bit codes. Without IFMA they gain little, and need twice the registers.
-_PAIRS = tuple(Tile(rows, 1, 8, 1, sharing="pairs") for rows in (16, 32))
+_PAIRS = tuple(Tile(rows, 1, 8, 1, loop="pairs") for rows in (16, 32))
 #: For a K so long that one thread's loop could be cut short.
 _DEEP = Tile(4, 1, 1, 1, slices=256)
 SOFTWARE_TILES = (
     *(_VECTOR, _FEW_ROWS, Tile(8, 1, 8, 1), _TALL, _TALL_BY_SUBGROUP),
-    *(Tile(16, 2, 8, 1, sharing="subgroup"), _TALLER, _WIDE, _FOR_PIXELS),
+    *(Tile(16, 2, 8, 1, loop="subgroup"), _TALLER, _WIDE, _FOR_PIXELS),
 )
 
 # On hardware, the fewer results a product has, the more of its threads must spread along K to fill
 # the chip. The defaults are the best of 45 layouts over 40 shapes on an NVIDIA H200.
 _SHALLOW = Tile(4, 1, 8, 4, slices=4)
 _SMALL = Tile(4, 1, 8, 1, slices=32)
-_MEDIUM = Tile(4, 1, 8, 4, slices=8, sharing="workgroup", depth=16)
-_LARGE = Tile(4, 1, 16, 8, slices=2, sharing="workgroup", depth=8)
-_HUGE = Tile(8, 1, 16, 16, sharing="workgroup", depth=4)
+_MEDIUM = Tile(4, 1, 8, 4, slices=8, loop="workgroup", depth=16)
+_LARGE = Tile(4, 1, 16, 8, slices=2, loop="workgroup", depth=8)
+_HUGE = Tile(8, 1, 16, 16, loop="workgroup", depth=4)
 HARDWARE_TILES = (
     *(_SHALLOW, _SMALL, _MEDIUM, _LARGE, _HUGE),
     *(Tile(1, 1, 4, 1, slices=64, depth=2), Tile(8, 1, 8, 1, slices=16)),
-    Tile(8, 2, 16, 16, sharing="workgroup", depth=2),
+    Tile(8, 2, 16, 16, loop="workgroup", depth=2),
 )
 
 
 #: Their operands take twice the workgroup memory, and cannot be broadcast.
-_FOR_INT8 = Tile(8, 1, 8, 1), Tile(4, 1, 8, 8), Tile(8, 1, 16, 8, sharing="workgroup", depth=2)
+_FOR_INT8 = Tile(8, 1, 8, 1), Tile(4, 1, 8, 8), Tile(8, 1, 16, 8, loop="workgroup", depth=2)
 
 
 def choose_tile(
@@ -106,7 +106,7 @@ def choose_tile(
         else _hardware_tile(*sizes)
     )
     candidates: tuple[Tile, ...] = SOFTWARE_TILES if target.software else HARDWARE_TILES
-    if is_packed and default.sharing in ("subgroup", "stationary"):
+    if is_packed and default.loop in ("subgroup", "stationary"):
         default = _PAIRS[default.rows > 16] if target.wide_products else _TALL_BY_SUBGROUP
         candidates += _PAIRS if target.wide_words else ()
     if narrow:
