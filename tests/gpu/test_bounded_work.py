@@ -5,8 +5,8 @@ import dataclasses
 import numpy as np
 import pytest
 from conftest import open_device
-from graphs import build, check, check_op, ints, node, noise
-from samples import lookup, slow
+from graphs import assert_same, build, check, check_op, ints, node, noise
+from samples import lookup, mlp, mlp_output, slow
 
 import wgpu_runtime as wr
 from wgpu_runtime.gpu import adapters, native
@@ -70,6 +70,15 @@ def device_with_bound(max_work, kernels=None):
 def hurried(request):
     """Even small layers are split."""
     return device_with_bound(20_000, request.param)
+
+
+def test_a_worker_follows_lengths_that_change_its_kernels_and_their_number(hurried):
+    counts = set()
+    with wr.Worker(mlp(), device=hurried) as worker:
+        for rows in (40, 41, 42, 43, 44, 3, 2, 1, 4, 90, 91, 5, 45, 17):
+            assert_same(worker.run(x := noise(rows, 32))["y"], mlp_output(x))
+            counts.add(worker.stats.dispatches)
+    assert len(counts) > 2
 
 
 @pytest.mark.parametrize(

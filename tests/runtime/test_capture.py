@@ -74,6 +74,8 @@ def test_what_lasts_one_execution_ends_at_the_next(worker):
         lambda worker, device: worker.storage.allocator.reset(False),
         lambda worker, device: wr.tensor(BATCHES[2], device=device).sum().numpy(),
         lambda worker, device: wr.tensor(BATCHES[2], device=device) + 1,
+        lambda worker, device: wr.tensor(BATCHES[2], device=device),
+        lambda worker, device: device.trim(),
     ],
 )
 def test_other_work_may_come_between(worker, fresh_device, between):
