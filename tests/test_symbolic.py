@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from wgpu_runtime import symbolic
-from wgpu_runtime.symbolic import Specializer, apply, specialize
+from wgpu_runtime.symbolic import Specializer, call_pure, specialize
 
 LENGTHS = range(-3, 40)
 
@@ -46,7 +46,7 @@ class Box(NamedTuple):
     [
         (lambda n, k: Box(math.prod((n, k)) + sum((n, 1)), "a"), LENGTHS),
         (lambda n, k: (0 - n, n - 0, 0 * n, -n, abs(n), 1 / (n + 0.5), n.bit_length()), LENGTHS),
-        (lambda n, k: apply(struct.pack, "<i", apply(max, n, k)), LENGTHS),
+        (lambda n, k: call_pure(struct.pack, "<i", call_pure(max, n, k)), LENGTHS),
         (lambda n, k: n if isinstance(n, int) and n is not None else 0, LENGTHS),
         (lambda n, k: min(n, 20), range(-3, 21)),
         (lambda n, k: n + 1 if n % 4 else n, range(0, 40, 4)),

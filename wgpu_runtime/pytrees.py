@@ -15,7 +15,8 @@ Path = tuple[Any, ...]
 
 #: The key of a larger array holds a digest in place of a copy.
 _MAX_COPIED_BYTES = 1 << 16
-_SHORT = 16
+#: `override` is asked about a longer list, which may be data that it would rather refuse.
+_MAX_UNASKED_ITEMS = 16
 
 
 def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
@@ -85,7 +86,7 @@ def key_of(value: Any, override: Callable[[Any], Hashable | None] | None = None)
         return value
     if kind is np.ndarray and not override:
         return kind, value.dtype, value.shape, _content(value)
-    if (kind is tuple or kind is list) and not (override and len(value) > _SHORT):
+    if (kind is tuple or kind is list) and not (override and len(value) > _MAX_UNASKED_ITEMS):
         return kind, *[x if type(x) is int else key_of(x, override) for x in value]
     if kind is float:
         return kind, struct.pack("d", value)

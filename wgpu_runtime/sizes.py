@@ -6,6 +6,7 @@ from wgpu_runtime.errors import InputError
 
 
 def ceil_div(value: int, divisor: int) -> int:
+    """For a positive divisor."""
     return (value + (divisor - 1)) // divisor
 
 

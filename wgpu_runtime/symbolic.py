@@ -102,13 +102,13 @@ class Symbol:
         return self.code.guard(self.name, bool(self.value))
 
     def __neg__(self) -> Any:
-        return apply(operator.neg, self)
+        return call_pure(operator.neg, self)
 
     def __abs__(self) -> Any:
-        return apply(abs, self)
+        return call_pure(abs, self)
 
     def bit_length(self) -> Any:
-        return apply(int.bit_length, self)
+        return call_pure(int.bit_length, self)
 
 
 def _method(name: str, sign: str, order: int = 1) -> Callable[[Symbol, Any], Any]:
@@ -146,7 +146,7 @@ def has_symbols(values: Sequence[Any]) -> bool:
     return Symbol in map(type, values)
 
 
-def apply(function: Callable[..., Any], *arguments: Any) -> Any:
+def call_pure(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call a pure function. On symbols that is one step, which fixes none and needs no guard."""
     if not has_symbols(arguments):
         return function(*arguments)

@@ -36,9 +36,9 @@ _STAGING = "MAP_READ|COPY_DST"
 #: wgpu stages each write in host memory until it has run, so large uploads go in pieces.
 _UPLOAD_PIECE = 16 * MIB
 #: A wait first spins for so many seconds within the lock, to see a short run's end at once.
-_BRIEFLY = 0.0002
+_SPIN_SECONDS = 0.0002
 #: What a dispatch's bind group and fault code depend on, beside its layout.
-_bound = operator.attrgetter("spans", "fault", "title")
+_binding_key = operator.attrgetter("spans", "fault", "title")
 
 
 class Gpu:
@@ -205,7 +205,8 @@ class Gpu:
         """Turn these commands of `old` into ones of `new`, if their bind groups serve for that."""
         compiled = self.pipelines.compiled
         before, after = compiled.get(old.kernel), compiled.get(new.kernel)
-        if not (before and after and before.layout == after.layout) or _bound(old) != _bound(new):
+        is_same_layout = before and after and before.layout == after.layout
+        if not (after and is_same_layout) or _binding_key(old) != _binding_key(new):
             return False
         handle, uniforms = after.handle, new.uniforms[: after.layout.immediate_bytes or None]
         grid, share, work = new.grid, self._queue.share_of(new), new.work
@@ -261,7 +262,10 @@ class Gpu:
         with LOCK:
             self.check()
             try:
-                self._queue.repeat(repeated) if repeated else self._queue.flush()
+                if repeated:
+                    self._queue.repeat(repeated)
+                else:
+                    self._queue.flush()
             except DeviceError:
                 self.check_alive()
                 raise
@@ -340,7 +344,7 @@ class Gpu:
 
     @counts_as("waits")
     def wait(self, signal: native.Signal) -> None:
-        if not self.poll(signal, _BRIEFLY):
+        if not self.poll(signal, _SPIN_SECONDS):
             for pause in self._pauses(lambda: self.poll(signal)):
                 if pause and not self._block():
                     time.sleep(pause)

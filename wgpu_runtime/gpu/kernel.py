@@ -15,7 +15,7 @@ from wgpu_runtime.dtypes import DType, wgsl_type
 from wgpu_runtime.errors import UnsupportedError
 from wgpu_runtime.gpu.target import ALIGNMENT, MAX_GROUPS_PER_AXIS, MAX_PARAM_BYTES, Target
 from wgpu_runtime.sizes import ceil_div
-from wgpu_runtime.symbolic import apply
+from wgpu_runtime.symbolic import call_pure
 
 #: An int becomes a u32 (negative ones wrap), a float an f32, and a tuple one u32 for each item.
 Param: TypeAlias = int | float | tuple[int, ...]
@@ -131,7 +131,7 @@ def make_dispatch(
             words += value
         elif isinstance(value, float):
             layout.append((name, "f32"))
-            words.append(apply(_float_bits, value))
+            words.append(call_pure(_float_bits, value))
         else:
             layout.append((name, "u32"))
             words.append(value)
@@ -141,13 +141,15 @@ def make_dispatch(
             f"{MAX_PARAM_BYTES}. Use tensors of lower rank."
         )
     packing = f"<{len(words)}I{-4 * len(words) % ALIGNMENT}x"
-    uniforms = apply(struct.pack, packing, *[word & 0xFFFFFFFF for word in words])
+    uniforms = call_pure(struct.pack, packing, *[word & 0xFFFFFFFF for word in words])
     given = tuple(constants.items())
     kernel = _kernel(template, operands, tuple(layout), given, fault is not None)
     slowdown = 1 if "tile" in constants else _UNTILED_SLOWDOWN
     if any(each.written and each.dtype.itemsize == 8 for each in operands):
         slowdown *= _WIDE_SLOWDOWN
-    work = apply(max, flops * slowdown, _FLOPS_PER_BYTE * sum([nbytes for _, nbytes in extents]))
+    work = call_pure(
+        max, flops * slowdown, _FLOPS_PER_BYTE * sum([nbytes for _, nbytes in extents])
+    )
     return Dispatch(kernel, spans, uniforms, (x, y, 1), fault, title, given, flops, extents, work)
 
 

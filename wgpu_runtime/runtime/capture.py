@@ -39,6 +39,8 @@ class Capture:
         if faults := scope.device.faults:
             self._commands.insert(0, Clear(faults.allocation.words()))
         self._staging: Staging | None = None
+        #: The commands and the staging's copies. The queue knows this list again by identity.
+        self._batch: list[Command] = []
         self._sources = [(scope.values[x].data, scope.values[x].nbytes) for x in self._outputs]
 
     def fits(self, inputs: Mapping[str, Any]) -> bool:
